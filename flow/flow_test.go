@@ -1,0 +1,104 @@
+package flow
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+)
+
+func TestParse(t *testing.T) {
+	addr, prefix := netip.MustParseAddr, netip.MustParsePrefix
+	for text, want := range map[string]Rule{
+		"udp:2055":                      {Port: 2055},
+		" UDP:2055 , vlan = 7":          {Port: 2055, VLAN: 7},
+		"udp:*":                         {AnyPort: true},
+		"udp:[ff02::1]:5000":            {Addr: addr("ff02::1"), Port: 5000},
+		"udp:9,src=198.18.0.1":          {Port: 9, Src: prefix("198.18.0.1/32")},
+		"gre/udp:198.18.0.2:9000,key=7": {Tunnel: GRE, Addr: addr("198.18.0.2"), Port: 9000, Key: 7, HasKey: true},
+		"gre,key=0x10":                  {Tunnel: GRE, Everything: true, Key: 16, HasKey: true},
+		"gre,key=010":                   {Tunnel: GRE, Everything: true, Key: 10, HasKey: true},
+		"erspan,src=fd00::/8":           {Tunnel: ERSPAN, Everything: true, Src: prefix("fd00::/8")},
+		"erspan/udp:*,key=0":            {Tunnel: ERSPAN, AnyPort: true, HasKey: true},
+	} {
+		if got, err := Parse(text); err != nil || got != want {
+			t.Errorf("Parse(%q) = %#v, %v; want %#v", text, got, err, want)
+		}
+	}
+}
+
+func TestParseNamesTheFix(t *testing.T) {
+	for text, want := range map[string]string{
+		"":                             "want udp:",
+		"9000":                         "want udp:",
+		"tcp:80":                       "want udp:",
+		"gre/erspan/udp:1":             "want udp:",
+		"udp:0":                        "1 to 65535",
+		"udp:65536":                    "1 to 65535",
+		"udp:+1":                       "1 to 65535",
+		"udp:fd00::2:9":                "[fd00::2]",
+		"udp:localhost:9":              "not an address",
+		"udp:[fe80::1%eth0]:9":         "zone",
+		"udp:[::ffff:198.18.0.1]:9":    "without ::ffff:",
+		"udp:9,key=1":                  "needs a tunnel",
+		"udp:9,vlan=4095":              "1 to 4094",
+		"udp:9,vlan=1,vlan=2":          "twice",
+		"udp:9,udp:10":                 "unknown option",
+		"udp:9,src=198.18.0.1/24":      "use 198.18.0.0/24",
+		"udp:0.0.0.0:9,src=fd00::/8":   "both be IPv4",
+		"erspan,key=1024":              "0 to 1023",
+		"gre,key=4294967296":           "4294967295",
+		strings.Repeat("udp:9000", 40): "limit",
+	} {
+		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("Parse(%q): error %v, want one with %q", text, err, want)
+		}
+	}
+	if (Rule{}).Validate() == nil {
+		t.Error("the zero Rule is valid")
+	}
+}
+
+func TestOverlaps(t *testing.T) {
+	for _, c := range []struct {
+		a, b string
+		want bool
+	}{
+		{"udp:1", "udp:1", true},
+		{"udp:1", "udp:2", false},
+		{"udp:1", "udp:*", true},
+		{"udp:1", "gre/udp:1", false},
+		{"udp:1", "udp:198.18.0.1:1", true},
+		{"udp:198.18.0.2:1", "udp:198.18.0.1:1", false},
+		{"udp:0.0.0.0:1", "udp:[::]:1", false},
+		{"udp:0.0.0.0:1", "udp:1,src=fd00::/8", false},
+		{"udp:1,src=198.18.0.0/24", "udp:1,src=198.18.1.0/24", false},
+		{"udp:1,src=198.18.0.0/15", "udp:1,src=198.18.1.0/24", true},
+		{"udp:1,vlan=1", "udp:1,vlan=2", false},
+		{"udp:1,vlan=1", "udp:1", true},
+		{"gre", "gre/udp:1", true},
+		{"gre,src=198.18.0.1", "gre/udp:1,src=198.18.0.2", true},
+		{"gre,key=1", "gre/udp:1,key=2", false},
+		{"gre", "erspan", false},
+	} {
+		a, b := MustParse(c.a), MustParse(c.b)
+		if a.Overlaps(b) != c.want || b.Overlaps(a) != c.want {
+			t.Errorf("%v and %v: want overlap %v both ways", a, b, c.want)
+		}
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	for _, seed := range []string{"udp:9", "gre/udp:[fd00::1]:*,src=fd00::/8,vlan=5,key=0x7", "erspan,src=198.18.0.1"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		var r, again Rule
+		if r.UnmarshalText([]byte(text)) != nil {
+			return
+		}
+		written, err := r.MarshalText()
+		if err != nil || again.UnmarshalText(written) != nil || again != r || !r.Overlaps(r) {
+			t.Fatalf("%q became %q (%v), then %v", text, written, err, again)
+		}
+	})
+}

@@ -1,0 +1,126 @@
+// Package flow names the traffic that an engine takes from the network.
+//
+// The text form of a rule is
+//
+//	[gre/|erspan/]udp:[ADDR:]PORT[,OPTION]...
+//	gre[,OPTION]...
+//	erspan[,OPTION]...
+//
+// where PORT may be *, and the options are src=PREFIX, vlan=N and key=N.
+package flow
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+)
+
+// A Tunnel is the encapsulation that a rule looks inside.
+type Tunnel uint8
+
+// The tunnels. No packet is in two of them.
+const (
+	NoTunnel Tunnel = iota
+	GRE             // GRE version 0 over IPv4 or IPv6, other than ERSPAN
+	ERSPAN          // ERSPAN types I, II and III
+)
+
+// String returns "none", "gre" or "erspan".
+func (t Tunnel) String() string {
+	switch t {
+	case NoTunnel:
+		return "none"
+	case GRE:
+		return "gre"
+	case ERSPAN:
+		return "erspan"
+	}
+	return "tunnel(" + strconv.Itoa(int(t)) + ")"
+}
+
+const maxVLAN = 4094
+
+// A Rule selects packets. Rules are comparable. The zero Rule is invalid, so
+// that a forgotten one cannot take all of a host's traffic.
+type Rule struct {
+	Tunnel Tunnel
+
+	// Everything takes all that the tunnel carries, UDP or not. Addr, Port
+	// and AnyPort must then be unset.
+	Everything bool
+
+	// Addr is the datagram's destination. The zero Addr is any address;
+	// 0.0.0.0 and :: are any address of that family.
+	Addr netip.Addr
+
+	// Port is the datagram's destination port, unless AnyPort is set.
+	Port    uint16
+	AnyPort bool
+
+	// Src, if valid, holds the datagram's source. With Everything it holds
+	// the tunnel's remote end.
+	Src netip.Prefix
+
+	// VLAN, if not 0, is the frame's first VLAN tag. Without it, tagged and
+	// untagged frames match alike.
+	VLAN uint16
+
+	// Key, if HasKey is set, is the GRE key or the ERSPAN session ID.
+	Key    uint32
+	HasKey bool
+}
+
+// Validate reports why r is not a usable rule, or nil.
+func (r Rule) Validate() error {
+	const maxSession = 1023
+	switch {
+	case r.Tunnel > ERSPAN:
+		return fmt.Errorf("unknown %v", r.Tunnel)
+	case r.Everything && r.Tunnel == NoTunnel:
+		return errors.New("only a tunnel can be taken whole; use udp:* for every port")
+	case r.Everything && (r.Addr.IsValid() || r.Port != 0 || r.AnyPort):
+		return errors.New("a rule for a whole tunnel has no address or port")
+	case !r.Everything && r.AnyPort == (r.Port != 0):
+		return errors.New("give either a port from 1 to 65535, or * for any")
+	case r.Addr.Zone() != "":
+		return errors.New("an address takes no %zone; the engine's interface is its zone")
+	case r.Addr.Is4In6() || r.Src.Addr().Is4In6():
+		return errors.New("write IPv4 addresses without ::ffff:")
+	case r.Src != r.Src.Masked():
+		return fmt.Errorf("src=%v has bits set beyond its length; use %v", r.Src, r.Src.Masked())
+	case r.Addr.IsValid() && r.Src.IsValid() && r.Addr.Is4() != r.Src.Addr().Is4():
+		return errors.New("the address and src= must both be IPv4 or both IPv6")
+	case r.VLAN > maxVLAN:
+		return fmt.Errorf("vlan= must be from 1 to %d", maxVLAN)
+	case r.HasKey && r.Tunnel == NoTunnel:
+		return errors.New("key= needs a tunnel, as in gre/udp:9000,key=7")
+	case r.HasKey && r.Tunnel == ERSPAN && r.Key > maxSession:
+		return fmt.Errorf("an ERSPAN key= is the session ID, from 0 to %d", maxSession)
+	case !r.HasKey && r.Key != 0:
+		return errors.New("a Key needs HasKey")
+	}
+	return nil
+}
+
+// Overlaps reports whether some packet could match both r and o.
+func (r Rule) Overlaps(o Rule) bool {
+	switch {
+	case r.Tunnel != o.Tunnel,
+		r.VLAN != 0 && o.VLAN != 0 && r.VLAN != o.VLAN,
+		r.HasKey && o.HasKey && r.Key != o.Key:
+		return false
+	case r.Everything != o.Everything:
+		return true // their src= options speak of different headers
+	case r.Port != 0 && o.Port != 0 && r.Port != o.Port,
+		r.Src.IsValid() && o.Src.IsValid() && !r.Src.Overlaps(o.Src),
+		r.family() != 0 && o.family() != 0 && r.family() != o.family():
+		return false
+	}
+	return isAny(r.Addr) || isAny(o.Addr) || r.Addr == o.Addr
+}
+
+func isAny(a netip.Addr) bool { return !a.IsValid() || a.IsUnspecified() }
+
+// family returns the bit length of the rule's addresses, or 0 for both kinds.
+func (r Rule) family() int { return max(r.Addr.BitLen(), r.Src.Addr().BitLen()) }

@@ -1,0 +1,34 @@
+// Package mem manages memory that is shared with a kernel or a card. It lies
+// outside the Go heap, so its addresses can be kept as integers, which the
+// collector neither scans nor moves.
+package mem
+
+import "unsafe"
+
+// At returns the T at addr.
+func At[T any](addr uintptr) *T { return *(**T)(unsafe.Pointer(&addr)) }
+
+// Slice returns the n elements that start at addr.
+func Slice[T any](addr uintptr, n int) []T { return unsafe.Slice(At[T](addr), n) }
+
+// Addr returns the address of s, which must be mapped or pinned.
+func Addr[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }
+
+// AddrOf returns the address of *p, which must be mapped or pinned.
+func AddrOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
+
+// BytesOf returns the memory of *p, which must hold no pointers.
+func BytesOf[T any](p *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
+}
+
+// Cast returns the memory of s as elements of another type without pointers.
+func Cast[To, From any](s []From) []To {
+	var to To
+	var from From
+	n := uintptr(len(s)) * unsafe.Sizeof(from) / unsafe.Sizeof(to)
+	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), n)
+}
+
+// RoundUp rounds n up to a multiple of unit.
+func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

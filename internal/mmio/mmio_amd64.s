@@ -1,0 +1,60 @@
+#include "textflag.h"
+
+// amd64 keeps stores in order, to non-cached memory too, and loads before
+// later accesses. Being calls, these also keep the compiler in order.
+
+TEXT ·Publish(SB), NOSPLIT, $0-12
+	MOVQ record+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVL BX, (AX)
+	RET
+
+TEXT ·Ring(SB), NOSPLIT, $0-32
+	MOVQ record+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVQ register+16(FP), CX
+	MOVQ bell+24(FP), DX
+	MOVL BX, (AX)
+	MOVQ DX, (CX)
+	RET
+
+TEXT ·Owned(SB), NOSPLIT, $0-32
+	MOVQ cqes+0(FP), SI
+	MOVQ n+8(FP), CX
+	MOVL owner+16(FP), DX
+	XORL AX, AX
+	JMP  test
+
+next:
+	MOVBLZX 63(SI), BX
+	CMPL    BX, $0xf0 // opcode 15: never written
+	JAE     done
+	ANDL    $1, BX
+	CMPL    BX, DX
+	JNE     done
+	ADDQ    $64, SI
+	INCQ    AX
+
+test:
+	CMPQ AX, CX
+	JLT  next
+
+done:
+	MOVQ AX, ret+24(FP)
+	RET
+
+TEXT ·Prefetch(SB), NOSPLIT, $0-24
+	MOVQ addrs_base+0(FP), SI
+	MOVQ addrs_len+8(FP), CX
+	LEAQ (SI)(CX*8), DI
+	JMP  test
+
+next:
+	MOVQ       (SI), AX
+	PREFETCHT0 (AX)
+	ADDQ       $8, SI
+
+test:
+	CMPQ SI, DI
+	JB   next
+	RET

@@ -1,0 +1,56 @@
+package sys
+
+import (
+	"io/fs"
+	"os"
+	"unsafe"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Linux is the running kernel. Its methods implement [Kernel].
+type Linux struct{}
+
+func (Linux) Open(path string) (fd int, deviceNumber uint64, err error) {
+	if fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return -1, 0, err
+	}
+	var st unix.Stat_t
+	if err = unix.Fstat(fd, &st); err != nil {
+		unix.Close(fd)
+		return -1, 0, err
+	}
+	return fd, st.Rdev, nil
+}
+
+// Ioctl uses Syscall rather than RawSyscall because commands wait on firmware.
+func (Linux) Ioctl(fd int, request uint, arg []byte) error {
+	for {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), uintptr(request), uintptr(unsafe.Pointer(&arg[0])))
+		if errno == 0 {
+			return nil
+		}
+		if errno != unix.EINTR {
+			return errno
+		}
+	}
+}
+
+func (Linux) Mmap(fd int, offset int64, length, prot, flags int) ([]byte, error) {
+	return unix.Mmap(fd, offset, length, prot, flags)
+}
+
+func (Linux) Munmap(b []byte) error { return unix.Munmap(b) }
+
+func (Linux) Close(fd int) error { return unix.Close(fd) }
+
+func (Linux) Sysfs() fs.FS { return os.DirFS("/sys") }
+
+func (Linux) DialRDMA() (Netlink, error) {
+	conn, err := netlink.Dial(unix.NETLINK_RDMA, nil)
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
