@@ -1,0 +1,118 @@
+// Package backend is the contract between the engine and a way of moving
+// packets: the mlx5 driver, AF_XDP or sockets.
+package backend
+
+import (
+	"errors"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/rss"
+)
+
+// ErrInUse means that another program has the traffic that a rule names.
+var ErrInUse = errors.New("already taken")
+
+// Config is what every back end is opened with. All of it has been checked.
+type Config struct {
+	Kernel    sys.Kernel
+	Interface string
+	Tiles     int
+	RingSize  int // receive frames a queue; a power of two
+	SendSize  int // send frames a tile; a power of two
+	Spares    int // packets that a program may keep from a queue
+	Key       rss.Key
+	Trust     packet.Trust
+	// Report takes events. It never blocks, so tiles may call it.
+	Report func(Event)
+}
+
+// Info describes an open device.
+type Info struct {
+	Device string
+	// Features holds what was negotiated, by name.
+	Features map[string]string
+	// Warnings say what works less well than it could, and the fix.
+	Warnings []string
+	// Netdev is the interface of the hardware, near which tiles should run.
+	Netdev string
+}
+
+// A Device is an open back end. The engine makes one call at a time.
+type Device interface {
+	Info() Info
+	// Queues returns the receive queues that a tile must poll.
+	Queues(tile int) []Queue
+	// SendRing returns a tile's ring for whole frames, or nil if there is none.
+	SendRing(tile int) *SendRing
+	// Steer makes the device take at least the traffic of these rules, and stop
+	// taking that of others. After an error it still takes what it took before.
+	Steer(rules []flow.Rule, scope *Scope) error
+	// Drops adds the packets lost before any queue since the device was opened.
+	Drops(total *drop.Counts)
+	// Close releases everything. The tiles must have stopped using the queues.
+	Close() error
+}
+
+// A Queue is a source of packets. Only its tile calls it.
+type Queue interface {
+	// Poll takes waiting packets without blocking, and returns how many. Each is
+	// either added to the burst, which starts empty, or counted in its drops.
+	Poll(b *Burst) int
+	// Recycle gives back the frames of a Poll that took any.
+	Recycle()
+	// Keep saves one of the burst's packets from Recycle, if a spare is left.
+	Keep(d *packet.Desc) (Held, bool)
+	// UnixNano converts a packet's stamp, or returns 0 if the queue has no clock.
+	UnixNano(stamp uint64) int64
+
+	// Arm returns a descriptor that is readable once a packet arrives, or -1 if
+	// the queue has none. The tile polls once more before it waits.
+	Arm() (fd int)
+	// Woken says that the descriptor was readable.
+	Woken()
+
+	// Fill returns how many packets wait, and how many could.
+	Fill() (waiting, size int)
+}
+
+// Held is a packet that a program keeps.
+type Held struct {
+	Desc   packet.Desc
+	Pool   *mem.Pool
+	Ticket mem.Ticket
+}
+
+// An Event is something that happened to a device or a queue.
+type Event struct {
+	Kind EventKind
+	Tile int // -1 if it concerns none
+	Err  error
+}
+
+// An EventKind is one of the kinds that package engine documents.
+type EventKind string
+
+// The kinds of event.
+const (
+	LinkUp        EventKind = "link_up"
+	LinkDown      EventKind = "link_down"
+	QueueFailed   EventKind = "queue_failed"
+	DeviceLost    EventKind = "device_lost"
+	HandlerPanic  EventKind = "handler_panic"
+	SteeringStale EventKind = "steering_stale"
+)
+
+// FrameStride returns the distance between frames that hold room bytes. An odd
+// number of cache lines spreads their first lines over all of a cache's sets.
+func FrameStride(room int) int {
+	const line = 64
+	return (mem.RoundUp(room, line)/line | 1) * line
+}
+
+// FrameRoom returns the size of the largest frame at an MTU: one with two tags,
+// and with the four bytes more that a port allows when it expects an FCS.
+func FrameRoom(mtu int) int { return max(mtu, 576) + packet.EthernetSize + 2*packet.TagSize + 4 }

@@ -1,0 +1,118 @@
+package backend
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// A Scope says which frames on the wire are meant for this host. Steering acts
+// before the kernel's own filters and routing, so without it a rule would also
+// take what is bound for containers and other hosts.
+type Scope struct {
+	MAC         [6]byte
+	VLAN        uint16 // of a VLAN interface
+	Addrs       []netip.Addr
+	Promiscuous bool
+}
+
+// NewScope returns the scope of a link. Its addresses are the link's, those of
+// the VLANs and masters above it, and the service addresses on loopback.
+func NewScope(links []sys.Link, link sys.Link, promiscuous bool) *Scope {
+	s := &Scope{MAC: link.MAC, Promiscuous: promiscuous}
+	for l, ok := link, true; ok && l.VLAN != 0; l, ok = sys.LinkByIndex(links, l.Parent) {
+		s.VLAN = l.VLAN // the lowest VLAN's tag comes first in the frame
+	}
+	above := []sys.Link{link}
+	for i := 0; i < len(above); i++ {
+		for _, l := range links {
+			seen := slices.ContainsFunc(above, func(a sys.Link) bool { return a.Index == l.Index })
+			if !seen && (l.Parent == above[i].Index || l.Index == above[i].Master || l.Loopback) {
+				above = append(above, l)
+			}
+		}
+		for _, p := range above[i].Addrs {
+			if !p.Addr().IsLoopback() {
+				s.Addrs = append(s.Addrs, p.Addr())
+			}
+		}
+	}
+	slices.SortFunc(s.Addrs, netip.Addr.Compare)
+	s.Addrs = slices.Compact(s.Addrs)
+	return s
+}
+
+// Equal reports whether two scopes take the same frames.
+func (s *Scope) Equal(o *Scope) bool {
+	return s.MAC == o.MAC && s.VLAN == o.VLAN && s.Promiscuous == o.Promiscuous && slices.Equal(s.Addrs, o.Addrs)
+}
+
+// A Target matches a frame's Ethernet and first IP headers. Zero fields, other
+// than V6, match anything.
+type Target struct {
+	MAC  [6]byte
+	VLAN uint16
+	V6   bool
+	Src  netip.Prefix
+	Dst  netip.Addr
+}
+
+// Targets returns the outer headers with which a rule's packets can arrive.
+func (s *Scope) Targets(r flow.Rule) []Target {
+	t := Target{VLAN: max(r.VLAN, s.VLAN)}
+	if r.Tunnel == flow.NoTunnel || r.Everything {
+		t.Src = r.Src
+	}
+	var named netip.Addr
+	if r.Tunnel == flow.NoTunnel {
+		named = r.Addr
+	}
+	dsts := s.Addrs
+	if named.IsValid() && !named.IsUnspecified() {
+		dsts = []netip.Addr{named}
+	} else if s.Promiscuous {
+		dsts = []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}
+	}
+	var targets []Target
+	for _, dst := range dsts {
+		if !InFamily(dst.Is6(), t.Src.Addr(), named) {
+			continue
+		}
+		t.V6, t.Dst = dst.Is6(), Specific(dst)
+		if !s.Promiscuous {
+			t.MAC = MACFor(dst, s.MAC)
+		}
+		targets = append(targets, t)
+	}
+	return targets
+}
+
+// InFamily reports whether those of addrs that are valid are all of a family.
+func InFamily(v6 bool, addrs ...netip.Addr) bool {
+	return !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.IsValid() && a.Is6() != v6 })
+}
+
+// Specific returns a, or the zero Addr for 0.0.0.0 and ::.
+func Specific(a netip.Addr) netip.Addr {
+	if a.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return a
+}
+
+// MACFor returns the Ethernet address of a multicast or broadcast destination,
+// and unicast for any other.
+func MACFor(dst netip.Addr, unicast [6]byte) [6]byte {
+	b := dst.As16()
+	switch {
+	case dst == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
+		return [6]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
+	case !dst.IsMulticast():
+		return unicast
+	case dst.Is4():
+		return [6]byte{0x01, 0x00, 0x5e, b[13] & 0x7f, b[14], b[15]}
+	}
+	return [6]byte{0x33, 0x33, b[12], b[13], b[14], b[15]}
+}

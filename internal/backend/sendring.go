@@ -1,0 +1,65 @@
+package backend
+
+import "github.com/millrace-io/millrace/internal/mem"
+
+// Offload names the checksums that a device should write into a frame.
+type Offload uint8
+
+// The offloads. The field of an offloaded UDP checksum holds the sum of the
+// pseudo-header, as Linux leaves it.
+const (
+	NoOffload     Offload = iota
+	OffloadPlain          // IP and UDP
+	OffloadTunnel         // outer IP; inner IP and UDP
+)
+
+// An Outgoing describes a frame in a SendRing.
+type Outgoing struct {
+	Len     uint32
+	Offload Offload
+}
+
+// A Transmitter moves a SendRing's frames to the wire.
+type Transmitter interface {
+	// Flush hands the device the frames from Flushed to Posted.
+	Flush()
+	// Reap advances Done past the frames that the device has finished with.
+	Reap()
+}
+
+// A SendRing is a tile's send frames, used in turn. It is a struct so that the
+// calls for each packet are inlined; only those for a batch are dynamic.
+type SendRing struct {
+	Transmitter
+
+	Base   uintptr
+	Stride uintptr
+	Room   int        // the largest frame
+	Frames []Outgoing // a power of two of them
+	// Offloads is the most that the device can do.
+	Offloads Offload
+
+	// These count frames and wrap: Done <= Flushed <= Posted.
+	Posted, Flushed, Done uint32
+	// Every frame before Done is in one of these.
+	Sent, Failed uint64
+}
+
+// Full reports whether every frame is in use.
+func (r *SendRing) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }
+
+// Slot returns the index in Frames of the nth frame.
+func (r *SendRing) Slot(n uint32) uint32 { return n & uint32(len(r.Frames)-1) }
+
+// Addr returns the address of the nth frame.
+func (r *SendRing) Addr(n uint32) uintptr { return r.Base + uintptr(r.Slot(n))*r.Stride }
+
+// Next returns the frame to fill. The ring must not be Full.
+func (r *SendRing) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) }
+
+// Post queues the first n bytes of Next, at least an Ethernet header's worth,
+// for the next Flush.
+func (r *SendRing) Post(n int, offload Offload) {
+	r.Frames[r.Slot(r.Posted)] = Outgoing{uint32(n), offload}
+	r.Posted++
+}

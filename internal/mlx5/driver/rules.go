@@ -1,0 +1,119 @@
+package driver
+
+import (
+	"errors"
+	"net/netip"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/uverbs"
+)
+
+const innerHash = uverbs.HashInner | uverbs.HashUDP
+
+// Rules of one priority that overlap have no order, so catch-alls come second.
+const (
+	priorityExact    = 0
+	priorityCatchAll = 1
+)
+
+// A rule is one of the card's. A flow needs several, and flows may share one.
+type rule struct {
+	match    uverbs.Match
+	hash     uint64
+	priority uint16
+}
+
+func familyHash(v6 bool) uint64 {
+	if v6 {
+		return uverbs.HashIPv6
+	}
+	return uverbs.HashIPv4
+}
+
+// Steer implements [backend.Device]. New rules go in before old ones come out.
+func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
+	wanted, before := map[rule]bool{}, map[rule]bool{}
+	for _, f := range flows {
+		for _, target := range scope.Targets(f) {
+			for _, r := range d.rulesFor(f, target) {
+				wanted[r] = true
+			}
+		}
+	}
+	for r := range d.rules {
+		before[r] = true
+	}
+	for r := range wanted {
+		if before[r] {
+			continue
+		}
+		handle, err := d.verbs.CreateFlow(d.hashers[r.hash], r.match, r.priority, d.tag)
+		if err != nil {
+			return errors.Join(withFix(err), d.removeRules(before))
+		}
+		d.rules[r] = handle
+	}
+	return d.removeRules(wanted)
+}
+
+func (d *Device) removeRules(keep map[rule]bool) error {
+	var first error
+	for r, handle := range d.rules {
+		if keep[r] {
+			continue
+		}
+		if err := d.verbs.DestroyFlow(handle); err == nil {
+			delete(d.rules, r)
+		} else if first == nil {
+			first = withFix(err)
+		}
+	}
+	return first
+}
+
+func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
+	ethernet, outerHash := uverbs.Match{}.Ethernet(t.MAC, t.VLAN), familyHash(t.V6)
+	if f.Tunnel == flow.NoTunnel {
+		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, 0).UDP(f.Port), outerHash | uverbs.HashUDP, priorityExact}}
+	}
+	if !d.seesInsideGRE() {
+		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, packet.ProtoGRE), outerHash, priorityCatchAll}}
+	}
+	outer := ethernet.IP(t.V6, t.Src, t.Dst, 0)
+	if f.Tunnel == flow.ERSPAN { // the card cannot see past an ERSPAN header
+		return []rule{
+			{outer.GRE(packet.TypeERSPAN, 0, false), outerHash, priorityExact},
+			{outer.GRE(packet.TypeERSPANIII, 0, false), outerHash, priorityExact},
+		}
+	}
+	var rules []rule
+	for v6, etherType := range map[bool]uint16{false: packet.TypeIPv4, true: packet.TypeIPv6} {
+		for _, protocol := range []uint16{etherType, packet.TypeEthernet} {
+			gre, hash := outer.GRE(protocol, f.Key, f.HasKey), innerHash|familyHash(v6)
+			if f.Everything {
+				rules = append(rules, rule{gre.IP(v6, netip.Prefix{}, netip.Addr{}, 0), hash, priorityExact})
+			} else if backend.InFamily(v6, f.Addr, f.Src.Addr()) {
+				rules = append(rules, rule{gre.IP(v6, f.Src, backend.Specific(f.Addr), 0).UDP(f.Port), hash, priorityExact})
+			}
+		}
+	}
+	if f.Everything {
+		rules = append(rules, rule{outer.GRE(0, f.Key, f.HasKey), outerHash, priorityCatchAll})
+	}
+	return rules
+}
+
+// Claim returns the rule as widely as this card steers it, so that other
+// processes can be kept off all of that traffic.
+func (d *Device) Claim(f flow.Rule) []flow.Rule {
+	gre, erspan := flow.Rule{Tunnel: flow.GRE, Everything: true}, flow.Rule{Tunnel: flow.ERSPAN, Everything: true}
+	switch {
+	case f.Tunnel != flow.NoTunnel && !d.seesInsideGRE():
+		return []flow.Rule{gre, erspan}
+	case f.Tunnel == flow.ERSPAN:
+		return []flow.Rule{erspan}
+	}
+	return []flow.Rule{f}
+}

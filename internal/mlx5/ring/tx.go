@@ -1,0 +1,173 @@
+package ring
+
+import (
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/mmio"
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+const (
+	segmentsPerBlock = BlockSize / SegmentSize
+	headerSegments   = 2 // control and Ethernet
+	// maxSegments keeps an entry's size within its 6-bit field, in whole blocks.
+	maxSegments = 60
+)
+
+// TXConfig describes a send queue.
+type TXConfig struct {
+	SQ        Memory // of BlocksPerFrame blocks for each frame
+	CQ        *CQ    // of one entry for each frame
+	Number    uint32
+	UAR       uintptr
+	LKey      uint32
+	MinInline int // leading bytes of each frame that go in its entry
+	// MultiPacketSize is the largest multi-packet entry in bytes; 0 for none.
+	MultiPacketSize int
+	Failed          func(error) // called once, on the tile
+}
+
+// BlocksPerFrame returns the most blocks that sending one frame can take.
+func BlocksPerFrame(minInline int) int {
+	if minInline > 0 {
+		return 2
+	}
+	return 1
+}
+
+// A TX is a send queue, and implements [backend.Transmitter]. The queue has
+// blocks enough for all the ring's frames, so only those can run out.
+type TX struct {
+	TXConfig
+	ring     *backend.SendRing
+	spans    []span // by an entry's first block
+	blocks   uint32 // posted so far
+	perEntry uint32 // the most frames in an entry
+	failed   bool
+}
+
+// A span is the frames of one entry. Every entry has one, because an error can
+// complete an entry that asked for no completion.
+type span struct{ first, end uint32 }
+
+// NewTX makes a ready queue pair the transmitter of ring.
+func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
+	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size)}
+	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
+	ring.Transmitter = q
+	return q
+}
+
+var offloadFlags = [4]uint8{
+	backend.OffloadPlain:  sumL3 | sumL4,
+	backend.OffloadTunnel: sumL3 | sumInnerL3 | sumInnerL4,
+}
+
+// segment returns the address of the nth segment of the entry being built,
+// which may wrap around the queue's end.
+func (q *TX) segment(n uint32) uintptr {
+	return q.SQ.Entries + uintptr((q.blocks*segmentsPerBlock+n)&uint32(q.SQ.Size*segmentsPerBlock-1))*SegmentSize
+}
+
+// Flush implements [backend.Transmitter], with one doorbell and one completion.
+func (q *TX) Flush() {
+	r := q.ring
+	if r.Flushed == r.Posted || q.failed {
+		return
+	}
+	var last *controlSegment
+	for r.Flushed != r.Posted {
+		first := r.Flushed
+		ethernet := mem.At[[SegmentSize]byte](q.segment(1))
+		*ethernet = [SegmentSize]byte{ethernetSumsAt: offloadFlags[r.Frames[r.Slot(first)].Offload&3]}
+		opcode, segments := uint32(opSend), uint32(0)
+		if q.MinInline > 0 {
+			segments = q.putInlined(ethernet)
+		} else if segments = q.putPointers(); r.Flushed-first > 1 {
+			opcode = opMultiPacket
+		}
+		last = mem.At[controlSegment](q.segment(0))
+		*last = controlSegment{opmodIdxOpcode: be32(uint32(uint16(q.blocks))<<8 | opcode), qpnDS: be32(q.Number<<8 | segments)}
+		q.spans[int(q.blocks)&(q.SQ.Size-1)] = span{first, r.Flushed}
+		q.blocks += (segments + segmentsPerBlock - 1) / segmentsPerBlock
+	}
+	last.flags = wantCQE
+	mmio.Ring(q.SQ.record(recordSend), be32(uint32(uint16(q.blocks))), q.UAR+uarSend, *mem.At[uint64](mem.AddrOf(last)))
+}
+
+// putPointers points an entry at as many frames as fit and share an offload.
+func (q *TX) putPointers() (segments uint32) {
+	r := q.ring
+	n, offload, lkey := r.Flushed, r.Frames[r.Slot(r.Flushed)].Offload, be32(q.LKey)
+	end := n + min(r.Posted-n, q.perEntry)
+	for segments = headerSegments; n != end; n, segments = n+1, segments+1 {
+		frame := r.Frames[r.Slot(n)]
+		if frame.Offload != offload {
+			break
+		}
+		*mem.At[dataSegment](q.segment(segments)) = dataSegment{be32(frame.Len), lkey, be64(uint64(r.Addr(n)))}
+	}
+	r.Flushed = n
+	return segments
+}
+
+// putInlined copies the start of one frame into an entry, and points at the rest.
+func (q *TX) putInlined(ethernet *[SegmentSize]byte) (segments uint32) {
+	r := q.ring
+	frame := mem.Slice[byte](r.Addr(r.Flushed), int(r.Frames[r.Slot(r.Flushed)].Len))
+	r.Flushed++
+	size := q.MinInline
+	if size == packet.EthernetSize+packet.TagSize && len(frame) >= size && isTag(frame[12:]) && isTag(frame[16:]) {
+		size += packet.TagSize // L2 mode wants the whole Ethernet header
+	}
+	// A frame shorter than that is padded from its buffer.
+	head := mem.Slice[byte](mem.Addr(frame), size)
+	clear(head[min(size, len(frame)):])
+	le.PutUint16(ethernet[ethernetInlineSizeAt:], be16(uint16(size)))
+	head = head[copy(ethernet[ethernetInlineAt:], head):]
+	for segments = headerSegments; len(head) > 0; segments++ {
+		head = head[copy(mem.At[[SegmentSize]byte](q.segment(segments))[:], head):]
+	}
+	if len(frame) > size { // a segment of length 0 would mean 2 GiB
+		rest := frame[size:]
+		*mem.At[dataSegment](q.segment(segments)) = dataSegment{be32(uint32(len(rest))), be32(q.LKey), be64(uint64(mem.Addr(rest)))}
+		segments++
+	}
+	return segments
+}
+
+func isTag(b []byte) bool {
+	etherType := be16(le.Uint16(b))
+	return etherType == packet.TypeVLAN || etherType == packet.TypeQinQ
+}
+
+// Reap implements [backend.Transmitter].
+func (q *TX) Reap() {
+	n := q.CQ.ready(backend.BurstSize)
+	if n == 0 {
+		return
+	}
+	r, cqes := q.ring, mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), n)
+	for i := range cqes {
+		e := &cqes[i]
+		s := q.spans[int(be16(e.wqeCounter))&(q.SQ.Size-1)]
+		if s.end-r.Done > r.Flushed-r.Done {
+			continue // it names no entry in flight
+		}
+		sentEnd := s.end // a completion also covers all earlier entries
+		if e.opcode() != cqeSent {
+			if sentEnd = r.Done; !q.failed && s.first-r.Done <= s.end-r.Done {
+				sentEnd = s.first
+			}
+			if !q.failed {
+				q.failed = true
+				q.Failed(e.err("send"))
+			}
+		}
+		r.Sent += uint64(sentEnd - r.Done)
+		r.Failed += uint64(s.end - sentEnd)
+		r.Done = s.end
+	}
+	q.CQ.consumed += uint32(n)
+	q.CQ.publish()
+}

@@ -1,0 +1,64 @@
+// Package testenv gives tests what they need from the machine, or skips them.
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"testing"
+)
+
+// Skip skips a test that this machine cannot run. With CI=true it fails instead.
+func Skip(t testing.TB, why string) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatalf("cannot run in CI: %s", why)
+	}
+	t.Skip(why)
+}
+
+// NeedTool requires programs on the PATH.
+func NeedTool(t testing.TB, names ...string) {
+	t.Helper()
+	for _, name := range names {
+		if _, err := exec.LookPath(name); err != nil {
+			Skip(t, "needs "+name)
+		}
+	}
+}
+
+// NeedFile requires a file that matches a pattern, and returns the last one.
+func NeedFile(t testing.TB, pattern, fix string) string {
+	t.Helper()
+	paths, _ := filepath.Glob(pattern)
+	if len(paths) == 0 {
+		Skip(t, "needs "+pattern+": "+fix)
+	}
+	return paths[len(paths)-1]
+}
+
+// NeedRoot requires root.
+func NeedRoot(t testing.TB) {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		Skip(t, "needs root")
+	}
+}
+
+// Root returns the top of the repository.
+func Root() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "..", "..")
+}
+
+// Shared returns a folder of the optional material beside the repository. The
+// project stands without it, so its absence is a plain skip, even in CI.
+func Shared(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(Root(), "..", "shared", name)
+	if _, err := os.Stat(path); err != nil {
+		t.Skipf("../shared/%s is not there", name)
+	}
+	return path
+}

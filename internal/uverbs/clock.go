@@ -1,0 +1,45 @@
+package uverbs
+
+import (
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/mem"
+)
+
+// A Clock is the page in which the kernel relates the card's ticks to the time
+// of its PTP clock.
+type Clock struct{ mapping []byte }
+
+// MapClock maps the clock page, which Caps.Clock promises.
+func (c *Context) MapClock() (*Clock, error) {
+	size := os.Getpagesize()
+	b, err := c.kernel.Mmap(c.fd, int64(clockPage*size), size, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return nil, &Error{"mapping the clock page", err}
+	}
+	return &Clock{b}, nil
+}
+
+// UnmapClock undoes MapClock.
+func (c *Context) UnmapClock(clock *Clock) error { return c.kernel.Munmap(clock.mapping) }
+
+// UnixNano converts a completion's timestamp, which may be older or newer than
+// the page. It returns 0 if the page is blank, as after the card's removal.
+func (c *Clock) UnixNano(ticks uint64) int64 {
+	p := mem.At[clockInfo](mem.Addr(c.mapping))
+	for {
+		sign := atomic.LoadUint32(&p.sign)
+		nsec, cycles, frac := atomic.LoadUint64(&p.nsec), atomic.LoadUint64(&p.cycles), atomic.LoadUint64(&p.frac)
+		mult, shift, mask := uint64(atomic.LoadUint32(&p.mult)), atomic.LoadUint32(&p.shift), atomic.LoadUint64(&p.mask)
+		if sign&clockUpdating != 0 || sign != atomic.LoadUint32(&p.sign) {
+			continue
+		}
+		if ahead := (ticks - cycles) & mask; ahead <= mask/2 {
+			return int64(nsec + (ahead*mult+frac)>>shift)
+		}
+		return int64(nsec - ((cycles-ticks)&mask*mult-frac)>>shift)
+	}
+}

@@ -1,0 +1,54 @@
+package uverbs
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/mem"
+)
+
+// A UAR is a mapped page of doorbell registers.
+type UAR struct {
+	handle  Handle
+	page    uint32
+	mapping []byte // never to be read
+}
+
+// Addr returns the address of the page.
+func (u *UAR) Addr() uintptr { return mem.Addr(u.mapping) }
+
+// AllocUAR makes and maps a non-cached UAR. That kind is never refused, and
+// needs no fence on amd64.
+func (c *Context) AllocUAR() (*UAR, error) {
+	var out struct {
+		offset       uint64
+		length, page uint32
+	}
+	r := newRequest(objectUAR, methodAllocUAR)
+	handle := r.handle(attrUARHandle, 0)
+	r.constant(attrUARType, uarNonCached)
+	r.output(attrUAROffset, raw(&out.offset))
+	r.output(attrUARLength, raw(&out.length))
+	r.output(attrUARPage, raw(&out.page))
+	if err := c.send("allocating a doorbell page", r); err != nil {
+		return nil, err
+	}
+	u := &UAR{handle: Handle(handle.data), page: out.page}
+	var err error
+	if u.mapping, err = c.kernel.Mmap(c.fd, int64(out.offset), int(out.length), unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
+		return nil, errors.Join(&Error{"mapping a doorbell page", err}, c.destroyUAR(u))
+	}
+	return u, nil
+}
+
+// FreeUAR undoes AllocUAR.
+func (c *Context) FreeUAR(u *UAR) error {
+	return errors.Join(c.kernel.Munmap(u.mapping), c.destroyUAR(u))
+}
+
+func (c *Context) destroyUAR(u *UAR) error {
+	r := newRequest(objectUAR, methodDestroyUAR)
+	r.handle(attrUARToDestroy, u.handle)
+	return c.send("freeing a doorbell page", r)
+}

@@ -1,0 +1,66 @@
+// Package mlx5 lists the NVIDIA ConnectX ports that millrace can drive, and
+// holds the options of its driver.
+package mlx5
+
+import (
+	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// Options switch the card's optional features. The zero value is the default.
+// A feature that the card or the kernel lacks is left off; engine.Info says
+// which are on.
+type Options struct {
+	// NoMultiPacket sends each frame in a work queue entry of its own.
+	NoMultiPacket bool
+	// NoChecksumOffload computes the checksums of sent packets in software.
+	NoChecksumOffload bool
+	// NoRelaxedOrdering keeps the card's PCIe writes to packet memory in order.
+	NoRelaxedOrdering bool
+}
+
+// A Device is one port of a ConnectX card.
+type Device struct {
+	Name      string // such as "mlx5_0"
+	Port      int    // from 1
+	Interface string // the port's own network interface
+	NUMANode  int    // -1 if unknown
+
+	// Err says why the driver cannot use the port, and the fix. The fields
+	// after it are set only as far as the card could be asked.
+	Err error
+
+	Firmware        string
+	GREOffload      bool // it steers and hashes by the headers inside GRE
+	ChecksumOffload bool
+	MultiPacket     bool // it takes many frames in one send entry
+	Timestamps      bool
+}
+
+// Devices lists the ConnectX ports in the caller's network namespace. It needs
+// no privilege and changes nothing.
+func Devices() ([]Device, error) { return devices(sys.Linux{}) }
+
+func devices(k sys.Kernel) ([]Device, error) {
+	host, err := discover.Scan(k)
+	if err != nil {
+		return nil, err
+	}
+	var list []Device
+	for _, link := range host.Links {
+		if host.Provider(link) != discover.MLX5 {
+			continue
+		}
+		d := Device{Interface: link.Name}
+		d.NUMANode, _ = discover.Locality(k.Sysfs(), link.Name)
+		card, err := host.Find(link.Name)
+		if d.Err = err; err == nil {
+			caps, err := driver.Probe(k, card)
+			d.Name, d.Port, d.Err, d.Firmware = card.Port.Device, int(card.Port.Number), err, caps.Firmware
+			d.GREOffload, d.ChecksumOffload, d.MultiPacket, d.Timestamps = caps.GRE, caps.Checksums, caps.MultiPacket, caps.Clock
+		}
+		list = append(list, d)
+	}
+	return list, nil
+}
