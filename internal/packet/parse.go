@@ -86,9 +86,7 @@ type Headers struct {
 func (h *Headers) Parse(frame []byte) drop.Reason {
 	*h = Headers{}
 	etherType, at := skipEthernet(frame, 0)
-	if at > EthernetSize {
-		h.VLAN = be.Uint16(frame[EthernetSize:]) & 0xfff
-	}
+	h.VLAN = FirstVLAN(frame)
 	if r := h.Outer.parse(frame, at, etherType); r != drop.None {
 		return r
 	}
@@ -118,11 +116,23 @@ func (h *Headers) Parse(frame []byte) drop.Reason {
 func skipEthernet(frame []byte, at int) (etherType uint16, next int) {
 	for next = at + EthernetSize; next <= len(frame); next += TagSize {
 		etherType = be.Uint16(frame[next-2:])
-		if etherType != TypeVLAN && etherType != TypeQinQ && etherType != typeOldQinQ {
+		if !isTag(etherType) {
 			return etherType, next
 		}
 	}
 	return 0, -1
+}
+
+func isTag(etherType uint16) bool {
+	return etherType == TypeVLAN || etherType == TypeQinQ || etherType == typeOldQinQ
+}
+
+// FirstVLAN returns the ID in a frame's first tag, or 0.
+func FirstVLAN(frame []byte) uint16 {
+	if len(frame) < EthernetSize+TagSize || !isTag(be.Uint16(frame[EthernetSize-2:])) {
+		return 0
+	}
+	return be.Uint16(frame[EthernetSize:]) & 0xfff
 }
 
 func (ip *IP) parse(frame []byte, at int, etherType uint16) drop.Reason {

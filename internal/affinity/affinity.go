@@ -1,0 +1,82 @@
+// Package affinity chooses CPUs for tiles, and pins threads to them.
+package affinity
+
+import (
+	"fmt"
+	"io/fs"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// MaxCPUs is the size of the kernel's default CPU set.
+const MaxCPUs = 1024
+
+// Allowed lists the CPUs that the process may run on.
+func Allowed() ([]int, error) {
+	var set unix.CPUSet
+	if err := unix.SchedGetaffinity(unix.Getpid(), &set); err != nil {
+		return nil, fmt.Errorf("reading the CPU affinity: %w", err)
+	}
+	var cpus []int
+	for cpu := range MaxCPUs {
+		if set.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus, nil
+}
+
+// Pin confines the calling thread, which its goroutine must have locked, to a CPU.
+func Pin(cpu int) error {
+	var set unix.CPUSet
+	set.Set(cpu)
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		return fmt.Errorf("pinning to CPU %d: %w", cpu, err)
+	}
+	return nil
+}
+
+// Choose picks n of the allowed CPUs, and repeats them if they are too few. In
+// order of weight it prefers those that are near the card, those that are not a
+// core's second thread, and any to CPU 0, which has the most other work.
+func Choose(n int, allowed, near []int, sysfs fs.FS) []int {
+	cost := map[int]int{0: 1}
+	for _, cpu := range allowed {
+		if len(near) > 0 && !slices.Contains(near, cpu) {
+			cost[cpu] += 4
+		}
+		text, _ := fs.ReadFile(sysfs, fmt.Sprintf("devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu))
+		if threads, _ := ParseList(string(text)); len(threads) > 1 && threads[0] != cpu && slices.Contains(allowed, threads[0]) {
+			cost[cpu] += 2
+		}
+	}
+	ranked := slices.SortedStableFunc(slices.Values(allowed), func(a, b int) int { return cost[a] - cost[b] })
+	chosen := make([]int, n)
+	for i := range chosen {
+		chosen[i] = ranked[i%len(ranked)]
+	}
+	return chosen
+}
+
+// ParseList reads the kernel's form of a CPU list, such as "2,4-7".
+func ParseList(text string) ([]int, error) {
+	var cpus []int
+	for part := range strings.SplitSeq(text, ",") {
+		firstText, lastText, isRange := strings.Cut(strings.TrimSpace(part), "-")
+		if !isRange {
+			lastText = firstText
+		}
+		first, err1 := strconv.ParseUint(firstText, 10, 16)
+		last, err2 := strconv.ParseUint(lastText, 10, 16)
+		if err1 != nil || err2 != nil || first > last || last >= MaxCPUs || len(cpus) > MaxCPUs {
+			return nil, fmt.Errorf("%q is not a list of CPUs below %d, such as 2,4-7", text, MaxCPUs)
+		}
+		for cpu := first; cpu <= last; cpu++ {
+			cpus = append(cpus, int(cpu))
+		}
+	}
+	return cpus, nil
+}

@@ -1,0 +1,69 @@
+package loop
+
+import (
+	"slices"
+	"time"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// A Batch is what a handler gets. Its fields are unexported because tile.Batch
+// is defined by it.
+type Batch struct {
+	tile     *Tile
+	queue    backend.Queue
+	descs    []packet.Desc
+	wallTime int64 // 0 until it is asked for
+}
+
+// Descs returns the batch's packets.
+func (b *Batch) Descs() []packet.Desc { return b.descs }
+
+// Tile returns the tile's number.
+func (b *Batch) Tile() int { return b.tile.cfg.ID }
+
+// UnixNano returns when a packet arrived: by the queue's clock if it has one,
+// or else by the host's, read once a burst.
+func (b *Batch) UnixNano(d *packet.Desc) int64 {
+	if d.Flags&packet.Kept != 0 && b.find(d) == nil {
+		return int64(d.Stamp)
+	}
+	if ns := b.queue.UnixNano(d.Stamp); ns != 0 {
+		return ns
+	}
+	if b.wallTime == 0 {
+		b.wallTime = time.Now().UnixNano()
+	}
+	return b.wallTime
+}
+
+// Keep holds one of the batch's packets, once. The held stamp is in Unix nanoseconds.
+func (b *Batch) Keep(d *packet.Desc) (held backend.Held, ok bool) {
+	if d = b.find(d); d == nil || d.Flags&packet.Kept != 0 {
+		return held, false
+	}
+	if held, ok = b.queue.Keep(d); !ok {
+		b.tile.counters.KeepsRefused++
+		return held, false
+	}
+	held.Desc.Stamp = uint64(b.UnixNano(d))
+	held.Desc.Flags |= packet.Kept
+	d.Flags |= packet.Kept
+	return held, true
+}
+
+// find returns the batch's own descriptor for d, which may be a copy of it.
+func (b *Batch) find(d *packet.Desc) *packet.Desc {
+	i := int((mem.AddrOf(d) - mem.Addr(b.descs)) / uintptr(len(mem.BytesOf(d))))
+	if i >= len(b.descs) {
+		i = slices.IndexFunc(b.descs, func(own packet.Desc) bool {
+			return own.Frame == d.Frame && own.PayloadAt == d.PayloadAt && own.Stamp == d.Stamp
+		})
+	}
+	if i < 0 {
+		return nil
+	}
+	return &b.descs[i]
+}

@@ -1,0 +1,83 @@
+package loop
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+type sleeper struct {
+	asleep  atomic.Bool
+	fds     []unix.PollFd // one for each queue, then wake
+	timeout unix.Timespec
+
+	mu   sync.Mutex // keeps Wake from a closed, and perhaps reused, descriptor
+	wake int
+}
+
+// Wake ends the tile's sleep. Any goroutine may call it, after it has stored
+// whatever the tile should see.
+func (t *Tile) Wake() {
+	if s := &t.sleeper; s.asleep.Load() {
+		s.mu.Lock()
+		_, _ = unix.Write(s.wake, []byte{1, 7: 0}) // fails only if it is readable already, or closed
+		s.mu.Unlock()
+	}
+}
+
+func (s *sleeper) close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	fd := s.wake
+	s.wake = -1
+	return unix.Close(fd)
+}
+
+// sleep arms the queues, looks once more for what came before they were armed,
+// and only then waits.
+func (t *Tile) sleep() {
+	s, limit := &t.sleeper, time.Duration(math.MaxInt32)*time.Second
+	for i, q := range t.queues {
+		s.fds[i] = unix.PollFd{Fd: int32(q.Arm()), Events: unix.POLLIN}
+		if s.fds[i].Fd < 0 {
+			limit = housekeepingInterval
+		}
+	}
+	s.fds[len(t.queues)] = unix.PollFd{Fd: int32(s.wake), Events: unix.POLLIN}
+	s.asleep.Store(true)
+	if t.mailbox.filled.Load() || t.anyWaiting() {
+		s.asleep.Store(false)
+		return
+	}
+	for _, sink := range t.flushing {
+		limit = min(limit, max(sink.nextFlush, t.nextHousework)-t.lastPoll)
+	}
+	t.publish(true)
+	s.timeout = unix.NsecToTimespec(int64(max(limit, 0)))
+	t.published.resting.Store(true)
+	_, _ = unix.Ppoll(s.fds, &s.timeout, nil) // a signal is just an early wake-up
+	t.published.resting.Store(false)
+	s.asleep.Store(false)
+
+	for i, q := range t.queues {
+		if s.fds[i].Revents != 0 {
+			q.Woken()
+		}
+	}
+	if s.fds[len(t.queues)].Revents != 0 {
+		var count [8]byte
+		_, _ = unix.Read(s.wake, count[:])
+	}
+	t.lastPoll = t.now() // sleep is no gap in polling
+}
+
+func (t *Tile) anyWaiting() bool {
+	if t.poll() == 0 {
+		return false
+	}
+	t.lastWork = t.lastPoll
+	return true
+}

@@ -1,0 +1,50 @@
+// Package tile holds what a handler works with: batches of packets, and the
+// means to keep them.
+//
+// A tile is one goroutine, locked to its thread, that polls a receive queue and
+// calls handlers. Packets point into the queue's own memory. They, and every
+// slice taken from them, are valid only until the handler returns, unless it
+// keeps them.
+package tile
+
+import (
+	"time"
+
+	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/mem"
+)
+
+// A Handler takes one flow's packets on one tile. It is never called
+// concurrently, and it must not block: its tile polls nothing meanwhile.
+//
+// If it panics, its batch is counted as dropped, the engine reports an event,
+// and the tile goes on.
+type Handler func(*Batch)
+
+// A Batch is up to 64 packets of one flow, in their order of arrival. Only the
+// handler that was given it may use it, and only until it returns.
+type Batch loop.Batch
+
+func (b *Batch) inner() *loop.Batch { return (*loop.Batch)(b) }
+
+// Packets returns the batch's packets. There are none in the batches that a
+// flow with a flush interval gets.
+func (b *Batch) Packets() []Packet { return mem.Cast[Packet](b.inner().Descs()) }
+
+// Tile returns the number of the tile, from 0.
+func (b *Batch) Tile() int { return b.inner().Tile() }
+
+// Time returns when a packet arrived. On mlx5 that is by the card's PTP clock,
+// which follows the system's only if something like phc2sys makes it. Otherwise
+// it is the system's time while the tile had the batch.
+func (b *Batch) Time(p *Packet) time.Time { return time.Unix(0, b.inner().UnixNano(&p.desc)) }
+
+// Keep makes one of the batch's packets outlive the handler. A spare frame takes
+// its place, so holding packets never starves the queue.
+//
+// It reports false if the tile has no spare left, or if the packet has been kept
+// before. The packet is then still valid until the handler returns.
+func (b *Batch) Keep(p *Packet) (Kept, bool) {
+	held, ok := b.inner().Keep(&p.desc)
+	return Kept{Packet{held.Desc}, held.Pool, held.Ticket}, ok
+}

@@ -1,0 +1,85 @@
+package tile
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// A Packet is a received UDP datagram. A flow that takes a whole tunnel also
+// gets the tunnel's other packets; see IsUDP.
+type Packet struct{ desc packet.Desc }
+
+// Payload returns the datagram's data, without a copy.
+func (p *Packet) Payload() []byte { return p.desc.Payload() }
+
+// Src returns the datagram's source; in a tunnel, the inner one.
+func (p *Packet) Src() netip.AddrPort { return p.desc.Src() }
+
+// Dst returns the datagram's destination; in a tunnel, the inner one.
+func (p *Packet) Dst() netip.AddrPort { return p.desc.Dst() }
+
+// IsUDP is false for anything in a tunnel but a whole, sound UDP datagram. The
+// payload is then all that the tunnel carried, and the ports are 0. The addresses
+// are those of the carried IP packet or, if it is not IP, the tunnel's ends.
+func (p *Packet) IsUDP() bool { return p.desc.UDPAt != 0 }
+
+// Encap returns how the packet was wrapped.
+func (p *Packet) Encap() Encap { return Encap(p.desc.Encap) }
+
+// AppendFrame appends the Ethernet frame that the packet came in. If a kernel
+// socket delivered it, the outer headers are made up: the addresses and ports
+// are true, but MAC addresses and checksums may be zero.
+func (p *Packet) AppendFrame(b []byte) []byte {
+	head, tail := p.desc.Head(), p.desc.Tail()
+	return append(append(slices.Grow(b, len(head)+len(tail)), head...), tail...)
+}
+
+// VLAN returns the ID in the frame's first VLAN tag, or 0.
+func (p *Packet) VLAN() uint16 { return packet.FirstVLAN(p.desc.Head()) }
+
+// A Tunnel describes the tunnel that a packet came through.
+type Tunnel struct {
+	Src, Dst netip.Addr
+	Key      uint32 // the GRE key or ERSPAN session ID, if HasKey is set
+	HasKey   bool
+
+	// Carried is everything inside the tunnel's headers, valid as long as the
+	// packet is. It starts with an Ethernet header if Ethernet is set.
+	Carried  []byte
+	Ethernet bool
+}
+
+// Tunnel returns the packet's tunnel, if it had one.
+func (p *Packet) Tunnel() (t Tunnel, ok bool) {
+	if p.desc.Encap == packet.Plain {
+		return t, false
+	}
+	var h packet.Headers
+	frame := p.desc.Bytes()
+	if h.Parse(frame); h.Encap == packet.Plain { // the handler has written over it
+		return t, false
+	}
+	return Tunnel{h.Outer.Src(frame), h.Outer.Dst(frame), h.Key, h.HasKey, frame[h.CarriedAt:h.Outer.End:h.Outer.End], h.CarriesEthernet}, true
+}
+
+// An Encap is a way of wrapping a datagram.
+type Encap uint8
+
+// The encapsulations.
+const (
+	EncapNone        = Encap(packet.Plain)
+	EncapGRE         = Encap(packet.GRE)         // IP directly inside GRE
+	EncapGREEthernet = Encap(packet.GREEthernet) // Ethernet inside GRE
+	EncapERSPAN      = Encap(packet.ERSPAN)
+)
+
+// String returns "none", "gre", "gre-teb" or "erspan".
+func (e Encap) String() string {
+	if names := [...]string{"none", "gre", "gre-teb", "erspan"}; int(e) < len(names) {
+		return names[e]
+	}
+	return "encap(" + strconv.Itoa(int(e)) + ")"
+}
