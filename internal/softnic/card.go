@@ -1,0 +1,199 @@
+// Package softnic is a Linux kernel and a ConnectX card in one process. It
+// stands behind [sys.Kernel], so the mlx5 driver runs on it unchanged, with no
+// hardware and no privilege.
+//
+// It follows the kernel's source rather than the driver, and shares no layout,
+// parser or checksum with it. It is strict: what a kernel or a card could refuse
+// gets an errno or an error completion, and is recorded as a fault.
+//
+// One lock guards everything. Callbacks run without it, so they may call the card.
+package softnic
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// Config describes a card and its host. The zero value is a capable card under
+// a kernel that allows everything.
+type Config struct {
+	// MTU is 1500 by default. A longer frame still arrives, as after the MTU
+	// was raised; if it exceeds its buffer it gets a length error.
+	MTU int
+
+	InlineL2      bool // sends must carry their Ethernet header in the entry
+	NoGRE         bool
+	NoRoCE        bool // the port has no GIDs
+	NoNetlink     bool
+	NoMultiPacket bool
+	NoClock       bool
+	NoChecksums   bool
+	NoNetRaw      bool // the process lacks CAP_NET_RAW and CAP_NET_ADMIN
+	// Memlock is the most bytes that may be pinned. 0 is no limit, and a
+	// negative number is a limit of 0.
+	Memlock int
+	// SendDelay is how long after a doorbell the card fetches the entries.
+	SendDelay time.Duration
+
+	// Transmit takes each sent frame, padded to 60 bytes, on the card's own
+	// goroutine and before its completion. The frame is valid during the call.
+	Transmit func(frame []byte)
+	// ToKernel takes the frames that no rule took, on the goroutine that gave them.
+	ToKernel func(frame []byte)
+}
+
+// Stats counts what a card has done.
+type Stats struct {
+	Doorbells       uint64 // send doorbells noticed; quick ones can merge
+	SendEntries     uint64
+	SendCompletions uint64
+	SentFrames      uint64
+	Wakeups         uint64 // completion events
+}
+
+// A Card is one port and the kernel above it. It is safe for concurrent use.
+type Card struct {
+	cfg        Config
+	name       string
+	unregister func()
+	wake       chan struct{}
+	stop, done chan struct{}
+
+	mu      sync.Mutex
+	closed  bool
+	stats   Stats
+	faults  []string
+	omitted int // faults beyond maxFaults
+	injection
+
+	carrier  bool
+	addrs    []netip.Prefix
+	watchers []*watcher
+
+	deviceIndex uint32
+	removed     bool
+	outOfBuffer uint32
+	lastNumber  uint32 // of queues, keys, pages and counter sets
+	lastFD      int
+	sockets     int
+	files       map[int]*context
+	contexts    []*context
+	pipes       []*eventPipe
+	mappings    []*mapping
+	pinned      int
+	keys        map[uint32]*region
+	entries     []*flowEntry // by priority
+	sendQueues  []*sendQueue
+}
+
+const maxFaults = 100
+
+var cards atomic.Int64
+
+// New makes a card, and registers it as the kernel of [Card.Interface].
+func New(cfg Config) *Card {
+	cfg.MTU = cmp.Or(cfg.MTU, 1500)
+	c := &Card{
+		cfg: cfg, name: fmt.Sprintf("softnic/%d", cards.Add(1)-1),
+		wake: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
+		carrier: true, addrs: []netip.Prefix{netip.MustParsePrefix("198.18.0.2/24"), netip.MustParsePrefix("fd00::2/64")},
+		lastNumber: 0x100, lastFD: 1 << 24, files: map[int]*context{}, keys: map[uint32]*region{},
+	}
+	c.unregister = sys.Simulate(c.name, c.Kernel())
+	go c.watchDoorbells()
+	return c
+}
+
+// Interface returns the name of the card's network interface.
+func (c *Card) Interface() string { return c.name }
+
+// Stats returns the counts so far.
+func (c *Card) Stats() Stats {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.stats
+}
+
+// Faults returns what a kernel or a card would have refused or punished.
+// Injected failures are not among them.
+func (c *Card) Faults() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.faults)
+}
+
+// TakeFaults returns the faults and forgets them, for a test that expects some.
+func (c *Card) TakeFaults() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	faults := c.faults
+	c.faults, c.omitted = nil, 0
+	return faults
+}
+
+func (c *Card) fault(format string, args ...any) {
+	if len(c.faults) < maxFaults {
+		c.faults = append(c.faults, fmt.Sprintf(format, args...))
+	} else {
+		c.omitted++
+	}
+}
+
+func (c *Card) nextNumber() uint32 {
+	c.lastNumber++
+	return c.lastNumber
+}
+
+// Close unregisters and stops the card. Its error lists the faults, and all
+// that is still open or mapped. Such memory stays mapped, as it may be in use.
+func (c *Card) Close() error {
+	c.mu.Lock()
+	again := c.closed
+	c.closed = true
+	c.mu.Unlock()
+	if again {
+		return nil
+	}
+	c.unregister()
+	close(c.stop)
+	<-c.done
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	problems := slices.Clone(c.faults)
+	if c.omitted > 0 {
+		problems = append(problems, fmt.Sprintf("%d more faults", c.omitted))
+	}
+	problems = append(problems, c.leaks()...)
+	c.remove()
+	if len(problems) == 0 {
+		return nil
+	}
+	return errors.New(c.name + ": " + strings.Join(problems, "; "))
+}
+
+func (c *Card) leaks() (leaks []string) {
+	note := func(n int, what string) {
+		if n > 0 {
+			leaks = append(leaks, fmt.Sprintf("leaked %s: %d", what, n))
+		}
+	}
+	for _, ctx := range c.contexts {
+		note(len(ctx.objects), "objects ("+ctx.inventory()+")")
+	}
+	note(len(c.files), "device descriptors")
+	note(c.openPipes(), "event descriptors")
+	note(len(c.mappings), "mappings")
+	note(c.sockets, "netlink sockets")
+	note(len(c.watchers), "link watchers")
+	return leaks
+}

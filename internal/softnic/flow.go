@@ -1,0 +1,135 @@
+package softnic
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// A flowEntry is a match in the card's table. Equal rules share one.
+type flowEntry struct {
+	identity     pattern
+	terms        []term
+	priority     uint16
+	tag          uint32
+	rules        []*flowRule
+	destinations []*hasher
+}
+
+type pattern struct{ value, mask key }
+
+// A term is 8 bytes of a pattern.
+type term struct {
+	at          int
+	value, mask uint64
+}
+
+type flowRule struct {
+	object
+	hasher *hasher
+}
+
+// Rules returns how many flow rules are installed.
+func (c *Card) Rules() (n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, e := range c.entries {
+		n += len(e.rules)
+	}
+	return n
+}
+
+func (c *Card) match(k *key) *flowEntry {
+next:
+	for _, e := range c.entries {
+		for _, t := range e.terms {
+			if host.Uint64(k[t.at:])&t.mask != t.value {
+				continue next
+			}
+		}
+		return e
+	}
+	return nil
+}
+
+// createFlow follows ib_uverbs_ex_create_flow and mlx5_ib_create_flow.
+func (r *request) createFlow() error {
+	const maxSpecs, lastPriority = 10, 15
+	size, priority, count := int(r.in.u16(12)), r.in.u16(14), int(r.in[16])
+	switch {
+	case r.card.cfg.NoNetRaw:
+		return refuse(unix.EPERM, "needs CAP_NET_RAW")
+	case r.in.u32(0) != 0 || r.in.u32(8) != 0 || r.in.u16(17) != 0 || r.in.u32(20) != 0 || r.in[19] != portNumber || count > maxSpecs:
+		return refuse(unix.EINVAL, "wrong type, flags, port, count or reserved fields")
+	case size > len(r.tail):
+		return refuse(unix.ENOSPC, "the specifications are cut short")
+	case !zero(r.tail[size:]):
+		return refuse(unix.EOPNOTSUPP, "bytes follow the specifications")
+	case priority > lastPriority:
+		return refuse(unix.ENOMEM, "priority %d", priority)
+	}
+	h, err := lookup[*hasher](r.context, r.in.u32(4))
+	if err != nil {
+		return err
+	}
+	s := specs{gre: !r.card.cfg.NoGRE}
+	if err := s.parse(r.tail[:size], count); err != nil {
+		return err
+	}
+	c, rule := r.card, &flowRule{hasher: h}
+	e, err := c.entryFor(&s, priority)
+	if err != nil {
+		return err
+	}
+	e.setRules(append(e.rules, rule))
+	if len(e.destinations) > 1 {
+		c.fault("%s: an equal rule exists, so its packets are delivered twice", CreateFlow)
+	}
+	rule.onDestroy(func() {
+		if e.setRules(without(e.rules, rule)); len(e.rules) == 0 {
+			c.entries = without(c.entries, e)
+		}
+	})
+	r.out.put32(4, r.add(rule, "flow", h))
+	return nil
+}
+
+// entryFor finds or adds the entry, as add_rule_fg does.
+func (c *Card) entryFor(s *specs, priority uint16) (*flowEntry, error) {
+	if s.value[keyDstMAC]&1 != 0 {
+		priority = 16 // multicast comes after all others (flow_is_multicast_only)
+	}
+	identity := s.pattern // the kernel knows nothing of keyHasL4
+	for _, at := range []int{keyHasL4, layerSize + keyHasL4} {
+		identity.value[at], identity.mask[at] = 0, 0
+	}
+	after := 0
+	for i, e := range c.entries {
+		if e.priority == priority && e.identity == identity {
+			if s.hasTag && s.tag != e.tag {
+				return nil, refuse(unix.EEXIST, "an equal rule has another tag")
+			}
+			return e, nil
+		}
+		if e.priority <= priority {
+			after = i + 1
+		}
+	}
+	e := &flowEntry{identity: identity, priority: priority, tag: s.tag}
+	for at := 0; at < len(s.mask); at += 8 {
+		if mask := host.Uint64(s.mask[at:]); mask != 0 {
+			e.terms = append(e.terms, term{at, host.Uint64(s.value[at:]), mask})
+		}
+	}
+	c.entries = slices.Insert(c.entries, after, e)
+	return e, nil
+}
+
+func (e *flowEntry) setRules(rules []*flowRule) {
+	e.rules, e.destinations = rules, nil
+	for _, r := range rules {
+		if !slices.Contains(e.destinations, r.hasher) {
+			e.destinations = append(e.destinations, r.hasher)
+		}
+	}
+}

@@ -1,0 +1,115 @@
+package softnic
+
+import (
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"time"
+)
+
+// The device, as sysfs, netlink and the commands all name it.
+const (
+	deviceName           = "mlx5_0"
+	nodeName             = "uverbs0"
+	nodeMajor, nodeMinor = 231, 192
+	portNumber           = 1
+	vendorID, partID     = 0x15b3, 0x101d
+	providerABI          = 1
+	driverID             = 1
+)
+
+// Sysfs implements [sys.Kernel].
+func (c *Card) Sysfs() fs.FS { return sysfs{c} }
+
+func (c *Card) sysfsFiles() map[string]string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	device, port := "class/net/"+c.name+"/device/", "class/infiniband/"+deviceName+"/ports/1/"
+	files := map[string]string{
+		"class/net/" + c.name + "/dev_port":  "0",
+		device + "vendor":                    fmt.Sprintf("%#x", vendorID),
+		device + "device":                    fmt.Sprintf("%#x", partID),
+		device + "numa_node":                 "-1",
+		"class/infiniband_verbs/abi_version": "6",
+	}
+	if c.removed {
+		return files
+	}
+	node := "class/infiniband_verbs/" + nodeName + "/"
+	files[device+"infiniband/"+deviceName+"/node_type"] = "1: CA"
+	files[port+"link_layer"] = "Ethernet"
+	files[port+"hw_counters/out_of_buffer"] = fmt.Sprint(c.outOfBuffer)
+	files[node+"ibdev"] = deviceName
+	files[node+"abi_version"] = fmt.Sprint(providerABI)
+	files[node+"dev"] = fmt.Sprintf("%d:%d", nodeMajor, nodeMinor)
+	if !c.cfg.NoRoCE {
+		files[port+"gid_attrs/ndevs/0"] = c.name
+	}
+	return files
+}
+
+// sysfs shows the card as it is at each Open.
+type sysfs struct{ card *Card }
+
+func (s sysfs) Open(name string) (fs.File, error) {
+	files := s.card.sysfsFiles()
+	if text, ok := files[name]; ok {
+		return &file{name: path.Base(name), Reader: *strings.NewReader(text + "\n")}, nil
+	}
+	if err := s.exists(files, name); err != nil {
+		return nil, err
+	}
+	return &file{name: path.Base(name), dir: true}, nil
+}
+
+func (sysfs) exists(files map[string]string, dir string) error {
+	if len(children(files, dir)) == 0 {
+		return &fs.PathError{Op: "open", Path: dir, Err: fs.ErrNotExist}
+	}
+	return nil
+}
+
+func (s sysfs) ReadDir(name string) ([]fs.DirEntry, error) {
+	files := s.card.sysfsFiles()
+	var entries []fs.DirEntry
+	isDir := children(files, name)
+	for _, child := range slices.Sorted(maps.Keys(isDir)) {
+		entries = append(entries, fs.FileInfoToDirEntry(&file{name: child, dir: isDir[child]}))
+	}
+	return entries, s.exists(files, name)
+}
+
+func children(files map[string]string, dir string) (isDir map[string]bool) {
+	isDir = map[string]bool{}
+	for name := range files {
+		if rest, ok := strings.CutPrefix(name, dir+"/"); ok || dir == "." {
+			child, _, more := strings.Cut(rest, "/")
+			isDir[child] = more
+		}
+	}
+	return isDir
+}
+
+// A file is its own [fs.FileInfo].
+type file struct {
+	strings.Reader
+	name string
+	dir  bool
+}
+
+func (f *file) Stat() (fs.FileInfo, error) { return f, nil }
+func (f *file) Close() error               { return nil }
+func (f *file) Name() string               { return f.name }
+func (f *file) IsDir() bool                { return f.dir }
+func (f *file) ModTime() time.Time         { return time.Time{} }
+func (f *file) Sys() any                   { return nil }
+
+func (f *file) Mode() fs.FileMode {
+	if f.dir {
+		return fs.ModeDir | 0o555
+	}
+	return 0o444
+}
