@@ -1,0 +1,121 @@
+package filter
+
+import "github.com/millrace-io/millrace/flow"
+
+// A shape is the set of fields that a rule names, other than its source.
+type shape uint8
+
+const (
+	byVLAN shape = 1 << iota
+	byKey
+	byPort
+	byDst
+
+	numShapes = 1 << iota
+)
+
+// shapes has a bit for each shape.
+type shapes uint32
+
+const allShapes shapes = 1<<numShapes - 1
+
+func shapesWith(field shape) (set shapes) {
+	for s := range shape(numShapes) {
+		if s&field != 0 {
+			set |= 1 << s
+		}
+	}
+	return set
+}
+
+// An entry's kind is the tunnel of its datagrams, that plus kindWhole for a
+// whole tunnel, or kindHost.
+const (
+	kindWhole = 4
+	kindHost  = 7
+	numKinds  = 8
+)
+
+func kindOf(r flow.Rule) uint8 {
+	if r.Everything {
+		return uint8(r.Tunnel) + kindWhole
+	}
+	return uint8(r.Tunnel)
+}
+
+// A key is an entry of the trie. Fields outside its shape are zero, and only
+// src is matched by prefix. A kindHost entry is a destination that frames may
+// have, with its Ethernet address in place of port, vlan and tunnelKey.
+type key struct {
+	bits      uint32 // of what follows
+	kind      uint8
+	v6        uint8
+	shape     shape
+	_         uint8
+	port      uint16
+	vlan      uint16
+	tunnelKey uint32
+	dst, src  [16]byte // IPv4 takes the first four
+}
+
+const (
+	keySize       = 48
+	bitsBeforeSrc = (keySize - 4 - 16) * 8
+)
+
+// The value of a kindHost entry.
+const (
+	hostLocal     = 1 << iota // rules that name no destination apply
+	hostHasSocket             // a frame that is passed reaches the kernel's sockets
+	hostNamed                 // neither need hold: a rule names it
+)
+
+// settings is the one value of an array that both sides have mapped.
+type settings struct {
+	mac         uint64
+	promiscuous uint32
+	_           uint32
+	shapes      [numKinds]uint32 // those in use, by kind
+
+	// The quick path's addresses, as a little-endian load reads them; 0 for
+	// none. It takes nothing that the trie would not.
+	local [256]uint32     // by last byte
+	ports [1 << 16]uint32 // by byte-swapped port: a destination, or anyLocal
+}
+
+const anyLocal = 1<<32 - 1
+
+// Offsets in settings.
+const (
+	settingsMAC         = 0
+	settingsPromiscuous = 8
+	settingsShapes      = 16
+	settingsLocal       = settingsShapes + 4*numKinds
+	settingsPorts       = settingsLocal + 4*256
+	settingsSize        = settingsPorts + 4<<16
+)
+
+// The program's stack: the header last read, a key, and facts about the frame.
+const (
+	header = -40
+
+	keyBits      = header - keySize
+	keyKind      = keyBits + 4
+	keyV6        = keyBits + 5
+	keyShape     = keyBits + 6
+	keyPort      = keyBits + 8
+	keyVLAN      = keyBits + 10
+	keyTunnelKey = keyBits + 12
+	keyDst       = keyBits + 16
+	keySrc       = keyBits + 32
+
+	frameDst     = keyBits - 16
+	frameMAC     = frameDst - 8
+	frameKey     = frameMAC - 8
+	frameShapes  = frameKey - 8 // those that it could match
+	framePort    = frameShapes - 8
+	frameVLAN    = framePort - 8
+	frameTunnel  = frameVLAN - 8
+	frameCarried = frameTunnel - 8 // the type of what its tunnel carries
+	stackEnd     = frameCarried
+)

@@ -1,0 +1,214 @@
+package filter
+
+import (
+	"math/bits"
+
+	"github.com/cilium/ebpf/asm"
+
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// Registers that outlast calls.
+const (
+	context = asm.R6
+	offset  = asm.R7
+	next    = asm.R8 // while matching, the shapes to try
+	host    = asm.R9 // the value of the frame's kindHost entry
+)
+
+// The ends of the program.
+const (
+	pass    = "pass"
+	take    = "take"
+	matched = "matched" // take, unless the flow's kernel socket would do better
+)
+
+// Offsets in struct xdp_md, and a verdict.
+const (
+	contextData    = 0
+	contextDataEnd = 4
+	contextQueue   = 16
+	xdpPass        = 2
+)
+
+type program struct {
+	builder
+	*Filter
+}
+
+func (f *Filter) assemble(quick bool) asm.Instructions {
+	p := &program{Filter: f}
+	p.emit(asm.Mov.Reg(context, asm.R1))
+	if quick {
+		p.quickPath()
+	}
+	p.emit(asm.Mov.Imm(offset, 0))
+	for at := int16(stackEnd); at < 0; at += 8 {
+		p.emit(put(at, offset, asm.DWord))
+	}
+	p.set(frameShapes, int32(allShapes&^shapesWith(byKey)), asm.Word)
+	p.ethernet(true)
+	p.ip()
+	p.unless(next, asm.JEq, packet.ProtoUDP, func() { p.emit(asm.JNE.Imm(next, packet.ProtoGRE, pass)) })
+	p.findHost()
+	p.unless(next, asm.JEq, packet.ProtoUDP, p.tunnel)
+	p.datagram()
+
+	p.place(matched)
+	p.leaveToSocket()
+	p.place(take)
+	p.redirect()
+	p.place(pass)
+	p.emit(asm.Mov.Imm(asm.R0, xdpPass), asm.Return())
+	return p.code
+}
+
+func (p *program) redirect() {
+	p.emit(
+		asm.LoadMapPtr(asm.R1, p.sockets.FD()), asm.LoadMem(asm.R2, context, contextQueue, asm.Word),
+		asm.Mov.Imm(asm.R3, xdpPass), asm.FnRedirectMap.Call(), asm.Return(),
+	)
+}
+
+func (p *program) setting(r asm.Register, at uint32) asm.Instruction {
+	return asm.LoadMapValue(r, p.array.FD(), at)
+}
+
+// lookUp loads R1 from the array of words at an offset in settings, by R1.
+func (p *program) lookUp(at uint32) {
+	p.emit(asm.LSh.Imm(asm.R1, 2), p.setting(asm.R0, at), asm.Add.Reg(asm.R0, asm.R1), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
+}
+
+// quickPath takes unicast UDP over IPv4, without tags or options, by its port
+// and with no lookup in the trie. It leaves every other frame undecided.
+func (p *program) quickPath() {
+	const data, end, ip, udp = asm.R2, asm.R3, packet.EthernetSize, packet.EthernetSize + packet.IPv4Size
+	slow := p.newLabel()
+	require := func(at int16, size asm.Size, value int32) {
+		p.emit(asm.LoadMem(asm.R1, data, at, size), asm.JNE.Imm(asm.R1, value, slow))
+	}
+	p.emit(
+		asm.LoadMem(data, context, contextData, asm.Word), asm.LoadMem(end, context, contextDataEnd, asm.Word),
+		asm.Mov.Reg(asm.R1, data), asm.Add.Imm(asm.R1, udp+packet.UDPSize), asm.JGT.Reg(asm.R1, end, slow),
+		asm.Mov.Reg(asm.R1, data), asm.Add.Imm(asm.R1, int32(p.cfg.MaxFrame)), asm.JLT.Reg(asm.R1, end, slow),
+	)
+	require(12, asm.Half, swapped(packet.TypeIPv4))
+	require(ip, asm.Byte, 0x45)
+	require(ip+9, asm.Byte, packet.ProtoUDP)
+	p.emit(
+		asm.LoadMem(asm.R1, data, ip+6, asm.Half), asm.JSet.Imm(asm.R1, swapped(0x3fff), slow),
+		asm.LoadMem(asm.R1, data, 0, asm.DWord), asm.LSh.Imm(asm.R1, 16), asm.RSh.Imm(asm.R1, 16),
+		p.setting(asm.R0, settingsMAC), asm.LoadMem(asm.R0, asm.R0, 0, asm.DWord), asm.JNE.Reg(asm.R1, asm.R0, slow),
+		asm.LoadMem(asm.R1, data, udp+2, asm.Half),
+	)
+	p.lookUp(settingsPorts)
+	compare := p.newLabel()
+	p.emit(asm.JNE.Imm32(asm.R1, int32(anyLocal-1<<32), compare), asm.LoadMem(asm.R1, data, ip+19, asm.Byte))
+	p.lookUp(settingsLocal)
+	p.place(compare)
+	p.emit(asm.JEq.Imm(asm.R1, 0, slow), asm.LoadMem(asm.R0, data, ip+16, asm.Word), asm.JNE.Reg(asm.R1, asm.R0, slow))
+	p.redirect()
+	p.place(slow)
+}
+
+func swapped(field uint16) int32 { return int32(bits.ReverseBytes16(field)) }
+
+func (p *program) search() {
+	p.emit(asm.LoadMapPtr(asm.R1, p.trie.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, keyBits), asm.FnMapLookupElem.Call())
+}
+
+// findHost passes a frame that is meant for another host.
+func (p *program) findHost() {
+	p.set(keyBits, bitsBeforeSrc+128, asm.Word)
+	p.set(keyKind, kindHost, asm.Byte)
+	p.move(keyPort, frameMAC, asm.DWord)
+	p.moveAddr(keyDst, frameDst)
+	p.search()
+	p.emit(p.setting(host, settingsPromiscuous), asm.LoadMem(host, host, 0, asm.Word))
+	p.unless(asm.R0, asm.JEq, 0, func() { p.emit(asm.LoadMem(asm.R1, asm.R0, 0, asm.Word), asm.Or.Reg(host, asm.R1)) })
+	p.emit(asm.JEq.Imm(host, 0, pass))
+}
+
+// tunnel takes a whole tunnel's frames, or goes on to the datagram inside.
+func (p *program) tunnel() {
+	p.emit(asm.Mov.Reg(asm.R1, host), asm.And.Imm(asm.R1, hostLocal), asm.JEq.Imm(asm.R1, 0, pass))
+	p.gre()
+	p.emit(put(frameCarried, next, asm.Word))
+	p.match(kindWhole, byVLAN|byKey)
+	p.emit(get(next, frameCarried, asm.Word))
+	p.carried()
+	p.emit(asm.JNE.Imm(next, packet.ProtoUDP, pass))
+}
+
+func (p *program) datagram() {
+	p.read(4, pass)
+	p.field16(asm.R1, 2)
+	p.emit(put(framePort, asm.R1, asm.Half))
+	p.unless(host, asm.JSet, hostLocal, func() {
+		p.set(frameShapes, int32(shapesWith(byDst)&^shapesWith(byKey)), asm.Word)
+	})
+	p.match(0, numShapes-1)
+	p.emit(asm.Ja.Label(pass))
+}
+
+// match searches the trie once for each shape in use, up to last.
+func (p *program) match(kind int32, last shape) {
+	done := p.newLabel()
+	p.emit(get(asm.R1, frameTunnel, asm.Byte), asm.Add.Imm(asm.R1, kind), asm.And.Imm(asm.R1, numKinds-1), put(keyKind, asm.R1, asm.Byte))
+	p.lookUp(settingsShapes)
+	p.emit(get(next, frameShapes, asm.Word), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
+	for s := range last + 1 {
+		// Testing a copy teaches the verifier nothing, so its paths join again.
+		p.emit(asm.Mov.Reg(asm.R1, next), asm.And.Imm(asm.R1, 1<<s))
+		p.unless(asm.R1, asm.JEq, 0, func() { p.try(s) })
+	}
+	p.place(done)
+}
+
+func (p *program) try(s shape) {
+	p.set(keyShape, int32(s), asm.Byte)
+	for _, f := range []struct {
+		field    shape
+		to, from int16
+		size     asm.Size
+	}{
+		{byPort, keyPort, framePort, asm.Half}, {byVLAN, keyVLAN, frameVLAN, asm.Half}, {byKey, keyTunnelKey, frameKey, asm.Word},
+		{byDst, keyDst, frameDst, asm.DWord}, {byDst, keyDst + 8, frameDst + 8, asm.DWord},
+	} {
+		if s&f.field != 0 {
+			p.move(f.to, f.from, f.size)
+		} else {
+			p.set(f.to, 0, f.size)
+		}
+	}
+	p.search()
+	p.emit(asm.JNE.Imm(asm.R0, 0, matched))
+}
+
+// leaveToSocket passes a frame that only the kernel can deliver properly.
+// Where no socket would get it, it is taken, so that its loss is counted.
+func (p *program) leaveToSocket() {
+	const tunnel = next
+	p.emit(get(tunnel, frameTunnel, asm.Byte))
+	p.unless(tunnel, asm.JNE, 0, func() { // no socket listens on every port
+		p.emit(get(asm.R1, keyShape, asm.Byte), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
+	})
+	p.emit(
+		asm.And.Imm(host, hostHasSocket), asm.JEq.Imm(host, 0, take),
+		asm.Mov.Reg(asm.R1, context), asm.FnXdpGetBuffLen.Call(), asm.JGT.Imm(asm.R0, int32(p.cfg.MaxFrame), pass),
+	)
+	if !p.cfg.PassUnfinished {
+		return
+	}
+	const sum = asm.R2
+	p.emit(asm.JNE.Imm(tunnel, 0, take)) // a raw socket would not segment it either
+	p.read(packet.UDPSize, take)
+	p.emit(get(sum, header+4, asm.Half), asm.Add.Imm(sum, swapped(packet.ProtoUDP)))
+	for at := int16(0); at < 16; at += 4 {
+		p.emit(get(asm.R1, keySrc+at, asm.Word), asm.Add.Reg(sum, asm.R1), get(asm.R1, frameDst+at, asm.Word), asm.Add.Reg(sum, asm.R1))
+	}
+	for range 4 {
+		p.emit(asm.Mov.Reg(asm.R1, sum), asm.RSh.Imm(asm.R1, 16), asm.And.Imm(sum, 0xffff), asm.Add.Reg(sum, asm.R1))
+	}
+	p.emit(get(asm.R1, header+6, asm.Half), asm.JEq.Reg(asm.R1, sum, pass))
+}

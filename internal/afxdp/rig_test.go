@@ -1,0 +1,196 @@
+package afxdp
+
+import (
+	"net"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+const ringSize, sendSize, spares = 128, 128, 8
+
+// A rig plays the engine for one device, and the wire for its peer.
+type rig struct {
+	*Device
+	t      *testing.T
+	peer   *testenv.Peer
+	wire   int // an AF_PACKET socket in the peer
+	scope  *backend.Scope
+	events chan backend.Event
+
+	table     atomic.Pointer[classify.Table]
+	burst     backend.Burst
+	drops     drop.Counts
+	received  int
+	delivered []string
+}
+
+func newRig(t *testing.T, queues int) *rig {
+	testenv.NoLeaks(t)
+	r := &rig{t: t, peer: testenv.NewPeer(t, queues), events: make(chan backend.Event, 16)}
+	r.scope = &backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testenv.HostIP4), netip.MustParseAddr(testenv.HostIP6)}}
+	r.peer.Do(func() error {
+		link, err := net.InterfaceByName(testenv.PeerLink)
+		if err != nil {
+			return err
+		}
+		if r.wire, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0); err != nil {
+			return err
+		}
+		return unix.Bind(r.wire, &unix.SockaddrLinklayer{Ifindex: link.Index})
+	})
+	t.Cleanup(func() { unix.Close(r.wire) })
+	return r
+}
+
+func (r *rig) config(tiles int) backend.Config {
+	return backend.Config{
+		Kernel: sys.Linux{}, Interface: testenv.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
+		Report: func(e backend.Event) { r.events <- e },
+	}
+}
+
+func (r *rig) open(cfg backend.Config, opts Options, rules ...string) {
+	r.t.Helper()
+	d, err := Open(cfg, opts)
+	check(r.t, err)
+	r.t.Cleanup(func() { check(r.t, d.Close()) })
+	r.Device, r.drops, r.received, r.delivered = d, drop.Counts{}, 0, nil
+	r.steer(parse(r.t, rules...))
+}
+
+func parse(t *testing.T, texts ...string) (rules []flow.Rule) {
+	for _, text := range texts {
+		rule, err := flow.Parse(text)
+		check(t, err)
+		rules = append(rules, rule)
+	}
+	return rules
+}
+
+func (r *rig) steer(rules []flow.Rule) {
+	r.t.Helper()
+	var entries []classify.Entry
+	for i, rule := range rules {
+		entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
+	}
+	r.table.Store(classify.New(entries))
+	check(r.t, r.Steer(rules, r.scope))
+}
+
+// inject sends a frame. It tries again while the veth's own ring is full.
+func (r *rig) inject(frame []byte) {
+	r.t.Helper()
+	testenv.Eventually(r.t, "room on the wire", func() bool {
+		_, err := unix.Write(r.wire, frame)
+		if err != unix.ENOBUFS {
+			check(r.t, err)
+		}
+		return err == nil
+	})
+}
+
+func (r *rig) poll(q backend.Queue) int {
+	r.burst = backend.Burst{Rules: &r.table, Drops: &r.drops}
+	return q.Poll(&r.burst)
+}
+
+// drain empties every queue, and shows each delivered packet to visit, if given.
+func (r *rig) drain(visit func(backend.Queue, *packet.Desc)) {
+	for tile := range r.cfg.Tiles {
+		for _, q := range r.Queues(tile) {
+			for n := r.poll(q); n > 0; n = r.poll(q) {
+				r.received += n
+				for i := range r.burst.N {
+					d := &r.burst.Descs[i]
+					if r.delivered = append(r.delivered, string(d.Payload())); visit != nil {
+						visit(q, d)
+					}
+				}
+				q.Recycle()
+			}
+		}
+	}
+}
+
+// await drains until n packets have been received since open.
+func (r *rig) await(n int) {
+	r.t.Helper()
+	testenv.Eventually(r.t, "packets", func() bool {
+		r.drain(nil)
+		return r.received >= n
+	})
+}
+
+func (r *rig) ringDrops() int {
+	var total drop.Counts
+	r.Drops(&total)
+	return int(total[drop.XDPRing])
+}
+
+func (r *rig) wantMode(mode string) {
+	r.t.Helper()
+	if got := r.Info().Features["mode"]; got != mode {
+		r.t.Fatalf("mode %s, want %s: %v", got, mode, r.Info())
+	}
+}
+
+func (r *rig) wantWarning(part string) {
+	r.t.Helper()
+	if !strings.Contains(strings.Join(r.Info().Warnings, "\n"), part) {
+		r.t.Errorf("no warning has %q: %q", part, r.Info().Warnings)
+	}
+}
+
+// listen opens a kernel socket on a port, and returns what takes its datagrams so far.
+func listen(t *testing.T, port int) (take func() []string) {
+	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	check(t, err)
+	t.Cleanup(func() { unix.Close(fd) })
+	check(t, unix.Bind(fd, &unix.SockaddrInet6{Port: port}))
+	return func() (payloads []string) {
+		for buffer := make([]byte, 1<<16); ; {
+			n, err := unix.Read(fd, buffer)
+			if err != nil {
+				return payloads
+			}
+			payloads = append(payloads, string(buffer[:n]))
+		}
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantError(t *testing.T, err error, part string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), part) {
+		t.Fatalf("got error %v, want one with %q", err, part)
+	}
+}
+
+// inEachMode runs a test in the modes that veth has, each in a namespace of its own.
+func inEachMode(t *testing.T, queues int, test func(t *testing.T, r *rig, opts Options)) {
+	for _, mode := range []string{Copy, Generic} {
+		t.Run(mode, func(t *testing.T) {
+			if testenv.Isolate(t) {
+				test(t, newRig(t, queues), Options{Mode: mode})
+			}
+		})
+	}
+}

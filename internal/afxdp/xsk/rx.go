@@ -1,0 +1,164 @@
+package xsk
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/mmio"
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// An RX is a socket's receive side, and implements [backend.Queue].
+//
+// The fill ring has a place for every frame, so it is never full. Poll writes
+// each frame that it takes straight back there, and Recycle announces them.
+// Only Keep rewrites an entry.
+type RX struct {
+	rx   ring[unix.XDPDesc]
+	fill ring[uint64]
+	// The indexes that Recycle will publish, and the entries that it will add.
+	consumed, filled, taken uint32
+	lastKept                uint32
+
+	fd       int
+	base     uintptr
+	chunk    uint64
+	pool     *mem.Pool
+	trust    packet.Trust
+	busyPoll bool
+	ahead    [backend.BurstSize]uintptr
+	joined   joined
+}
+
+// joined holds a burst's copies of the frames that came in several buffers.
+type joined struct {
+	pool   *mem.Pool // nil without multi-buffer
+	room   int
+	frames [backend.BurstSize]uintptr
+}
+
+func (q *RX) stock(frames int) {
+	for i := range uint32(frames) {
+		*q.fill.at(i) = uint64(i) * q.chunk
+	}
+	q.filled = uint32(frames)
+	mmio.Publish(q.fill.producer, q.filled)
+}
+
+// Poll implements [backend.Queue].
+func (q *RX) Poll(b *backend.Burst) int {
+	ready := atomic.LoadUint32(q.rx.producer) - q.consumed
+	if ready == 0 {
+		if !q.busyPoll && !q.fill.needsWakeup() {
+			return 0
+		}
+		kick(unix.SYS_RECVFROM, q.fd)
+		if ready = atomic.LoadUint32(q.rx.producer) - q.consumed; ready == 0 {
+			return 0
+		}
+	}
+	ahead := q.ahead[:min(ready, backend.BurstSize)]
+	for i := range ahead {
+		ahead[i] = q.base + uintptr(q.rx.at(q.consumed+uint32(i)).Addr)
+	}
+	mmio.Prefetch(ahead)
+	rules := b.Rules.Load()
+	packets := 0
+	for ; packets < backend.BurstSize && q.taken < ready; packets++ {
+		frame, more := q.next()
+		if more {
+			if frame = q.join(frame, q.joined.frames[packets]); frame == nil {
+				b.Drops[drop.TooLong]++
+				continue
+			}
+		}
+		b.Add(rules, frame, q.trust, 0)
+	}
+	return packets
+}
+
+// next takes a buffer, and says whether its frame goes on in another.
+func (q *RX) next() (buffer []byte, more bool) {
+	d := q.rx.at(q.consumed + q.taken)
+	*q.fill.at(q.filled + q.taken) = d.Addr &^ (q.chunk - 1)
+	q.taken++
+	return mem.Slice[byte](q.base+uintptr(d.Addr), int(d.Len)), d.Options&unix.XDP_PKT_CONTD != 0
+}
+
+// join copies a frame's buffers, which the kernel announces together, into one.
+// It returns nil if they do not fit.
+func (q *RX) join(buffer []byte, into uintptr) []byte {
+	frame := mem.Slice[byte](into, q.joined.room)
+	size := copy(frame, buffer)
+	for more := true; more; size += len(buffer) {
+		buffer, more = q.next()
+		copy(frame[min(size, len(frame)):], buffer)
+	}
+	if size > len(frame) {
+		return nil
+	}
+	return frame[:size]
+}
+
+// Recycle implements [backend.Queue]. The receive ring is freed first, so that
+// it has room for the frames.
+func (q *RX) Recycle() {
+	q.consumed, q.filled, q.taken, q.lastKept = q.consumed+q.taken, q.filled+q.taken, 0, 0
+	mmio.Publish(q.rx.consumer, q.consumed)
+	mmio.Publish(q.fill.producer, q.filled)
+	if !q.busyPoll && q.fill.needsWakeup() {
+		kick(unix.SYS_RECVFROM, q.fd)
+	}
+}
+
+// Keep implements [backend.Queue] by giving the fill ring a spare frame instead.
+func (q *RX) Keep(d *packet.Desc) (backend.Held, bool) {
+	chunk := uint64(d.Frame-q.base) &^ (q.chunk - 1)
+	// Packets are mostly kept in order, so the search starts at the last one.
+	for i := range q.taken {
+		n := (q.lastKept + i) % q.taken
+		if entry := q.fill.at(q.filled + n); *entry == chunk {
+			spare, held, ok := exchange(q.pool, d)
+			if ok {
+				*entry, q.lastKept = uint64(spare-q.base), n
+			}
+			return held, ok
+		}
+	}
+	i := slices.Index(q.joined.frames[:], d.Frame)
+	if i < 0 {
+		return backend.Held{}, false
+	}
+	spare, held, ok := exchange(q.joined.pool, d)
+	if ok {
+		q.joined.frames[i] = spare
+	}
+	return held, ok
+}
+
+func exchange(pool *mem.Pool, d *packet.Desc) (spare uintptr, held backend.Held, ok bool) {
+	if spare, ok = pool.Spare(); ok {
+		held = backend.Held{Desc: *d, Pool: pool, Ticket: pool.Hold(d.Frame)}
+	}
+	return spare, held, ok
+}
+
+// UnixNano implements [backend.Queue]. AF_XDP has no clock.
+func (q *RX) UnixNano(uint64) int64 { return 0 }
+
+// Arm implements [backend.Queue].
+func (q *RX) Arm() int { return q.fd }
+
+// Woken implements [backend.Queue]. The socket is readable while packets wait,
+// so there is nothing to clear.
+func (q *RX) Woken() {}
+
+// Fill implements [backend.Queue].
+func (q *RX) Fill() (waiting, size int) {
+	return int(atomic.LoadUint32(q.rx.producer) - q.consumed - q.taken), len(q.rx.entries)
+}
