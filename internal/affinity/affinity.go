@@ -4,6 +4,7 @@ package affinity
 import (
 	"fmt"
 	"io/fs"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -79,4 +80,25 @@ func ParseList(text string) ([]int, error) {
 		}
 	}
 	return cpus, nil
+}
+
+// Check reports whether threads can be pinned to each of the CPUs. It tries
+// them, because isolated CPUs are usable although Allowed leaves them out.
+func Check(cpus []int) error {
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		var before unix.CPUSet
+		err := unix.SchedGetaffinity(0, &before)
+		for i := 0; i < len(cpus) && err == nil; i++ {
+			if err = Pin(cpus[i]); err != nil {
+				err = fmt.Errorf("%w: it is offline, or outside this process's cpuset; choose another", err)
+			}
+		}
+		if unix.SchedSetaffinity(0, &before) == nil {
+			runtime.UnlockOSThread()
+		}
+		result <- err
+	}()
+	return <-result
 }

@@ -57,6 +57,13 @@ type Device interface {
 	Close() error
 }
 
+// A Repairer is a Device that can mend a failed queue in place.
+type Repairer interface {
+	// Repair resets a tile's failed queues. Only that tile calls it, between
+	// batches, and then asks for its Queues again.
+	Repair(tile int) error
+}
+
 // A Queue is a source of packets. Only its tile calls it.
 type Queue interface {
 	// Poll takes waiting packets without blocking, and returns how many. Each is
@@ -98,12 +105,16 @@ type EventKind string
 
 // The kinds of event.
 const (
-	LinkUp        EventKind = "link_up"
-	LinkDown      EventKind = "link_down"
-	QueueFailed   EventKind = "queue_failed"
-	DeviceLost    EventKind = "device_lost"
-	HandlerPanic  EventKind = "handler_panic"
-	SteeringStale EventKind = "steering_stale"
+	LinkUp         EventKind = "link_up"
+	LinkDown       EventKind = "link_down"
+	QueueFailed    EventKind = "queue_failed"
+	QueueRecovered EventKind = "queue_recovered"
+	DeviceLost     EventKind = "device_lost"
+	DeviceRestored EventKind = "device_restored"
+	TileStalled    EventKind = "tile_stalled"
+	TileResumed    EventKind = "tile_resumed"
+	HandlerPanic   EventKind = "handler_panic"
+	SteeringStale  EventKind = "steering_stale"
 )
 
 // FrameStride returns the distance between frames that hold room bytes. An odd

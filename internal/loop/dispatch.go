@@ -30,15 +30,11 @@ type Sink struct {
 
 // SetSink directs a flow's packets to s, or to nothing if s is nil. Any goroutine
 // may call it. A batch in progress may still reach the previous sink.
-func (t *Tile) SetSink(flow uint16, s *Sink) {
-	t.sinks[flow].Store(s)
-	if s != nil {
-		t.Do(func() { t.attach(s) })
-	}
-}
+func (t *Tile) SetSink(flow uint16, s *Sink) { t.sinks[flow].Store(s) }
 
-func (t *Tile) attach(s *Sink) {
-	if s.FlushInterval > 0 {
+// Attach starts a sink's empty batches, if it is still set. Call it through Do.
+func (t *Tile) Attach(flow uint16, s *Sink) {
+	if s.FlushInterval > 0 && t.sinks[flow].Load() == s {
 		s.nextFlush = t.now() + s.FlushInterval
 		t.flushing = append(t.flushing, s)
 	}

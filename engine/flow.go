@@ -1,0 +1,202 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/tile"
+)
+
+const maxFlowName = 256
+
+// FlowConfig describes a flow.
+type FlowConfig struct {
+	// Name labels the flow's statistics: up to 256 bytes of UTF-8, and unique
+	// in the engine. It defaults to the rule's text.
+	Name string
+	Rule flow.Rule
+	// NewHandler is called by AddFlow, once for each tile. State that it makes
+	// for one handler needs no lock.
+	NewHandler func(tileID int) tile.Handler
+	// FlushInterval, if positive, also gives each handler an empty batch that
+	// often (to the millisecond), and once more when the flow closes.
+	FlushInterval time.Duration
+}
+
+// A Flow is a rule and its handlers. Its methods are safe for concurrent use.
+type Flow struct {
+	engine *Engine
+	name   string
+	rule   flow.Rule
+	id     uint16
+	sinks  []*loop.Sink // by tile
+
+	closing bool // guarded by the engine's lock
+	done    chan struct{}
+}
+
+// AddFlow starts taking a rule's traffic, before or during Run; until Run it
+// waits in the queues. A rule that overlaps another flow's is refused. An engine
+// has at most 16384 flows.
+//
+// Packets with the same addresses and ports reach one tile, in order, unless
+// some are fragmented.
+func (e *Engine) AddFlow(cfg FlowConfig) (*Flow, error) {
+	f, err := e.newFlow(cfg)
+	if err != nil {
+		return nil, err
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.install(f); err != nil {
+		return nil, err
+	}
+	return f, nil
+}
+
+func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
+	f := &Flow{engine: e, name: cmp.Or(cfg.Name, cfg.Rule.String()), rule: cfg.Rule, done: make(chan struct{})}
+	if err := cfg.Rule.Validate(); err != nil {
+		return nil, invalid("flow %q: %v", f.name, err)
+	}
+	if len(f.name) > maxFlowName || !utf8.ValidString(f.name) {
+		return nil, invalid("the name of flow %v must be at most %d bytes of UTF-8", f.rule, maxFlowName)
+	}
+	if cfg.NewHandler == nil {
+		return nil, invalid("flow %q has no NewHandler", f.name)
+	}
+	for id := range e.tiles {
+		handle := cfg.NewHandler(id)
+		if handle == nil {
+			return nil, invalid("the NewHandler of flow %q returned nil for tile %d", f.name, id)
+		}
+		f.sinks = append(f.sinks, &loop.Sink{
+			Name: f.name, FlushInterval: cfg.FlushInterval, Handler: func(b *loop.Batch) { handle((*tile.Batch)(b)) },
+		})
+	}
+	return f, nil
+}
+
+// install tells the tiles of a flow before the device steers any of its packets.
+func (e *Engine) install(f *Flow) error {
+	if err := e.admit(f); err != nil {
+		return err
+	}
+	e.flowIDs[f.id], e.flows = true, append(e.flows, f)
+	f.setSinks(true)
+	e.publishRules()
+	if err := e.steerFlows(); err != nil {
+		f.closing = true
+		undone := e.steerFlows()
+		f.withdraw()
+		return errors.Join(fmt.Errorf("flow %q: %w", f.name, err), undone)
+	}
+	e.onEachTile(func(id int, t *loop.Tile) { t.Attach(f.id, f.sinks[id]) })
+	return nil
+}
+
+func (e *Engine) admit(f *Flow) error {
+	if e.state >= closing {
+		return ErrClosed
+	}
+	for _, other := range e.flows {
+		if other.rule.Overlaps(f.rule) {
+			return invalid("%v overlaps %v of flow %q; a packet can belong to only one flow, so narrow one of the rules", f.rule, other.rule, other.name)
+		}
+		if other.name == f.name {
+			return invalid("two flows are named %q; rename one", f.name)
+		}
+	}
+	if e.scope != nil && e.scope.VLAN != 0 && f.rule.VLAN != 0 && f.rule.VLAN != e.scope.VLAN {
+		return invalid("%v cannot match on %s, which is VLAN %d; name the interface under it", f.rule, e.cfg.Interface, e.scope.VLAN)
+	}
+	id := slices.Index(e.flowIDs[:], false)
+	if id < 0 {
+		return invalid("an engine has at most %d flows", classify.MaxFlows)
+	}
+	f.id = uint16(id)
+	return nil
+}
+
+func (f *Flow) setSinks(on bool) {
+	for id, t := range f.engine.tiles {
+		if on {
+			t.SetSink(f.id, f.sinks[id])
+		} else {
+			t.SetSink(f.id, nil)
+		}
+	}
+}
+
+// Name returns the flow's name.
+func (f *Flow) Name() string { return f.name }
+
+// Rule returns the flow's rule.
+func (f *Flow) Rule() flow.Rule { return f.rule }
+
+// Close gives the flow's traffic back to the kernel, delivers what the queues
+// hold of it, and returns once no handler of it will be called again. It may be
+// repeated.
+//
+// When a handler calls it, or Run has not begun, it does not wait, and what the
+// queues hold is counted as dropped.
+func (f *Flow) Close() error {
+	e := f.engine
+	e.mu.Lock()
+	mayWait, first := e.state != opened && !e.onTile(), !f.closing && e.state < closing
+	var err error
+	if first {
+		f.closing = true
+		if err = e.steerFlows(); !mayWait {
+			f.withdraw()
+		}
+	}
+	e.mu.Unlock()
+	if !mayWait {
+		return err
+	}
+	if first {
+		awaitSettling()
+		e.syncTiles(func(_ int, t *loop.Tile) { t.Drain() })
+		e.mu.Lock()
+		if e.state < closing {
+			f.withdraw()
+		}
+		e.mu.Unlock()
+	}
+	select {
+	case <-f.done:
+	case <-e.done:
+	}
+	return err
+}
+
+// withdraw forgets a flow that is no longer steered. Its number stays taken
+// until no tile can be holding a packet that bears it.
+func (f *Flow) withdraw() {
+	e := f.engine
+	e.flows = slices.DeleteFunc(e.flows, func(other *Flow) bool { return other == f })
+	f.setSinks(false)
+	e.publishRules()
+	e.retireUnused()
+	if e.state == opened {
+		e.flowIDs[f.id] = false
+		close(f.done)
+		return
+	}
+	detached := e.onEachTile(func(id int, t *loop.Tile) { t.Detach(f.sinks[id]) })
+	go func() {
+		await(detached)
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.flowIDs[f.id] = false
+		close(f.done)
+	}()
+}

@@ -1,0 +1,128 @@
+// Package metrics presents an engine's statistics to Prometheus.
+package metrics
+
+import (
+	"strconv"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/millrace-io/millrace/engine"
+)
+
+var descs []*prometheus.Desc
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	d := prometheus.NewDesc("millrace_"+name, help, labels, nil)
+	descs = append(descs, d)
+	return d
+}
+
+var (
+	backendInfo = describe("backend_info", "The back end in use, and why not a faster one. Always 1.", "backend", "interface", "reason", "simulated")
+	degraded    = describe("degraded", "1 while the device is lost and flows run on kernel sockets.")
+	events      = describe("events_total", "Events, by kind.", "kind")
+
+	rxPackets   = describe("rx_packets_total", "Packets that the tile took from its queues.", "tile")
+	rxDelivered = describe("rx_delivered_total", "Packets that the tile's handlers got.", "tile")
+	rxBytes     = describe("rx_bytes_total", "Payload bytes that the tile's handlers got.", "tile")
+	rxDrops     = describe("rx_drops_total", "Packets steered to the engine and not delivered, by reason.", "reason")
+	tileDrops   = describe("tile_drops_total", "The part of millrace_rx_drops_total that is known to be one tile's.", "tile")
+	txPackets   = describe("tx_packets_total", "Packets sent.", "tile")
+	txDrops     = describe("tx_drops_total", "Packets given to send and not sent, by reason.", "reason")
+
+	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
+	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's handlers got.", "flow")
+
+	ringWaiting  = describe("rx_ring_occupancy", "Packets waiting in the tile's receive rings.", "tile")
+	ringSize     = describe("rx_ring_size", "Packets that the tile's receive rings can hold.", "tile")
+	batchSize    = describe("rx_batch_size", "Packets taken by each poll that found any.", "tile")
+	busy         = describe("tile_busy_seconds_total", "Time spent on polls that found packets, handlers included.", "tile")
+	longestGap   = describe("tile_longest_poll_gap_seconds", "Longest time between two polls, sleep apart, in the last 30 to 60 seconds.", "tile")
+	stalled      = describe("tile_stalled", "1 while the tile has not polled for three seconds.", "tile")
+	keepsRefused = describe("tile_keeps_refused_total", "Attempts to keep a packet that found no spare frame.", "tile")
+)
+
+type collector struct{ engine *engine.Engine }
+
+// NewCollector returns a collector of e's statistics, read at each scrape. To
+// register those of several engines, give each a label with
+// [prometheus.WrapRegistererWith].
+func NewCollector(e *engine.Engine) prometheus.Collector { return collector{e} }
+
+func (collector) Describe(ch chan<- *prometheus.Desc) {
+	for _, d := range descs {
+		ch <- d
+	}
+}
+
+func (c collector) Collect(ch chan<- prometheus.Metric) {
+	out, info, stats := output(ch), c.engine.Info(), c.engine.Stats()
+	out.gauge(backendInfo, 1, string(info.Backend), info.Interface, info.Reason, strconv.FormatBool(info.Simulated))
+	out.gauge(degraded, oneIf(stats.Degraded))
+	for kind, n := range stats.Events {
+		out.counter(events, float64(n), string(kind))
+	}
+	for reason, n := range stats.Drops {
+		out.counter(rxDrops, float64(n), reason)
+	}
+	for reason, n := range stats.SendDrops {
+		out.counter(txDrops, float64(n), reason)
+	}
+	for _, f := range stats.Flows {
+		out.counter(flowPackets, float64(f.Delivered), f.Name)
+		out.counter(flowBytes, float64(f.Bytes), f.Name)
+	}
+	for id := range stats.Tiles {
+		out.tile(strconv.Itoa(id), &stats.Tiles[id])
+	}
+}
+
+type output chan<- prometheus.Metric
+
+func (o output) tile(id string, t *engine.TileStats) {
+	var dropped, polls uint64
+	for _, n := range t.Drops {
+		dropped += n
+	}
+	o.counter(rxPackets, float64(t.Received), id)
+	o.counter(rxDelivered, float64(t.Delivered), id)
+	o.counter(rxBytes, float64(t.Bytes), id)
+	o.counter(tileDrops, float64(dropped), id)
+	o.counter(txPackets, float64(t.Sent), id)
+	o.counter(busy, t.Busy.Seconds(), id)
+	o.counter(keepsRefused, float64(t.KeepsRefused), id)
+	o.gauge(ringWaiting, float64(t.Waiting), id)
+	o.gauge(ringSize, float64(t.RingSize), id)
+	o.gauge(longestGap, t.LongestPollGap.Seconds(), id)
+	o.gauge(stalled, oneIf(t.Stalled), id)
+	buckets := map[float64]uint64{}
+	for i, n := range t.Batches {
+		polls += n
+		buckets[float64(int(1)<<i)] = polls
+	}
+	o <- prometheus.MustNewConstHistogram(batchSize, polls, float64(t.Received), buckets, id)
+}
+
+func (o output) counter(d *prometheus.Desc, value float64, labels ...string) {
+	o.put(d, prometheus.CounterValue, value, labels)
+}
+
+func (o output) gauge(d *prometheus.Desc, value float64, labels ...string) {
+	o.put(d, prometheus.GaugeValue, value, labels)
+}
+
+// put mends labels first: an interface's name need not be UTF-8.
+func (o output) put(d *prometheus.Desc, kind prometheus.ValueType, value float64, labels []string) {
+	for i := range labels {
+		labels[i] = strings.ToValidUTF8(labels[i], "\uFFFD")
+	}
+	o <- prometheus.MustNewConstMetric(d, kind, value, labels...)
+}
+
+func oneIf(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}
