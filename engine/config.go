@@ -63,6 +63,9 @@ type Config struct {
 	Spin time.Duration
 	// AlwaysSpin keeps tiles from sleeping, at the price of a CPU each.
 	AlwaysSpin bool
+	// InOrder keeps the order of packets between flows too, on each tile. Mixed
+	// traffic then comes in smaller batches.
+	InOrder bool
 
 	// RingSize is the number of frames in each receive ring: a power of two from
 	// 64 to 32768, by default 4096. It must cover the longest pause of a tile.

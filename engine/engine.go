@@ -105,20 +105,26 @@ func (e *Engine) open() error {
 	return nil
 }
 
-// Run delivers packets until ctx ends or Close is called, and returns once the
-// engine has closed. It returns nil after a clean drain. It may be called once.
-func (e *Engine) Run(ctx context.Context) error {
+// Start starts the tiles, which deliver packets until Close, and returns at
+// once. An engine can be started only once, by Start or by Run.
+func (e *Engine) Start() error {
 	e.mu.Lock()
-	was := e.state
-	if was == opened {
-		e.state = running
-		e.startTiles()
-	}
-	e.mu.Unlock()
-	if was == running {
+	defer e.mu.Unlock()
+	if e.state == running {
 		return errors.New("the engine is already running")
-	} else if was != opened {
+	} else if e.state != opened {
 		return ErrClosed
+	}
+	e.state = running
+	e.startTiles()
+	return nil
+}
+
+// Run starts the engine, and closes it when ctx ends. It returns once the engine
+// has closed, for that reason or by Close: with nil after a clean drain.
+func (e *Engine) Run(ctx context.Context) error {
+	if err := e.Start(); err != nil {
+		return err
 	}
 	select {
 	case <-ctx.Done():
@@ -128,7 +134,7 @@ func (e *Engine) Run(ctx context.Context) error {
 }
 
 // Close gives the traffic back to the kernel, delivers what the queues hold, and
-// frees everything but kept packets. If Run was never called, what they hold is
+// frees everything but kept packets. If it was never started, what they hold is
 // counted as dropped instead. Close may be repeated.
 //
 // It waits for handlers to return. So when a handler or Config.OnEvent calls it,

@@ -145,7 +145,7 @@ func (f *Flow) Rule() flow.Rule { return f.rule }
 // hold of it, and returns once no handler of it will be called again. It may be
 // repeated.
 //
-// When a handler calls it, or Run has not begun, it does not wait, and what the
+// When a handler calls it, or the engine has not started, it does not wait, and what the
 // queues hold is counted as dropped.
 func (f *Flow) Close() error {
 	e := f.engine

@@ -28,7 +28,7 @@ func (e *Engine) openTiles() error {
 		spin = cmp.Or(e.cfg.Spin, 20*time.Microsecond) // each poll is a system call
 	}
 	for id := range e.cfg.Tiles {
-		cfg := loop.Config{ID: id, CPU: loop.Unpinned, Spin: spin, Rules: &e.rules, Report: e.events.report}
+		cfg := loop.Config{ID: id, CPU: loop.Unpinned, Spin: spin, InOrder: e.cfg.InOrder, Rules: &e.rules, Report: e.events.report}
 		if len(e.info.CPUs) > 0 {
 			cfg.CPU = e.info.CPUs[id]
 		}

@@ -69,25 +69,41 @@ type noQueue struct{ backend.Queue }
 func (noQueue) Recycle()              {}
 func (noQueue) UnixNano(uint64) int64 { return 0 }
 
-// deliver calls the handler of each flow in the burst, once.
+// deliver hands the burst to the handlers of its flows.
 func (t *Tile) deliver(q backend.Queue) {
 	b := &t.burst
 	descs := b.Descs[:b.N]
 	t.batch.queue, t.batch.wallTime, t.groups = q, 0, t.groups[:0]
-	if b.Mixed != 0 {
-		descs = t.group(descs)
-	} else if b.N > 0 {
-		s := t.sinks[descs[0].Flow].Load()
-		if s == nil {
-			t.counters.Drops[drop.NoFlow] += uint64(b.N)
-			return
+	switch {
+	case b.N == 0:
+	case b.Mixed == 0:
+		t.deliverRun(descs, uint32(b.Bytes))
+	case t.cfg.InOrder:
+		for len(descs) > 0 {
+			n, bytes := 0, uint32(0)
+			for ; n < len(descs) && descs[n].Flow == descs[0].Flow; n++ {
+				bytes += uint32(descs[n].PayloadLen)
+			}
+			t.deliverRun(descs[:n], bytes)
+			descs = descs[n:]
 		}
-		s.first, s.count, s.burstBytes = 0, uint8(b.N), uint32(b.Bytes)
-		t.groups = append(t.groups, s)
+	default:
+		for descs = t.group(descs); len(t.groups) > 0; {
+			t.callHandlers(descs)
+		}
 	}
-	for len(t.groups) > 0 {
-		t.callHandlers(descs)
+}
+
+// deliverRun delivers packets that are all of one flow.
+func (t *Tile) deliverRun(descs []packet.Desc, bytes uint32) {
+	s := t.sinks[descs[0].Flow].Load()
+	if s == nil {
+		t.counters.Drops[drop.NoFlow] += uint64(len(descs))
+		return
 	}
+	s.first, s.count, s.burstBytes = 0, uint8(len(descs)), bytes
+	t.groups = append(t.groups, s)
+	t.callHandlers(descs)
 }
 
 // group sorts a burst by flow, keeping the order within each, by counting.

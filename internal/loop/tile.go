@@ -28,11 +28,13 @@ const housekeepingInterval = time.Millisecond
 
 // Config describes a tile.
 type Config struct {
-	ID     int
-	CPU    int
-	Spin   time.Duration // how long it polls in vain before it sleeps
-	Rules  *atomic.Pointer[classify.Table]
-	Report func(backend.Event)
+	ID   int
+	CPU  int
+	Spin time.Duration // how long it polls in vain before it sleeps
+	// InOrder delivers each run of one flow's packets by itself, unsorted.
+	InOrder bool
+	Rules   *atomic.Pointer[classify.Table]
+	Report  func(backend.Event)
 }
 
 // A Tile polls queues and calls handlers.

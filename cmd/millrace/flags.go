@@ -1,0 +1,138 @@
+package main
+
+import (
+	"context"
+	"os"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/affinity"
+	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/rss"
+)
+
+// flowFlags say what to take and where to put it.
+type flowFlags struct {
+	rules, outputs []string
+	checksums      string
+}
+
+func (f *flowFlags) register(flags *pflag.FlagSet) {
+	flags.StringArrayVar(&f.rules, "flow", nil,
+		"take the traffic of a `rule` (repeatable): [gre/|erspan/]udp:[ADDR:]PORT, gre or erspan,\nthen any of ,src=PREFIX ,vlan=N ,key=N; PORT may be *")
+	flags.StringArrayVar(&f.outputs, "output", nil, "send every flow to an `output` (repeatable): count (the default) or json[:FILE]")
+	flags.StringVar(&f.checksums, "checksums", "verify", "`verify` drops and counts packets with wrong checksums; ignore delivers them")
+}
+
+func (f *flowFlags) apply(cfg *daemon.Config) error {
+	if f.checksums != "verify" && f.checksums != "ignore" {
+		return usagef("--checksums %q must be verify or ignore", f.checksums)
+	}
+	cfg.Engine.IgnoreChecksums = f.checksums == "ignore"
+	var outputs []output.Spec
+	for _, text := range f.outputs {
+		spec, err := output.Parse(text)
+		if err != nil {
+			return usageError{err}
+		}
+		if !slices.Contains(outputs, spec) {
+			outputs = append(outputs, spec)
+		}
+	}
+	for _, text := range f.rules {
+		rule, err := flow.Parse(text)
+		if err != nil {
+			return usageError{err}
+		}
+		for _, other := range cfg.Flows {
+			if other.Rule.Overlaps(rule) {
+				return usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
+			}
+		}
+		cfg.Flows = append(cfg.Flows, daemon.Flow{Name: rule.String(), Rule: rule, Outputs: outputs})
+	}
+	return nil
+}
+
+// engineFlags choose and tune a back end.
+type engineFlags struct {
+	flags        *pflag.FlagSet
+	cfg          engine.Config
+	cpus, rssKey string
+}
+
+func (f *engineFlags) register(flags *pflag.FlagSet) {
+	f.flags = flags
+	flags.StringVar(&f.cfg.Interface, "interface", "", "network `interface`; without one, sockets on every address")
+	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp or socket")
+	flags.IntVar(&f.cfg.Tiles, "tiles", 0, "`number` of polling threads (default 1, or one for each of --cpus)")
+	flags.StringVar(&f.cpus, "cpus", "", "`list` of CPUs to pin the tiles to, such as 2,4-7 (default: near the card)")
+	flags.IntVar(&f.cfg.RingSize, "ring-size", 4096, "`frames` in each receive ring: a power of two from 64 to 32768")
+	flags.BoolVar(&f.cfg.AlwaysSpin, "always-spin", false, "never let an idle tile sleep")
+	flags.BoolVar(&f.cfg.Promiscuous, "promiscuous", false, "also take traffic addressed to other hosts, as on a mirror port")
+	flags.StringVar(&f.rssKey, "rss-key", "", "mlx5 Toeplitz key, as 40 bytes in `hex` (default: random)")
+	flags.StringVar(&f.cfg.XDP.Mode, "xdp-mode", "", "AF_XDP `mode`: zerocopy, copy or generic (default: the first that works)")
+	flags.BoolVar(&f.cfg.XDP.BusyPoll, "busy-poll", false, "AF_XDP: run the driver from the tiles rather than from interrupts")
+}
+
+func (f *engineFlags) config() (cfg engine.Config, err error) {
+	cfg = f.cfg
+	if f.flags.Changed("tiles") && cfg.Tiles < 1 {
+		return cfg, usagef("--tiles is %d and must be at least 1", cfg.Tiles)
+	}
+	if f.cpus != "" {
+		if cfg.CPUs, err = affinity.ParseList(f.cpus); err != nil {
+			return cfg, usagef("--cpus: %w", err)
+		}
+	}
+	if f.rssKey != "" {
+		cfg.RSSKey = new(rss.Key)
+		if err := cfg.RSSKey.UnmarshalText([]byte(f.rssKey)); err != nil {
+			return cfg, usagef("--rss-key: %w", err)
+		}
+	}
+	return cfg, cfg.Validate()
+}
+
+// serviceFlags are those of the commands that run for a while.
+type serviceFlags struct {
+	metrics  string
+	duration time.Duration
+}
+
+func (f *serviceFlags) register(flags *pflag.FlagSet, duration time.Duration) {
+	flags.StringVar(&f.metrics, "metrics", "", "serve /metrics, /healthz and /readyz on this `address`; :PORT is on loopback")
+	flags.DurationVar(&f.duration, "duration", duration, "stop after this `time`, such as 30s; 0 runs until SIGINT or SIGTERM")
+}
+
+func (f *serviceFlags) apply(cfg *daemon.Config) (err error) {
+	if f.duration < 0 {
+		return usagef("--duration is %v and must not be negative", f.duration)
+	}
+	if f.metrics != "" {
+		if cfg.Metrics, err = daemon.ListenAddress(f.metrics); err != nil {
+			return usageError{err}
+		}
+	}
+	return nil
+}
+
+func (f *serviceFlags) limit(ctx context.Context) (context.Context, context.CancelFunc) {
+	if f.duration == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, f.duration)
+}
+
+// makeRoomFor keeps spinning tiles from taking turns with the other goroutines.
+func makeRoomFor(cfg engine.Config) {
+	if need := max(cfg.Tiles, len(cfg.CPUs), 1) + 2; os.Getenv("GOMAXPROCS") == "" && runtime.GOMAXPROCS(0) < need {
+		runtime.GOMAXPROCS(need)
+	}
+}

@@ -1,0 +1,78 @@
+// Millrace receives UDP and GRE at high rates, and counts every packet it loses.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/engine"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends a drain that is stuck
+	os.Exit(execute(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+// A usageError is bad usage or configuration, which gives exit status 2.
+type usageError struct{ error }
+
+func (e usageError) Unwrap() error { return e.error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// An app is what every subcommand shares.
+type app struct {
+	stdout, stderr io.Writer
+	logFlags       logFlags
+	log            *zap.Logger
+}
+
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (status int) {
+	a := &app{stdout: stdout, stderr: stderr}
+	parsed := false
+	root := &cobra.Command{
+		Use:   "millrace",
+		Short: "Receive UDP and GRE at high rates, and count every lost packet",
+		Long: "Millrace receives UDP and GRE at high rates, and counts every packet it loses.\n" +
+			"It drives NVIDIA ConnectX cards itself, and elsewhere uses AF_XDP or sockets.",
+		Version: version(), SilenceErrors: true, SilenceUsage: true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if err = cmd.ValidateRequiredFlags(); err == nil {
+				a.log, err = a.logFlags.open(stderr)
+			}
+			parsed = err == nil
+			return err
+		},
+	}
+	a.logFlags.register(root.PersistentFlags())
+	root.AddCommand(
+		a.demoCommand(),
+		a.runCommand(),
+		a.replayCommand(),
+		a.versionCommand(),
+	)
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(stderr, "millrace:", err)
+	if !parsed {
+		fmt.Fprintf(stderr, "See '%s --help'.\n", cmd.CommandPath())
+	}
+	if !parsed || errors.As(err, new(usageError)) || errors.Is(err, engine.ErrConfig) {
+		return 2
+	}
+	return 1
+}

@@ -1,0 +1,107 @@
+// Package capture reads pcap and pcapng files, gzipped or not, as Ethernet frames.
+package capture
+
+import (
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"github.com/gopacket/gopacket/pcapgo"
+)
+
+// ErrCut means that a file ends in the middle of a record.
+var ErrCut = errors.New("the capture is cut short")
+
+// A LinkTypeError stands for one frame of a kind that cannot be read. Reading
+// can go on after it.
+type LinkTypeError struct{ Type int }
+
+func (e *LinkTypeError) Error() string {
+	return fmt.Sprintf("link type %d is not supported; capture as Ethernet, Linux cooked (SLL or SLL2), raw IP or loopback", e.Type)
+}
+
+// A Reader reads frames from a capture.
+type Reader struct {
+	read     func() ([]byte, gopacket.CaptureInfo, error)
+	linkType func(gopacket.CaptureInfo) layers.LinkType
+	frame    []byte
+}
+
+// NewReader reads a capture's header.
+func NewReader(file io.Reader) (*Reader, error) {
+	in := bufio.NewReaderSize(file, 1<<16)
+	if magic, _ := in.Peek(2); bytes.Equal(magic, []byte{0x1f, 0x8b}) {
+		unzipped, err := gzip.NewReader(in)
+		if err != nil {
+			return nil, fmt.Errorf("reading the gzip header: %w", cutOr(err))
+		}
+		in = bufio.NewReaderSize(unzipped, 1<<16)
+	}
+	magic, err := in.Peek(4)
+	switch string(magic) {
+	case "\x0a\x0d\x0d\x0a":
+		return newPcapng(in)
+	case "\xa1\xb2\xc3\xd4", "\xd4\xc3\xb2\xa1", "\xa1\xb2\x3c\x4d", "\x4d\x3c\xb2\xa1":
+		return newPcap(in)
+	}
+	if err != nil && err != io.EOF {
+		return nil, cutOr(err)
+	} else if len(magic) == 0 {
+		return nil, errors.New("the file is empty")
+	}
+	return nil, errors.New("not a pcap or pcapng file, plain or gzipped; editcap converts other formats")
+}
+
+func newPcap(in io.Reader) (*Reader, error) {
+	file, err := pcapgo.NewReader(in)
+	if err != nil {
+		return nil, fmt.Errorf("reading the pcap header: %w", cutOr(err))
+	}
+	return &Reader{
+		read: func() ([]byte, gopacket.CaptureInfo, error) {
+			data, info, err := file.ZeroCopyReadPacketData()
+			if err == io.EOF && info.CaptureLength > 0 { // a record's header, and nothing after it
+				err = ErrCut
+			}
+			return data, info, err
+		},
+		linkType: func(gopacket.CaptureInfo) layers.LinkType { return file.LinkType() },
+	}, nil
+}
+
+func newPcapng(in io.Reader) (*Reader, error) {
+	file, err := pcapgo.NewNgReader(in, pcapgo.NgReaderOptions{WantMixedLinkType: true, SkipUnknownVersion: true})
+	if err != nil {
+		return nil, fmt.Errorf("reading the pcapng header: %w", cutOr(err))
+	}
+	return &Reader{
+		read:     file.ZeroCopyReadPacketData,
+		linkType: func(info gopacket.CaptureInfo) layers.LinkType { return info.AncillaryData[0].(layers.LinkType) },
+	}, nil
+}
+
+func cutOr(err error) error {
+	if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) {
+		return ErrCut
+	}
+	return err
+}
+
+// Next returns the next frame, valid until the next call. The error is io.EOF
+// after the last one.
+func (r *Reader) Next() (frame []byte, at time.Time, err error) {
+	data, info, err := r.read()
+	if err == io.EOF {
+		return nil, at, err
+	} else if err != nil {
+		return nil, at, cutOr(err)
+	}
+	frame, err = r.asEthernet(data, r.linkType(info))
+	return frame, info.Timestamp, err
+}
