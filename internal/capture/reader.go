@@ -41,7 +41,7 @@ func NewReader(file io.Reader) (*Reader, error) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the gzip header: %w", cutOr(err))
 		}
-		in = bufio.NewReaderSize(unzipped, 1<<16)
+		in = bufio.NewReaderSize(cutReporter{unzipped}, 1<<16)
 	}
 	magic, err := in.Peek(4)
 	switch string(magic) {
@@ -84,6 +84,17 @@ func newPcapng(in io.Reader) (*Reader, error) {
 		read:     file.ZeroCopyReadPacketData,
 		linkType: func(info gopacket.CaptureInfo) layers.LinkType { return info.AncillaryData[0].(layers.LinkType) },
 	}, nil
+}
+
+// cutReporter keeps pcapgo from taking a cut gzip stream for the capture's end.
+type cutReporter struct{ io.Reader }
+
+func (r cutReporter) Read(b []byte) (int, error) {
+	n, err := r.Reader.Read(b)
+	if err == io.ErrUnexpectedEOF {
+		err = ErrCut
+	}
+	return n, err
 }
 
 func cutOr(err error) error {
