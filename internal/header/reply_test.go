@@ -203,6 +203,12 @@ func FuzzReply(f *testing.F) {
 		frame := make([]byte, room)
 		_, _, _, _ = ReplyGRE(frame, desc, desc.Payload(), &own)
 		n, _, err := Reply(frame, desc, desc.Payload(), &own, backend.NoOffload)
+		slow := make([]byte, room)
+		slowN, _, slowErr := replyAny(slow, desc, desc.Payload(), &own, backend.NoOffload)
+		// Only the slow way knows a subnet's broadcast that came to a unicast MAC.
+		if (err != slowErr || !bytes.Equal(frame[:n], slow[:slowN])) && !own.isSubnetBroadcast(desc.Dst().Addr()) {
+			t.Fatalf("quick %x, %v\nslow  %x, %v", frame[:n], err, slow[:slowN], slowErr)
+		}
 		if err != nil {
 			return
 		}

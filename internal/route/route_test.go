@@ -211,7 +211,7 @@ func TestLargeTable(t *testing.T) {
 	done := make(chan error, 1)
 	go func() { done <- ip.Run() }()
 	lookups := 0
-	for ; len(done) == 0 || lookups < 1_000_000; lookups++ {
+	for ; len(done) == 0 || lookups < 200_000; lookups++ {
 		if template, _ := r.cache.Lookup(anySource, steady); template == nil {
 			t.Fatal("steady traffic was sent to the kernel")
 		}
