@@ -92,7 +92,7 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 		arrival.Segment = 0
 		r.inbox.Arrival(i, &arrival)
 		if wildcard && arrival.Dst4 != arrival.Local4 && !r.ownsBroadcast(arrival.Dst4) {
-			r.next++
+			r.next, r.offset = i+1, 0
 			continue
 		}
 		if r.inbox.Cut(i) {
