@@ -9,27 +9,29 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 )
 
 // BenchmarkDrain fills a queue's socket and an ordinary one in turn, and times
 // the emptying of each. Taking turns and medians keeps noise out of the ratio.
 func BenchmarkDrain(b *testing.B) {
-	for _, c := range []struct{ name, addr string }{{"address", "127.0.0.1"}, {"wildcard", "0.0.0.0"}} {
-		b.Run(c.name, func(b *testing.B) { benchmarkDrain(b, addr(c.addr)) })
-	}
+	b.Run("address", func(b *testing.B) { benchmarkDrain(b, loopback4, loopback4) })
+	b.Run("port", func(b *testing.B) { benchmarkDrain(b, netip.Addr{}, loopback4) })
+	b.Run("pktinfo", func(b *testing.B) { benchmarkDrain(b, netip.Addr{}, addr("127.0.0.2")) })
 }
 
-func benchmarkDrain(b *testing.B, on netip.Addr) {
+func benchmarkDrain(b *testing.B, on, dst netip.Addr) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	r, from := newRig(b, backend.Config{}, Options{ReceiveBuffer: 4 << 20}), bound(b, loopback4)
-	ours, payload := netip.AddrPortFrom(loopback4, r.listen(on).Port()), pattern(64, 0)
-	plain := must(net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(on, 0))))
+	ours, payload := netip.AddrPortFrom(dst, must(r.Reserve(on))), pattern(64, 0)
+	r.steer(flow.Rule{Addr: on, Port: ours.Port()}.String())
+	plain := must(net.ListenUDP("udp4", &net.UDPAddr{IP: on.AsSlice()}))
 	defer plain.Close()
 	_, granted := r.Buffer()
 	check(b, plain.SetReadBuffer(granted))
-	theirs := netip.AddrPortFrom(loopback4, nameOf(plain).Port())
+	theirs := netip.AddrPortFrom(dst, nameOf(plain).Port())
 	var fd int
 	check(b, must(plain.SyscallConn()).Control(func(s uintptr) { fd = int(s) }))
 	n, room := granted/1024, make([]byte, 2048)

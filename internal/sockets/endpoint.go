@@ -38,7 +38,7 @@ func (d *Device) publish() {
 	d.ports.Store(&ports)
 }
 
-// openEndpoint binds shut sockets to b, or for UDP port 0 to a free port.
+// openEndpoint binds sockets to b, or for UDP port 0 to a free port.
 func (d *Device) openEndpoint(b binding, vlan uint16) (e *endpoint, err error) {
 	e = &endpoint{binding: b, group: b.addr.IsMulticast() || b.specific() && isBroadcast(b.addr)}
 	if needsZone(b.addr) {
@@ -70,10 +70,7 @@ func (d *Device) openEndpoint(b binding, vlan uint16) (e *endpoint, err error) {
 		shareAddress(slices.Concat(beside, e.sockets), 0)
 	}
 	if err != nil {
-		for _, s := range e.sockets {
-			s.queue.forget(s)
-			unix.Close(s.fd)
-		}
+		d.remove([]*endpoint{e})
 		return nil, fmt.Errorf("%v: %w", b, err)
 	}
 	d.endpoints[e.binding] = e
@@ -100,6 +97,8 @@ func (d *Device) addSocket(e *endpoint, q *queue, beside bool) error {
 	setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, d.opts.ReceiveBuffer)
 	if !e.specific() {
 		err = s.askForArrival()
+	} else if w := d.endpoints[e.wildcard()]; w != nil && w.sockets[0].admitting && !e.addr.IsMulticast() {
+		err = s.admit(true) // from the moment it is bound, it gets the wildcard's packets
 	}
 	if err == nil && !e.gre {
 		err = s.bind(beside, d.opts.GRO)

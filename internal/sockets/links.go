@@ -13,8 +13,8 @@ import (
 	"github.com/millrace-io/millrace/internal/sys"
 )
 
-// A linkTable is the host's interfaces. It stays empty until something needs
-// it, so plain flows work where netlink is forbidden.
+// A linkTable is the host's interfaces. Plain flows can do without it, so they
+// work where netlink is forbidden.
 type linkTable struct {
 	all   []sys.Link
 	own   int              // the device's interface, or 0
@@ -91,6 +91,23 @@ func (d *Device) linkFor(addr netip.Addr, vlan uint16) (int, error) {
 		}
 	}
 	return 0, fmt.Errorf("%v is link-local, and no interface has it or a route to it; name an interface", addr)
+}
+
+// addresses returns the host's addresses of a family, the device's own first.
+func (t *linkTable) addresses(v6 bool) []netip.Addr {
+	var own, others []netip.Addr
+	for _, l := range t.all {
+		for _, p := range l.Addrs {
+			switch a := p.Addr(); {
+			case a.Is6() != v6 || needsZone(a) || a.IsMulticast():
+			case l.Index == t.own:
+				own = append(own, a)
+			default:
+				others = append(others, a)
+			}
+		}
+	}
+	return append(own, others...)
 }
 
 // routeOf returns the interface that leads to an IPv6 address, or 0.

@@ -48,6 +48,7 @@ func TestAddressesAndFamilies(t *testing.T) {
 		flow uint16
 	}{
 		{from4, "198.18.0.2:9000", 65507, 0}, {from6, "[fd00::2]:9000", 65527, 0}, {from4, "198.18.0.77:9001", 4000, 1},
+		{from4, "198.18.0.77:9000", 65507, 0}, {from6, "[fd00::77]:9000", 65527, 0}, // the host had no such address at Steer
 		{from6, "[fd00::77]:9002", 0, 2}, {from4, "198.18.0.77:9003", 1, 3}, {from6, "[fd00::77]:9003", 1, 4},
 		{from4, "198.18.0.255:9000", 5, 0}, // once, though each tile's socket gets it
 	} {
@@ -95,7 +96,18 @@ func TestWildcardBesideAnAddress(t *testing.T) {
 		if r.expect(1); r.drops[drop.NoFlow] != 1 {
 			t.Errorf("drops: %v", r.drops)
 		}
+		// Halfway through a Steer, a new socket must not swallow the wildcard's packets.
+		must(r.openEndpoint(binding{addr: addr("127.0.0.3"), port: 9000}, 0))
+		send(bound(t, addr("127.0.0.8")), addrPort("127.0.0.3:9000"), 1, nil)
+		r.expect(1)
 		check(t, r.Close())
+	}
+	sharing := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) error {
+		return c.Control(func(fd uintptr) { check(t, enable(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)) })
+	}}
+	defer must(sharing.ListenPacket(t.Context(), "udp6", "[::1]:9001")).Close()
+	if err := newRig(t, backend.Config{Tiles: 2}, Options{}).Steer(parse("udp:9001"), nil); !errors.Is(err, backend.ErrInUse) {
+		t.Errorf("beside a socket with SO_REUSEPORT: %v", err)
 	}
 	r, other := newRig(t, backend.Config{Tiles: 2}, Options{}), newRig(t, backend.Config{Tiles: 2}, Options{})
 	other.steer("udp:127.0.0.2:9000")

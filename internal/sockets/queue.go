@@ -145,9 +145,13 @@ func (q *queue) readNext() bool {
 		}
 	}
 	s := q.sockets[q.ready[0].Fd]
-	q.ready = q.ready[1:]
 	q.read(s)
-	if s.reads++; s.reads%4096 == 0 {
+	// A socket with a backlog has a longer turn, which saves asking epoll.
+	const readsPerTurn = 8
+	if s.reads++; q.count < mmsg.InboxSize || s.reads%readsPerTurn == 0 {
+		q.ready = q.ready[1:]
+	}
+	if s.reads%4096 == 0 {
 		s.dropped() // lest the kernel's counter lap us while nobody asks for it
 	}
 	return true

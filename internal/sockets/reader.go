@@ -83,14 +83,12 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 	if v6 {
 		headSize = head6Size
 	}
-	shortcut := rules.Quick[0][port]
-	if s.addr.IsMulticast() && shortcut&classify.AnyAddress != 0 || v6 && shortcut&classify.NeedsDst4 != 0 {
-		shortcut = 0
-	}
+	onlyFlow, oneFlow := s.onlyFlow(rules)
 	for r.next < r.count && taken < backend.BurstSize {
 		i := r.next
-		arrival.Segment = 0
-		r.inbox.Arrival(i, &arrival)
+		if arrival.Segment = 0; r.inbox.HasControl(i) {
+			r.inbox.Arrival(i, &arrival)
+		}
 		if wildcard && arrival.Dst4 != arrival.Local4 && !r.ownsBroadcast(arrival.Dst4) {
 			r.next, r.offset = i+1, 0
 			continue
@@ -111,8 +109,8 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 		} else {
 			putHead4((*[head4Size]byte)(slot[headroom-head4Size:]), from.Addr4(), arrival.Dst4, from.Port(), port, size)
 		}
-		flow, found := uint16(shortcut&classify.FlowMask), true
-		if shortcut&classify.AnyAddress == 0 && (shortcut == 0 || rules.Dst4[flow] != arrival.Dst4) {
+		flow, found := onlyFlow, true
+		if !oneFlow {
 			flow, found = r.find(rules, from, &arrival)
 		}
 		for {
@@ -155,13 +153,27 @@ func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (
 		return r.last.flow, r.last.found
 	}
 	r.last.rules, r.last.datagram = rules, d
-	if flow, found = rules.Find(&d); found && dst.IsMulticast() {
+	r.last.flow, r.last.found = search(rules, d)
+	return r.last.flow, r.last.found
+}
+
+// onlyFlow returns the flow that takes all of e's packets, if one does. A
+// datagram with no source and no tag fits only a rule that asks for neither.
+func (e *endpoint) onlyFlow(rules *classify.Table) (flow uint16, found bool) {
+	if s := rules.Quick[0][e.port]; s&classify.AnyAddress != 0 && !e.group {
+		return uint16(s & classify.FlowMask), true
+	}
+	return search(rules, classify.Datagram{Dst: e.addr, Port: e.port})
+}
+
+// search is Find, but gives multicast only to a rule that names the group.
+func search(rules *classify.Table, d classify.Datagram) (flow uint16, found bool) {
+	if flow, found = rules.Find(&d); found && d.Dst.IsMulticast() {
 		// Rules do not overlap, so if a wildcard fits, it was the one found.
-		d.Dst = unspecified(dst.Is6())
+		d.Dst = unspecified(d.Dst.Is6())
 		_, byWildcard := rules.Find(&d)
 		found = !byWildcard
 	}
-	r.last.flow, r.last.found = flow, found
 	return flow, found
 }
 

@@ -3,6 +3,7 @@ package sockets
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -60,7 +61,35 @@ func (d *Device) provide(rules []flow.Rule) (opened []*endpoint, err error) {
 			}
 		}
 	}
-	return opened, nil
+	return append(opened, d.bindHostAddresses()...), nil
+}
+
+// bindHostAddresses puts sockets for a few of the host's addresses in front of
+// each wildcard that has yet to admit a packet. They need no control message to
+// tell the destination, which saves about a tenth of a packet's cost. Whatever
+// they miss reaches the wildcard, so a failure does no harm.
+func (d *Device) bindHostAddresses() (opened []*endpoint) {
+	const maxEndpoints, maxAddresses = 32, 4 // each costs a descriptor a tile
+	if d.opts.Companion || len(d.endpoints) >= maxEndpoints {
+		return nil
+	}
+	wildcards := slices.DeleteFunc(slices.Collect(maps.Values(d.endpoints)), func(e *endpoint) bool {
+		return e.gre || e.specific() || e.rules != nil
+	})
+	if len(wildcards) == 0 || d.readLinks() != nil {
+		return nil
+	}
+	for _, w := range wildcards {
+		addrs := d.links.Load().addresses(w.addr.Is6())
+		for _, addr := range addrs[:min(len(addrs), maxAddresses)] {
+			if b := (binding{addr: addr, port: w.port}); d.endpoints[b] == nil && len(d.endpoints) < maxEndpoints {
+				if e, err := d.openEndpoint(b, 0); err == nil {
+					opened = append(opened, e)
+				}
+			}
+		}
+	}
+	return opened
 }
 
 func (d *Device) join(e *endpoint, r flow.Rule) error {

@@ -49,6 +49,9 @@ func (in *Inbox) Cut(i int) bool { return in.headers[i].flags&unix.MSG_TRUNC != 
 // From returns the source of message i.
 func (in *Inbox) From(i int) *Name { return &in.names[i] }
 
+// HasControl reports whether message i came with control messages.
+func (in *Inbox) HasControl(i int) bool { return in.headers[i].controlLen != 0 }
+
 // An Arrival is what control messages tell. IPv4 addresses are as a
 // little-endian load reads them.
 type Arrival struct {
