@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
 	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/route"
 	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/rss"
@@ -73,7 +75,7 @@ func (e *Engine) openBackend() error {
 		e.info.Reason = "the card is simulated"
 		return nil
 	}
-	kernel, err := sockets.Open(e.devices, sockets.Options{Companion: e.bypass != nil, ReceiveBuffer: c.ReceiveBuffer})
+	kernel, err := sockets.Open(e.devices, sockets.Options{Companion: e.bypass != nil, ReceiveBuffer: c.ReceiveBuffer, GRO: c.GRO})
 	if err != nil {
 		return fmt.Errorf("socket: %w", err)
 	}
@@ -129,6 +131,11 @@ func (e *Engine) openBypass(b Backend) (err error) {
 	}
 	e.bypass, e.info.Backend = d, b
 	e.describe(d)
+	if !e.info.Simulated {
+		if e.router, err = route.Open(cmp.Or(d.Info().Netdev, e.cfg.Interface), e.cfg.Interface); err != nil {
+			e.warn("all but replies are sent through the kernel: " + err.Error())
+		}
+	}
 	return nil
 }
 
@@ -136,7 +143,11 @@ func (e *Engine) describe(d backend.Device) {
 	info := d.Info()
 	e.info.Device = info.Device
 	maps.Copy(e.info.Features, info.Features)
-	for _, w := range info.Warnings {
+	e.noteWarnings(d)
+}
+
+func (e *Engine) noteWarnings(d backend.Device) {
+	for _, w := range d.Info().Warnings {
 		e.warn(w)
 	}
 }

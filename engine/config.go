@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"time"
 
@@ -20,8 +21,8 @@ var (
 	ErrConfig = errors.New("invalid configuration")
 	// ErrInUse marks a rule whose traffic another program already takes.
 	ErrInUse = backend.ErrInUse
-	// ErrClosed is the result of using a closed engine or flow.
-	ErrClosed = errors.New("engine or flow is closed")
+	// ErrClosed is the result of using a closed engine, flow or PacketConn.
+	ErrClosed = net.ErrClosed
 )
 
 // A Backend is a way of moving packets.
@@ -75,8 +76,13 @@ type Config struct {
 	// KeepLimit is how many packets may be kept from each queue at once: up to
 	// 32768, by default 1024.
 	KeepLimit int
-	// ReceiveBuffer is the size in bytes to ask for each kernel socket.
+	// ReceiveBuffer is the size in bytes to ask for each kernel socket, by
+	// default 16 MiB.
 	ReceiveBuffer int
+	// GRO lets the kernel coalesce the datagrams of sockets, which is faster for
+	// bulk streams. But it counts a coalesced run that it drops as one packet,
+	// so "socket_buffer" becomes a lower bound.
+	GRO bool
 
 	// RSSKey is the mlx5 back end's Toeplitz key; random if nil.
 	RSSKey *rss.Key

@@ -19,7 +19,10 @@ import (
 	"github.com/millrace-io/millrace/internal/claim"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/route"
+	"github.com/millrace-io/millrace/internal/send"
 	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/undo"
 )
@@ -40,6 +43,8 @@ type Engine struct {
 	devices   backend.Config
 	tiles     []*loop.Tile
 	rules     atomic.Pointer[classify.Table]
+	senders   []*send.Sender // by tile
+	own       atomic.Pointer[header.Own]
 	events    *events
 	resources undo.Stack
 
@@ -53,6 +58,7 @@ type Engine struct {
 	// kernel is the socket back end, or the sockets that accompany the others.
 	// It is nil on a simulated card.
 	kernel      *sockets.Device
+	router      *route.Router // for bypass, unless it is simulated
 	scope       *backend.Scope
 	carrier     bool
 	linkIndex   int
@@ -81,6 +87,7 @@ func Open(cfg Config) (*Engine, error) {
 		stopping: make(chan struct{}), supervised: make(chan struct{}), done: make(chan struct{}),
 	}
 	e.rules.Store(classify.New(nil))
+	e.own.Store(new(header.Own))
 	e.mu.Lock()
 	err := e.open()
 	if err != nil {
@@ -199,7 +206,11 @@ func (e *Engine) closeBypass() error {
 	}
 	e.bypass, e.withdrawing = nil, false
 	d.Drops(&e.closedDrops)
-	return d.Close()
+	err := d.Close()
+	if e.router != nil {
+		err, e.router = errors.Join(err, e.router.Close()), nil
+	}
+	return err
 }
 
 func (e *Engine) onTile() bool { return slices.ContainsFunc(e.tiles, (*loop.Tile).IsCaller) }

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 	"unicode/utf8"
 
@@ -38,7 +40,9 @@ type Flow struct {
 	id     uint16
 	sinks  []*loop.Sink // by tile
 
-	closing bool // guarded by the engine's lock
+	source netip.AddrPort
+
+	closing atomic.Bool // set under the engine's lock
 	done    chan struct{}
 }
 
@@ -62,7 +66,7 @@ func (e *Engine) AddFlow(cfg FlowConfig) (*Flow, error) {
 }
 
 func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
-	f := &Flow{engine: e, name: cmp.Or(cfg.Name, cfg.Rule.String()), rule: cfg.Rule, done: make(chan struct{})}
+	f := &Flow{engine: e, name: cmp.Or(cfg.Name, cfg.Rule.String()), rule: cfg.Rule, source: sourceOf(cfg.Rule), done: make(chan struct{})}
 	if err := cfg.Rule.Validate(); err != nil {
 		return nil, invalid("flow %q: %v", f.name, err)
 	}
@@ -78,7 +82,7 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 			return nil, invalid("the NewHandler of flow %q returned nil for tile %d", f.name, id)
 		}
 		f.sinks = append(f.sinks, &loop.Sink{
-			Name: f.name, FlushInterval: cfg.FlushInterval, Handler: func(b *loop.Batch) { handle((*tile.Batch)(b)) },
+			Name: f.name, Source: f.source, FlushInterval: cfg.FlushInterval, Handler: func(b *loop.Batch) { handle((*tile.Batch)(b)) },
 		})
 	}
 	return f, nil
@@ -93,7 +97,7 @@ func (e *Engine) install(f *Flow) error {
 	f.setSinks(true)
 	e.publishRules()
 	if err := e.steerFlows(); err != nil {
-		f.closing = true
+		f.closing.Store(true)
 		undone := e.steerFlows()
 		f.withdraw()
 		return errors.Join(fmt.Errorf("flow %q: %w", f.name, err), undone)
@@ -150,10 +154,10 @@ func (f *Flow) Rule() flow.Rule { return f.rule }
 func (f *Flow) Close() error {
 	e := f.engine
 	e.mu.Lock()
-	mayWait, first := e.state != opened && !e.onTile(), !f.closing && e.state < closing
+	mayWait, first := e.state != opened && !e.onTile(), !f.closing.Load() && e.state < closing
 	var err error
 	if first {
-		f.closing = true
+		f.closing.Store(true)
 		if err = e.steerFlows(); !mayWait {
 			f.withdraw()
 		}
@@ -164,7 +168,12 @@ func (f *Flow) Close() error {
 	}
 	if first {
 		awaitSettling()
-		e.syncTiles(func(_ int, t *loop.Tile) { t.Drain() })
+		e.syncTiles(func(id int, t *loop.Tile) {
+			t.Drain()
+			t.SetSink(f.id, nil)
+			t.Detach(f.sinks[id])
+			t.DrainSends() // while the flow still has its socket to send from
+		})
 		e.mu.Lock()
 		if e.state < closing {
 			f.withdraw()

@@ -5,6 +5,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/send"
 )
 
 // Stats are an engine's counts since it opened. They obey the law of counts:
@@ -23,6 +24,8 @@ type Stats struct {
 
 	// Sent counts the packets that the device or the kernel has sent.
 	Sent uint64
+	// SentByKernel counts those handed to a kernel socket rather than a send ring.
+	SentByKernel uint64
 	// SendDrops counts, by reason, the packets given to send that were not sent,
 	// whether or not the caller got an error.
 	SendDrops map[string]uint64
@@ -76,6 +79,7 @@ func (e *Engine) Stats() Stats {
 	s := Stats{Events: e.events.snapshot(), Degraded: e.state < closing && e.info.Backend != Socket && (e.bypass == nil || e.withdrawing)}
 	drops := e.closedDrops
 	e.addDeviceDrops(&drops)
+	var sends send.Counts
 	sinks, flows := make([]*loop.Sink, len(e.flows)), make([]loop.FlowCounters, len(e.flows))
 	for id, t := range e.tiles {
 		for i, f := range e.flows {
@@ -83,9 +87,12 @@ func (e *Engine) Stats() Stats {
 		}
 		c, gap := t.Snapshot(sinks, flows)
 		drops.Add(&c.Drops)
+		refused := e.senders[id].Inbox.Refused()
+		sends.Add(&refused)
+		sends.Add(&c.Send)
 		s.Received, s.Delivered, s.Bytes = s.Received+c.Received, s.Delivered+c.Delivered.Packets, s.Bytes+c.Delivered.Bytes
 		s.Tiles = append(s.Tiles, TileStats{
-			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Drops: c.Drops.Named(),
+			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Sent: c.Send.Sent, Drops: c.Drops.Named(),
 			KeepsRefused: c.KeepsRefused, Waiting: c.Waiting, RingSize: c.RingSize, Batches: c.Bursts[:],
 			Busy: c.Busy, LongestPollGap: gap, Stalled: e.stalled[id],
 		})
@@ -93,7 +100,7 @@ func (e *Engine) Stats() Stats {
 	for i, f := range e.flows {
 		s.Flows = append(s.Flows, FlowStats{f.name, flows[i].Packets, flows[i].Bytes})
 	}
-	s.Drops = drops.Named()
+	s.Drops, s.Sent, s.SentByKernel, s.SendDrops = drops.Named(), sends.Sent, sends.ByKernel, sends.NamedDrops()
 	return s
 }
 

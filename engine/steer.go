@@ -8,6 +8,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/claim"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/sys"
 )
 
@@ -21,7 +22,7 @@ func (e *Engine) publishRules() {
 
 func (e *Engine) flowRules(withClosing bool) (rules []flow.Rule) {
 	for _, f := range e.flows {
-		if withClosing || !f.closing {
+		if withClosing || !f.closing.Load() {
 			rules = append(rules, f.rule)
 		}
 	}
@@ -36,6 +37,7 @@ func (e *Engine) steer(rules []flow.Rule) error {
 		if err := e.kernel.Steer(rules, e.scope); err != nil {
 			return err
 		}
+		e.noteWarnings(e.kernel)
 	}
 	if e.bypass == nil || e.withdrawing {
 		return nil
@@ -45,6 +47,7 @@ func (e *Engine) steer(rules []flow.Rule) error {
 			return err
 		}
 	}
+	defer e.noteWarnings(e.bypass)
 	return e.bypass.Steer(rules, e.scope)
 }
 
@@ -94,7 +97,8 @@ func (e *Engine) followInterface() error {
 	if err != nil {
 		return err
 	}
-	e.scope, e.carrier, e.linkIndex = backend.NewScope(links, link, e.cfg.Promiscuous), link.Carrier, link.Index
+	e.carrier = link.Carrier
+	e.adopt(links, link)
 	if !link.Carrier {
 		e.warn(fmt.Sprintf("%s has no link; check the cable, and ip link set %[1]s up", link.Name))
 	}
@@ -108,6 +112,15 @@ func (e *Engine) followInterface() error {
 		e.claims = claim.NewSet(link.Name)
 	}
 	return e.holdPromiscuous(link)
+}
+
+// adopt takes on the interface's present state, and reports whether the rules
+// must follow.
+func (e *Engine) adopt(links []sys.Link, link sys.Link) (scopeChanged bool) {
+	before := e.scope
+	e.scope, e.linkIndex = backend.NewScope(links, link, e.cfg.Promiscuous), link.Index
+	e.own.Store(&header.Own{MAC: link.MAC, MTU: link.MTU, Addrs: link.Addrs})
+	return before == nil || !before.Equal(e.scope)
 }
 
 func (e *Engine) holdPromiscuous(link sys.Link) (err error) {
@@ -140,8 +153,7 @@ func (e *Engine) linksChanged() {
 		e.events.report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("interface %s was removed", e.cfg.Interface)})
 		return
 	}
-	if scope := backend.NewScope(links, link, e.cfg.Promiscuous); err == nil && !scope.Equal(e.scope) {
-		e.scope = scope
+	if err == nil && e.adopt(links, link) {
 		if err := e.steerFlows(); err != nil {
 			e.events.report(backend.Event{Kind: backend.SteeringStale, Tile: -1, Err: err})
 		}

@@ -145,6 +145,7 @@ func (e *Engine) withdrawBypass() {
 	awaitSettling()
 	await(e.onEachTile(func(id int, t *loop.Tile) {
 		t.Drain()
+		t.DrainSends()
 		e.connect(id, nil)()
 	}))
 	e.mu.Lock()
@@ -161,7 +162,7 @@ func (e *Engine) restoreBypass() (restored bool) {
 	}
 	e.events.rearm(-1)
 	if err = e.openBypass(e.info.Backend); err == nil {
-		e.scope, e.linkIndex = backend.NewScope(links, link, e.cfg.Promiscuous), link.Index
+		e.adopt(links, link)
 		if err = errors.Join(e.holdPromiscuous(link), e.steerFlows()); err != nil {
 			_ = e.closeBypass()
 		}

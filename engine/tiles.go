@@ -12,6 +12,9 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/discover"
 	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/route"
+	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/sockets"
 )
 
 func (e *Engine) openTiles() error {
@@ -28,7 +31,12 @@ func (e *Engine) openTiles() error {
 		spin = cmp.Or(e.cfg.Spin, 20*time.Microsecond) // each poll is a system call
 	}
 	for id := range e.cfg.Tiles {
-		cfg := loop.Config{ID: id, CPU: loop.Unpinned, Spin: spin, InOrder: e.cfg.InOrder, Rules: &e.rules, Report: e.events.report}
+		var kernel *sockets.Sender
+		if e.kernel != nil {
+			kernel = e.kernel.Sender(id)
+		}
+		e.senders = append(e.senders, send.New(&e.own, kernel))
+		cfg := loop.Config{ID: id, Sender: e.senders[id], CPU: loop.Unpinned, Spin: spin, InOrder: e.cfg.InOrder, Rules: &e.rules, Report: e.events.report}
 		if len(e.info.CPUs) > 0 {
 			cfg.CPU = e.info.CPUs[id]
 		}
@@ -49,10 +57,18 @@ func (e *Engine) connect(id int, bypass backend.Device) func() {
 	if e.kernel != nil {
 		own = e.kernel.Queues(id)
 	}
+	var ring *backend.SendRing
+	var routes *route.Cache
 	if bypass != nil {
-		own, companions = bypass.Queues(id), own
+		own, companions, ring = bypass.Queues(id), own, bypass.SendRing(id)
 	}
-	return func() { e.tiles[id].SetQueues(own, companions) }
+	if ring != nil && e.router != nil {
+		routes = e.router.NewCache()
+	}
+	return func() {
+		e.tiles[id].SetQueues(own, companions)
+		e.senders[id].SetRing(ring, routes)
+	}
 }
 
 func (e *Engine) chooseCPUs() error {

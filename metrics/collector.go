@@ -29,6 +29,7 @@ var (
 	rxDrops     = describe("rx_drops_total", "Packets steered to the engine and not delivered, by reason.", "reason")
 	tileDrops   = describe("tile_drops_total", "The part of millrace_rx_drops_total that is known to be one tile's.", "tile")
 	txPackets   = describe("tx_packets_total", "Packets sent.", "tile")
+	txByKernel  = describe("tx_kernel_packets_total", "Packets handed to a kernel socket rather than a send ring.")
 	txDrops     = describe("tx_drops_total", "Packets given to send and not sent, by reason.", "reason")
 
 	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
@@ -60,6 +61,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out, info, stats := output(ch), c.engine.Info(), c.engine.Stats()
 	out.gauge(backendInfo, 1, string(info.Backend), info.Interface, info.Reason, strconv.FormatBool(info.Simulated))
 	out.gauge(degraded, oneIf(stats.Degraded))
+	out.counter(txByKernel, float64(stats.SentByKernel))
 	for kind, n := range stats.Events {
 		out.counter(events, float64(n), string(kind))
 	}

@@ -24,6 +24,7 @@ const (
 	BadGREChecksum
 	NoFlow
 	HandlerPanic
+	ReaderFull
 
 	numReasons
 
@@ -35,7 +36,7 @@ var names = [numReasons]string{
 	TooLong: "too_long", ReceiveError: "receive_error", Truncated: "truncated", Malformed: "malformed",
 	Fragment: "fragment", NotUDP: "not_udp", BadIPChecksum: "bad_ip_checksum",
 	BadUDPChecksum: "bad_udp_checksum", BadGREChecksum: "bad_gre_checksum",
-	NoFlow: "no_flow", HandlerPanic: "handler_panic",
+	NoFlow: "no_flow", HandlerPanic: "handler_panic", ReaderFull: "reader_full",
 }
 
 func (r Reason) String() string { return names[r] }

@@ -1,10 +1,12 @@
 package loop
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/mem"
 	"github.com/millrace-io/millrace/internal/packet"
 )
@@ -15,6 +17,7 @@ type Batch struct {
 	tile     *Tile
 	queue    backend.Queue
 	descs    []packet.Desc
+	group    int   // the index of its sink in the tile's groups
 	wallTime int64 // 0 until it is asked for
 }
 
@@ -66,4 +69,22 @@ func (b *Batch) find(d *packet.Desc) *packet.Desc {
 		return nil
 	}
 	return &b.descs[i]
+}
+
+// Reply answers a packet.
+func (b *Batch) Reply(d *packet.Desc, payload []byte) error {
+	return b.tile.cfg.Sender.Reply(d, payload)
+}
+
+// Send sends a datagram from the flow's address.
+func (b *Batch) Send(dst netip.AddrPort, payload []byte) error {
+	return b.tile.cfg.Sender.Send(b.tile.groups[b.group].Source, dst, payload)
+}
+
+// Refuse counts one of the batch's packets as dropped rather than delivered.
+func (b *Batch) Refuse(d *packet.Desc, reason drop.Reason) {
+	s := b.tile.groups[b.group]
+	s.count--
+	s.burstBytes -= uint32(d.PayloadLen)
+	b.tile.counters.Drops[reason]++
 }

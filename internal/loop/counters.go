@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/send"
 )
 
 // BurstBuckets is the number of burst sizes told apart: up to 1, 2, 4 ... 64.
@@ -25,6 +26,7 @@ type Counters struct {
 	Delivered    FlowCounters
 	Drops        drop.Counts
 	KeepsRefused uint64
+	Send         send.Counts
 	Bursts       [BurstBuckets]uint64
 	Busy         time.Duration
 
@@ -52,7 +54,7 @@ type publication struct {
 func (t *Tile) publish(mustWait bool) {
 	p, c := &t.published, &t.counters
 	p.beats.Add(1)
-	c.Waiting, c.RingSize = 0, 0
+	c.Waiting, c.RingSize, c.Send = 0, 0, t.cfg.Sender.Counts()
 	for _, q := range t.queues[:t.gauged] {
 		waiting, size := q.Fill()
 		c.Waiting, c.RingSize = c.Waiting+waiting, c.RingSize+size

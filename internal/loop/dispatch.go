@@ -2,6 +2,7 @@ package loop
 
 import (
 	"fmt"
+	"net/netip"
 	"runtime/debug"
 	"slices"
 	"time"
@@ -23,6 +24,8 @@ type Sink struct {
 	total, published FlowCounters
 
 	Name string
+	// Source is where the handler's sends come from.
+	Source netip.AddrPort
 	// FlushInterval, if positive, is the time between its empty batches.
 	FlushInterval time.Duration
 	nextFlush     time.Duration
@@ -143,10 +146,10 @@ func (t *Tile) group(descs []packet.Desc) []packet.Desc {
 // callHandlers works through t.groups, and leaves there those after a handler
 // that panicked. One deferred call serves the whole burst.
 func (t *Tile) callHandlers(descs []packet.Desc) {
-	called := 0
+	t.batch.group = 0
 	defer func() {
-		if called < len(t.groups) {
-			t.abandon(called, recover())
+		if t.batch.group < len(t.groups) {
+			t.abandon(t.batch.group, recover())
 		}
 	}()
 	for _, s := range t.groups {
@@ -158,7 +161,7 @@ func (t *Tile) callHandlers(descs []packet.Desc) {
 			s.changed = true
 			t.changed = append(t.changed, s)
 		}
-		called++
+		t.batch.group++
 	}
 	t.batch.descs, t.groups = nil, t.groups[:0]
 }

@@ -9,6 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const sendRecheck = 100 * time.Microsecond
+
 type sleeper struct {
 	asleep  atomic.Bool
 	fds     []unix.PollFd // one for each queue, then wake
@@ -48,9 +50,12 @@ func (t *Tile) sleep() {
 	}
 	s.fds[len(t.queues)] = unix.PollFd{Fd: int32(s.wake), Events: unix.POLLIN}
 	s.asleep.Store(true)
-	if t.mailbox.filled.Load() || t.anyWaiting() {
+	if t.mailbox.filled.Load() || t.anyWaiting() || t.flushSends() {
 		s.asleep.Store(false)
 		return
+	}
+	if t.cfg.Sender.Busy() { // its completions raise no event
+		limit = min(limit, sendRecheck)
 	}
 	for _, sink := range t.flushing {
 		limit = min(limit, max(sink.nextFlush, t.nextHousework)-t.lastPoll)
@@ -80,4 +85,13 @@ func (t *Tile) anyWaiting() bool {
 	}
 	t.lastWork = t.lastPoll
 	return true
+}
+
+// flushSends leaves no partial batch behind, and reports whether it got anywhere.
+func (t *Tile) flushSends() bool {
+	if !t.cfg.Sender.Busy() {
+		return false
+	}
+	t.cfg.Sender.Flush()
+	return t.cfg.Sender.Progressed()
 }

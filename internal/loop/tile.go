@@ -19,6 +19,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/send"
 )
 
 // Unpinned is the CPU of a tile that may run anywhere.
@@ -35,6 +36,7 @@ type Config struct {
 	InOrder bool
 	Rules   *atomic.Pointer[classify.Table]
 	Report  func(backend.Event)
+	Sender  *send.Sender
 }
 
 // A Tile polls queues and calls handlers.
@@ -144,12 +146,19 @@ func (t *Tile) now() time.Duration { return time.Since(t.epoch) }
 // Step is one turn of the loop. It returns how many packets it took.
 func (t *Tile) Step() int {
 	taken := t.poll()
+	sending := t.cfg.Sender.Busy()
+	if sending {
+		t.cfg.Sender.Flush()
+	}
 	now := t.now()
 	gap := now - t.lastPoll
 	t.lastPoll, t.counters.longestGap = now, max(t.counters.longestGap, gap)
 	if taken > 0 {
 		t.lastWork = now
 		t.counters.Busy += gap
+	}
+	if sending && t.cfg.Sender.Progressed() {
+		t.lastWork = now
 	}
 	if now >= t.nextHousework {
 		t.nextHousework = now + housekeepingInterval
@@ -213,6 +222,22 @@ func (t *Tile) Drain() {
 	}
 	for taken := 1; taken > 0 && budget > 0; budget -= taken {
 		taken = t.poll()
+		t.cfg.Sender.Flush()
+	}
+	t.publish(true)
+}
+
+// DrainSends waits for what has been queued to leave, and polls meanwhile. It
+// gives up on a device that makes no progress. Call it through Do.
+func (t *Tile) DrainSends() {
+	const patience = 250 * time.Millisecond
+	s := t.cfg.Sender
+	goal := s.Accepted()
+	for progress := t.now(); s.Busy() && s.Finished() < goal && t.now()-progress < patience; {
+		t.poll()
+		if s.Flush(); s.Progressed() {
+			progress = t.now()
+		}
 	}
 	t.publish(true)
 }
@@ -226,6 +251,10 @@ func (t *Tile) Stop() <-chan struct{} {
 		for len(t.flushing) > 0 {
 			t.Detach(t.flushing[0])
 		}
+		t.SetQueues(nil, nil) // no handler runs after its last batch
+		t.cfg.Sender.Inbox.Close()
+		t.DrainSends()
+		t.cfg.Sender.Abandon()
 		t.publish(true)
 	})
 	return t.done

@@ -1,0 +1,191 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/spool"
+	"github.com/millrace-io/millrace/tile"
+)
+
+const (
+	defaultReadBuffer = 4 << 20
+	maxReadBuffer     = 1 << 30
+)
+
+// A PacketConn is a flow that behaves as a UDP socket, for code that was written
+// for one. It copies each datagram, so a slow reader holds no frames: what
+// overflows its buffer is counted as the drop "reader_full". Its methods are safe
+// for concurrent use.
+//
+// It has no SyscallConn, on purpose. Libraries that find one read the descriptor
+// themselves, and would miss the bypassed traffic.
+type PacketConn struct {
+	flow    *Flow
+	network string
+	local   *net.UDPAddr
+	closed  chan struct{}
+
+	mu                      sync.Mutex
+	readable                sync.Cond
+	received                spool.Spool
+	readBuffer, writeBuffer int
+	ended                   bool // its flow has closed, so nothing more will come
+	readBy, writeBy         deadline
+}
+
+var _ net.PacketConn = (*PacketConn)(nil)
+
+// ListenPacket adds a flow and returns it as a connection. The network is "udp",
+// "udp4" or "udp6", and the address is as for [net.ListenPacket]; port 0 picks a
+// free one. Datagrams move only while the engine runs.
+func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
+	c := &PacketConn{network: network, closed: make(chan struct{}), readBuffer: defaultReadBuffer, writeBuffer: send.InboxSize}
+	c.readable.L = &c.mu
+	local, err := net.ResolveUDPAddr(network, address)
+	if err == nil {
+		c.flow, err = e.listen(listenRule(network, local), c.receive)
+	}
+	if err != nil {
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: addrOrNil(local), Err: err}
+	}
+	rule := c.flow.rule
+	c.local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(cmp.Or(rule.Addr, netip.IPv6Unspecified()), rule.Port))
+	go func() {
+		select {
+		case <-c.flow.done:
+		case <-e.done:
+		}
+		c.update(func() { c.ended = true })
+	}()
+	return c, nil
+}
+
+// listenRule follows package net, where an unspecified address of "udp" takes
+// both families.
+func listenRule(network string, local *net.UDPAddr) flow.Rule {
+	r := flow.Rule{Addr: local.AddrPort().Addr().Unmap().WithZone(""), Port: uint16(local.Port)}
+	if !r.Addr.IsValid() || r.Addr.IsUnspecified() {
+		r.Addr = map[string]netip.Addr{"udp4": netip.IPv4Unspecified(), "udp6": netip.IPv6Unspecified()}[network]
+	}
+	return r
+}
+
+func (e *Engine) listen(rule flow.Rule, handler tile.Handler) (f *Flow, err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.state >= closing:
+		return nil, ErrClosed
+	case rule.Port != 0:
+	case e.kernel == nil:
+		return nil, errors.New("a simulated card has no free ports to pick from; name one")
+	default:
+		if rule.Port, err = e.kernel.Reserve(rule.Addr); err != nil {
+			return nil, err
+		}
+	}
+	if f, err = e.newFlow(FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return handler }}); err == nil {
+		err = e.install(f)
+	}
+	if err != nil {
+		e.retireUnused()
+	}
+	return f, err
+}
+
+func addrOrNil(a *net.UDPAddr) net.Addr {
+	if a == nil {
+		return nil
+	}
+	return a
+}
+
+// update changes the connection's state, and has its readers look again.
+func (c *PacketConn) update(change func()) {
+	c.mu.Lock()
+	change()
+	c.mu.Unlock()
+	c.readable.Broadcast()
+}
+
+func (c *PacketConn) isClosed() bool {
+	select {
+	case <-c.closed:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *PacketConn) opError(op string, addr net.Addr, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: addr, Err: err}
+}
+
+// set changes a setting of a connection that is open.
+func (c *PacketConn) set(op string, change func()) (err error) {
+	c.update(func() {
+		if c.isClosed() {
+			err = c.opError(op, nil, net.ErrClosed)
+		} else {
+			change()
+		}
+	})
+	return err
+}
+
+// Close closes the flow, and ends blocked reads and writes with [net.ErrClosed].
+// What has been written is still sent.
+func (c *PacketConn) Close() error {
+	err := c.set("close", func() {
+		close(c.closed)
+		c.readBy.reset(time.Time{}, nil)
+		c.writeBy.reset(time.Time{}, nil)
+	})
+	if err != nil {
+		return err
+	}
+	return c.opError("close", nil, c.flow.Close())
+}
+
+// LocalAddr returns a [*net.UDPAddr].
+func (c *PacketConn) LocalAddr() net.Addr { return c.local }
+
+// SetReadBuffer sets how many bytes may wait to be read: by default 4 MiB, and at
+// most 1 GiB. As with a socket, up to twice that may be used.
+func (c *PacketConn) SetReadBuffer(bytes int) error {
+	return c.set("set", func() { c.readBuffer = min(max(bytes, 1), maxReadBuffer) })
+}
+
+// SetWriteBuffer sets how many bytes may wait for a tile before a write blocks:
+// by default, and at most, 4 MiB.
+func (c *PacketConn) SetWriteBuffer(bytes int) error {
+	return c.set("set", func() { c.writeBuffer = min(max(bytes, 1), send.InboxSize) })
+}
+
+// SetDeadline implements [net.PacketConn].
+func (c *PacketConn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline implements [net.PacketConn].
+func (c *PacketConn) SetReadDeadline(t time.Time) error {
+	return c.set("set", func() { c.readBy.reset(t, c) })
+}
+
+// SetWriteDeadline implements [net.PacketConn].
+func (c *PacketConn) SetWriteDeadline(t time.Time) error {
+	return c.set("set", func() { c.writeBy.reset(t, c) })
+}

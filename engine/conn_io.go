@@ -1,0 +1,136 @@
+package engine
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/tile"
+)
+
+// receive is the connection's handler on every tile.
+func (c *PacketConn) receive(b *tile.Batch) {
+	batch := (*loop.Batch)(b)
+	descs := batch.Descs()
+	c.mu.Lock()
+	for i := range descs {
+		if d := &descs[i]; !c.received.Put(d.Src(), netip.AddrPort{}, d.Payload(), c.readBuffer) {
+			batch.Refuse(d, drop.ReaderFull)
+		}
+	}
+	c.mu.Unlock()
+	c.readable.Broadcast()
+}
+
+// ReadBatch waits for a datagram, and reads as many as are waiting and fit in
+// messages. Each goes into the whole capacity of its message's Payload, whose
+// length is then the datagram's; what does not fit is cut off, as by a socket.
+// It allocates nothing.
+func (c *PacketConn) ReadBatch(messages []Message) (n int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for {
+		if c.isClosed() {
+			return 0, c.opError("read", nil, net.ErrClosed)
+		}
+		if c.readBy.passed() {
+			return 0, c.opError("read", nil, os.ErrDeadlineExceeded)
+		}
+		for c.received.Swap(); n < len(messages) && c.received.Readable(); n++ {
+			m := &messages[n]
+			item, payload := c.received.Front()
+			m.Addr, m.Payload = item.Src, m.Payload[:copy(m.Payload[:cap(m.Payload)], payload)]
+			c.received.Pop()
+			c.received.Swap()
+		}
+		if n > 0 || len(messages) == 0 {
+			return n, nil
+		}
+		if c.ended {
+			return 0, c.opError("read", nil, net.ErrClosed)
+		}
+		c.readable.Wait()
+	}
+}
+
+// ReadFromUDPAddrPort is ReadFrom without its allocation. An IPv4 address is
+// never mapped into IPv6.
+func (c *PacketConn) ReadFromUDPAddrPort(b []byte) (n int, addr netip.AddrPort, err error) {
+	m := [1]Message{{Payload: b[:0:len(b)]}}
+	_, err = c.ReadBatch(m[:])
+	return len(m[0].Payload), m[0].Addr, err
+}
+
+// ReadFrom implements [net.PacketConn].
+func (c *PacketConn) ReadFrom(b []byte) (int, net.Addr, error) {
+	n, addr, err := c.ReadFromUDPAddrPort(b)
+	if err != nil {
+		return 0, nil, err
+	}
+	return n, net.UDPAddrFromAddrPort(addr), nil
+}
+
+// WriteBatch copies datagrams for the tiles to send, and returns how many it
+// took. Unlike [Flow.Send] it waits for room, until the write deadline. It
+// allocates nothing unless it waits.
+func (c *PacketConn) WriteBatch(messages []Message) (n int, err error) {
+	for {
+		limit, _, err := c.mayWrite(false)
+		if err != nil {
+			return n, c.opError("write", nil, err)
+		}
+		taken, room, err := c.flow.send(messages[n:], limit, true)
+		if n += taken; err == nil {
+			return n, nil
+		} else if err == tile.ErrTooLarge { // what libraries that probe the path's MTU look for
+			return n, c.opError("write", net.UDPAddrFromAddrPort(messages[n].Addr), errTooLarge)
+		} else if err != tile.ErrQueueFull {
+			return n, c.opError("write", nil, err)
+		}
+		if _, deadlineChanged, err := c.mayWrite(true); err == nil {
+			select {
+			case <-room:
+			case <-deadlineChanged:
+			case <-c.closed:
+			case <-c.flow.engine.done:
+			}
+		}
+	}
+}
+
+var errTooLarge = fmt.Errorf("%w: %w", tile.ErrTooLarge, syscall.EMSGSIZE)
+
+func (c *PacketConn) mayWrite(willWait bool) (limit int, deadlineChanged <-chan struct{}, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.isClosed():
+		err = net.ErrClosed
+	case c.writeBy.passed():
+		err = os.ErrDeadlineExceeded
+	case willWait:
+		deadlineChanged = c.writeBy.watch()
+	}
+	return c.writeBuffer, deadlineChanged, err
+}
+
+// WriteToUDPAddrPort is WriteTo for a [netip.AddrPort].
+func (c *PacketConn) WriteToUDPAddrPort(b []byte, addr netip.AddrPort) (int, error) {
+	if _, err := c.WriteBatch([]Message{{addr, b}}); err != nil {
+		return 0, err
+	}
+	return len(b), nil
+}
+
+// WriteTo implements [net.PacketConn]. The address must be a [*net.UDPAddr].
+func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
+	udp, ok := addr.(*net.UDPAddr)
+	if !ok || udp == nil {
+		return 0, c.opError("write", nil, syscall.EINVAL)
+	}
+	return c.WriteToUDPAddrPort(b, udp.AddrPort())
+}

@@ -1,0 +1,68 @@
+package engine
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/tile"
+)
+
+// A Message is a datagram, with the address that it goes to or came from.
+type Message = struct {
+	Addr    netip.AddrPort
+	Payload []byte
+}
+
+// sourceOf returns where a flow's datagrams come from. Routing picks the address
+// if the rule names no unicast one.
+func sourceOf(r flow.Rule) netip.AddrPort {
+	addr := backend.Specific(r.Addr)
+	if backend.MACFor(addr, [6]byte{}) != [6]byte{} {
+		addr = netip.Addr{}
+	}
+	return netip.AddrPortFrom(addr, r.Port)
+}
+
+// Send copies datagrams for the tiles to send, as [tile.Batch.Send] does, and
+// returns how many it took. Any goroutine may call it, and it never blocks.
+// Datagrams to one destination keep their order.
+//
+// It stops at the first that it cannot take. With [tile.ErrQueueFull], which
+// means that 4 MiB are waiting for a tile, all the rest are counted as dropped;
+// with another error, only that one.
+func (f *Flow) Send(messages ...Message) (n int, err error) {
+	n, _, err = f.send(messages, send.InboxSize, false)
+	return n, err
+}
+
+func (f *Flow) send(messages []Message, limit int, patient bool) (n int, room <-chan struct{}, err error) {
+	if f.closing.Load() {
+		return 0, nil, ErrClosed
+	}
+	e := f.engine
+	for n < len(messages) && err == nil {
+		id, end := e.tileFor(messages[n].Addr), n+1
+		for end < len(messages) && e.tileFor(messages[end].Addr) == id {
+			end++
+		}
+		var taken int
+		taken, room, err = e.senders[id].Inbox.Put(f.source, messages[n:end], limit, patient)
+		e.tiles[id].Wake()
+		if n += taken; err == tile.ErrQueueFull && !patient {
+			e.senders[id].Inbox.CountFull(len(messages) - n)
+		}
+	}
+	return n, room, err
+}
+
+func (e *Engine) tileFor(dst netip.AddrPort) int {
+	if len(e.tiles) == 1 {
+		return 0
+	}
+	addr := dst.Addr().As16()
+	mixed := (binary.LittleEndian.Uint64(addr[:]) ^ binary.BigEndian.Uint64(addr[8:])<<16 ^ uint64(dst.Port())) * 0x9e3779b97f4a7c15
+	return int(mixed >> 32 * uint64(len(e.tiles)) >> 32)
+}

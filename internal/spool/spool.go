@@ -1,0 +1,60 @@
+// Package spool copies datagrams from one goroutine to another, in order.
+package spool
+
+import "net/netip"
+
+// overhead is what a datagram costs besides its payload, so that empty ones
+// fill a spool too.
+const overhead = 72
+
+// An Item is a datagram's addresses.
+type Item struct {
+	Src, Dst netip.AddrPort
+	at, end  uint32
+}
+
+type half struct {
+	items []Item
+	data  []byte
+}
+
+// A Spool has a half that is being filled and a half that is being read. The
+// caller's lock must cover Put and Swap; the reader needs none for Front and Pop.
+// The halves grow on demand and are reused, so a steady flow allocates nothing.
+type Spool struct {
+	filling, reading half
+	next             int
+}
+
+// Put adds a datagram, unless the filling half already holds limit bytes.
+func (s *Spool) Put(src, dst netip.AddrPort, payload []byte, limit int) bool {
+	h := &s.filling
+	if len(h.data)+overhead*len(h.items) >= limit {
+		return false
+	}
+	h.items = append(h.items, Item{src, dst, uint32(len(h.data)), uint32(len(h.data) + len(payload))})
+	h.data = append(h.data, payload...)
+	return true
+}
+
+// Swap gives the reader what has been put, once it has read all that it had.
+func (s *Spool) Swap() {
+	if !s.Readable() {
+		s.filling, s.reading, s.next = half{s.reading.items[:0], s.reading.data[:0]}, s.filling, 0
+	}
+}
+
+// Readable reports whether the reader's half has a datagram left.
+func (s *Spool) Readable() bool { return s.next < len(s.reading.items) }
+
+// Front returns the oldest datagram of a readable spool, valid until Swap.
+func (s *Spool) Front() (*Item, []byte) {
+	item := &s.reading.items[s.next]
+	return item, s.reading.data[item.at:item.end]
+}
+
+// Pop removes the oldest datagram.
+func (s *Spool) Pop() { s.next++ }
+
+// Len returns how many datagrams are in both halves.
+func (s *Spool) Len() int { return len(s.filling.items) + len(s.reading.items) - s.next }
