@@ -16,6 +16,7 @@ type context struct {
 	card     *Card
 	async    *eventPipe // nil before GET_CONTEXT
 	objects  map[uint32]resource
+	remains  map[uint32]resource // handles outlive a removal
 	uars     []*uar
 	channels []*eventPipe
 	mappings int
@@ -83,7 +84,7 @@ func (ctx *context) release() {
 	if ctx.released {
 		return
 	}
-	ctx.released = true
+	ctx.released, ctx.remains = true, maps.Clone(ctx.objects)
 	for len(ctx.objects) > 0 {
 		for handle, o := range ctx.objects {
 			if o.base().users == 0 {
@@ -142,22 +143,30 @@ func errorAfter(err error, o *object) error {
 
 func lookup[R resource](ctx *context, handle uint32) (R, error) {
 	r, ok := ctx.objects[handle].(R)
-	if !ok {
+	if ctx.objects[handle] == nil {
+		return r, refuse(unix.ENOENT, "no handle %d", handle)
+	} else if !ok {
 		return r, refuse(unix.EINVAL, "handle %d is not a %T", handle, r)
 	}
 	return r, nil
 }
 
 func (ctx *context) destroy(handle uint32, kind string) error {
-	r := ctx.objects[handle]
+	objects := ctx.objects
+	if ctx.released {
+		objects = ctx.remains
+	}
+	r := objects[handle]
 	switch {
-	case r == nil || r.base().kind != kind:
+	case r == nil:
+		return refuse(unix.ENOENT, "no handle %d", handle)
+	case r.base().kind != kind:
 		return refuse(unix.EINVAL, "handle %d is no %s", handle, kind)
 	case r.base().users > 0 && ctx.excused:
 		return unix.EBUSY
 	case r.base().users > 0:
 		return refuse(unix.EBUSY, "the %s is in use", kind)
 	}
-	delete(ctx.objects, handle)
+	delete(objects, handle)
 	return r.base().undo.Run()
 }

@@ -155,7 +155,8 @@ func queueOf[Q interface{ page() *uar }](c *Card, tile int) Q {
 }
 
 // Remove takes the RDMA device away, as unloading its driver does. Each context
-// gets a fatal event, loses its objects and answers EIO for good.
+// gets a fatal event, loses its objects and answers EIO for good, except that
+// the core's destroy commands still succeed (rdma_lookup_get_uobject).
 func (c *Card) Remove() {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -173,7 +173,7 @@ func (ctx *context) call(call Call, destroys bool, run func() error) error {
 	switch {
 	case err != nil:
 		ctx.excused = ctx.excused || destroys
-	case ctx.released:
+	case ctx.released && (!destroys || call == DestroyUAR): // a provider's own methods go with it
 		err = unix.EIO
 	case (ctx.async == nil) != (call == GetContext):
 		err = refuse(unix.EINVAL, "GET_CONTEXT comes first, and once")

@@ -204,10 +204,9 @@ func (r *request) regMR() error {
 	}
 	keys := r.card.keys
 	keys[mr.key] = mr
-	mr.undo.Push(func() error {
+	mr.onDestroy(func() {
 		delete(keys, mr.key)
 		mr.domain = nil
-		return nil
 	})
 	r.out.put32(0, r.add(mr, "MR", pd), mr.key, mr.key)
 	return nil

@@ -2,6 +2,7 @@ package softnic
 
 import (
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"path"
@@ -59,27 +60,14 @@ func (s sysfs) Open(name string) (fs.File, error) {
 	if text, ok := files[name]; ok {
 		return &file{name: path.Base(name), Reader: *strings.NewReader(text + "\n")}, nil
 	}
-	if err := s.exists(files, name); err != nil {
-		return nil, err
+	dir, isDir := &file{name: path.Base(name), dir: true}, children(files, name)
+	if len(isDir) == 0 {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: fs.ErrNotExist}
 	}
-	return &file{name: path.Base(name), dir: true}, nil
-}
-
-func (sysfs) exists(files map[string]string, dir string) error {
-	if len(children(files, dir)) == 0 {
-		return &fs.PathError{Op: "open", Path: dir, Err: fs.ErrNotExist}
-	}
-	return nil
-}
-
-func (s sysfs) ReadDir(name string) ([]fs.DirEntry, error) {
-	files := s.card.sysfsFiles()
-	var entries []fs.DirEntry
-	isDir := children(files, name)
 	for _, child := range slices.Sorted(maps.Keys(isDir)) {
-		entries = append(entries, fs.FileInfoToDirEntry(&file{name: child, dir: isDir[child]}))
+		dir.unread = append(dir.unread, fs.FileInfoToDirEntry(&file{name: child, dir: isDir[child]}))
 	}
-	return entries, s.exists(files, name)
+	return dir, nil
 }
 
 func children(files map[string]string, dir string) (isDir map[string]bool) {
@@ -96,14 +84,27 @@ func children(files map[string]string, dir string) (isDir map[string]bool) {
 // A file is its own [fs.FileInfo].
 type file struct {
 	strings.Reader
-	name string
-	dir  bool
+	name   string
+	dir    bool
+	unread []fs.DirEntry
+}
+
+func (f *file) ReadDir(n int) (entries []fs.DirEntry, err error) {
+	if n > 0 && len(f.unread) == 0 {
+		return nil, io.EOF
+	}
+	if n <= 0 || n > len(f.unread) {
+		n = len(f.unread)
+	}
+	entries, f.unread = f.unread[:n], f.unread[n:]
+	return entries, nil
 }
 
 func (f *file) Stat() (fs.FileInfo, error) { return f, nil }
 func (f *file) Close() error               { return nil }
 func (f *file) Name() string               { return f.name }
 func (f *file) IsDir() bool                { return f.dir }
+func (f *file) Size() int64                { return int64(pageSize) }
 func (f *file) ModTime() time.Time         { return time.Time{} }
 func (f *file) Sys() any                   { return nil }
 
