@@ -70,17 +70,22 @@ func (h *Host) Find(name string) (*Card, error) {
 		return nil, fmt.Errorf("%s has no port under it", name)
 	case len(cards) == 0:
 		return nil, errs[0]
-	case len(members) > 1 && !strings.Contains(cards[0].Port.Device, "bond"):
+	case len(members) > 1 && !isBond(cards[0].Port.Device):
 		return nil, fmt.Errorf("%s bonds ports that are not one mlx5 device; bond all the ports of one card and no others "+
 			"(the device is then named mlx5_bond_N), or run one engine on each member", name)
 	}
 	return cards[0], nil
 }
 
+func isBond(device string) bool { return strings.Contains(device, "bond") }
+
 // Physical walks down from a VLAN, bond or Hyper-V interface to its ports.
 func (h *Host) Physical(link sys.Link) []sys.Link {
-	if parent, ok := sys.LinkByIndex(h.Links, link.Parent); ok && link.Parent != link.Index {
-		return h.Physical(parent)
+	// A parent in another namespace can have any index here, so there can be loops.
+	for range h.Links {
+		if parent, ok := sys.LinkByIndex(h.Links, link.Parent); ok {
+			link = parent
+		}
 	}
 	var ports []sys.Link
 	for _, l := range h.Links {
@@ -97,15 +102,22 @@ func (h *Host) Physical(link sys.Link) []sys.Link {
 
 // Provider returns the known provider behind a port's own interface, or nil.
 func (h *Host) Provider(link sys.Link) *Provider {
-	if card, ok := h.rdmaPort(link); ok && card.Node.Driver != 0 {
-		return providerByDriver(card.Node.Driver)
+	if card, ok := h.rdmaPort(link); ok {
+		if p := providerByDriver(card.Node.Driver); p != nil {
+			return p
+		}
 	}
 	return h.sysfs.provider(link.Name)
 }
 
 func (h *Host) rdmaPort(link sys.Link) (card *Card, ok bool) {
 	card = &Card{Physical: link, ByNetlink: true}
-	if i := slices.IndexFunc(h.ports, func(p rdmanl.Port) bool { return p.Netdev == link.Index }); i >= 0 {
+	// Software devices, such as rxe, name an interface too.
+	isOwn := func(p rdmanl.Port) bool {
+		driver := h.nodes[p.Device].Driver
+		return p.Netdev == link.Index && (driver == 0 || providerByDriver(driver) != nil)
+	}
+	if i := slices.IndexFunc(h.ports, isOwn); i >= 0 {
 		card.Port = h.ports[i]
 	} else if card.Port, ok = h.sysfs.port(link.Name); !ok {
 		return nil, false
@@ -131,6 +143,8 @@ func (h *Host) cardOf(link sys.Link) (*Card, error) {
 		return nil, fmt.Errorf("%s is not a ConnectX port", link.Name)
 	case provider.Unusable != "":
 		return nil, fmt.Errorf("%s is a port of %s: %s", link.Name, provider.Name, provider.Unusable)
+	case !found && link.Master != 0 && slices.ContainsFunc(h.ports, func(p rdmanl.Port) bool { return isBond(p.Device) }):
+		return nil, fmt.Errorf("%s has no RDMA device of its own, as is usual for the member of a hardware bond: name the bond instead", link.Name)
 	case !found:
 		return nil, fmt.Errorf("%s is a ConnectX port with no RDMA device: run modprobe mlx5_ib, "+
 			"and see that devlink's enable_rdma parameter is true", link.Name)

@@ -22,13 +22,13 @@ type pciRange struct{ vendor, first, last uint64 }
 // MLX5 is the provider that millrace has a driver for.
 var MLX5 = &Provider{
 	Name: "NVIDIA ConnectX (mlx5)", driver: rdmanl.DriverMLX5, minABI: 1, maxABI: 1,
-	pci: []pciRange{{0x15b3, 0x1011, 0x10ff}, {0x15b3, 0xa2d2, 0xa2ff}},
+	pci: []pciRange{{0x15b3, 0x1011, 0x10ff}, {0x15b3, 0x2101, 0x2101}, {0x15b3, 0xa2d2, 0xa2ff}},
 }
 
 var providers = []*Provider{
 	MLX5,
 	{
-		Name: "Azure MANA", driver: rdmanl.DriverMANA, minABI: 1, maxABI: 1, pci: []pciRange{{0x1414, 0x00b9, 0x00ba}},
+		Name: "Azure MANA", driver: rdmanl.DriverMANA, minABI: 1, maxABI: 1, pci: []pciRange{{0x1414, 0x00b9, 0x00ba}, {0x1414, 0x00c1, 0x00c1}},
 		Unusable: "its raw queues take over the whole port and cannot steer by UDP port",
 	},
 	{
@@ -37,7 +37,7 @@ var providers = []*Provider{
 	},
 	{
 		Name: "HPE Cassini (cxi)", pci: []pciRange{{0x17db, 0x0501, 0x0501}, {0x1590, 0x0371, 0x0371}},
-		Unusable: "it has no verbs interface, so no raw-packet queue pair",
+		Unusable: "the kernel has no verbs provider for it",
 	},
 }
 
