@@ -27,7 +27,7 @@ func (c *Context) MapClock() (*Clock, error) {
 func (c *Context) UnmapClock(clock *Clock) error { return c.kernel.Munmap(clock.mapping) }
 
 // UnixNano converts a completion's timestamp, which may be older or newer than
-// the page. It returns 0 if the page is blank, as after the card's removal.
+// the page. It returns 0 if the page is blank.
 func (c *Clock) UnixNano(ticks uint64) int64 {
 	p := mem.At[clockInfo](mem.Addr(c.mapping))
 	for {

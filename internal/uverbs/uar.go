@@ -50,5 +50,10 @@ func (c *Context) FreeUAR(u *UAR) error {
 func (c *Context) destroyUAR(u *UAR) error {
 	r := newRequest(objectUAR, methodDestroyUAR)
 	r.handle(attrUARToDestroy, u.handle)
-	return c.send("freeing a doorbell page", r)
+	// A removed device has freed its pages, and taken this method with it
+	// (uverbs_disassociate_api_pre).
+	if err := c.send("freeing a doorbell page", r); !errors.Is(err, unix.EIO) {
+		return err
+	}
+	return nil
 }

@@ -176,5 +176,7 @@ func (d *Device) SendRing(tile int) *backend.SendRing { return d.tiles[tile].sen
 
 // Close implements [backend.Device].
 func (d *Device) Close() error {
-	return errors.Join(d.removeRules(nil), d.objects.Run(), d.memory.Run())
+	err := d.removeRules(nil)
+	clear(d.rules) // any that are left go with the context
+	return errors.Join(err, d.objects.Run(), d.memory.Run())
 }

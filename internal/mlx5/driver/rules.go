@@ -45,13 +45,21 @@ func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
 	for r := range d.rules {
 		before[r] = true
 	}
+	err := d.setRules(wanted)
+	if err != nil {
+		err = errors.Join(err, d.setRules(before))
+	}
+	return err
+}
+
+func (d *Device) setRules(wanted map[rule]bool) error {
 	for r := range wanted {
-		if before[r] {
+		if _, installed := d.rules[r]; installed {
 			continue
 		}
 		handle, err := d.verbs.CreateFlow(d.hashers[r.hash], r.match, r.priority, d.tag)
 		if err != nil {
-			return errors.Join(withFix(err), d.removeRules(before))
+			return withFix(err)
 		}
 		d.rules[r] = handle
 	}

@@ -28,10 +28,11 @@ const (
 // returns how many it added. That kind is an untagged IPv4 datagram, plain or in
 // GRE with at most a key, which the card has verified and whose flow its port
 // tells. The result is exactly that of RX.slow; a fuzz test holds them together.
-func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
+func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr, room int) int {
 	descs := mem.Cast[[4]uint64](b.Descs[b.N:])[:len(cqes)]
 	frames = frames[:len(cqes)]
 	var bytes uint64
+	longest := uint64(min(room, 0xffff))
 	allFlows, anyFlows := classify.FlowMask, classify.Shortcut(0)
 	i := 0
 	for ; i < len(cqes); i++ {
@@ -53,7 +54,7 @@ func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr
 			}
 		}
 		udpAt, udpLen := ipAt+packet.IPv4Size, uint64(binary.BigEndian.Uint16(ip[24:]))
-		if le.Uint32(ip[6:])&fragmentAndProto != wholeUDP || udpLen < packet.UDPSize || udpAt+udpLen != end || end > size || size > 0xffff {
+		if le.Uint32(ip[6:])&fragmentAndProto != wholeUDP || udpLen < packet.UDPSize || udpAt+udpLen != end || end > size || size > longest {
 			break
 		}
 		s := ports[binary.BigEndian.Uint16(ip[22:])]

@@ -65,7 +65,7 @@ func (q *RX) Poll(b *backend.Burst) int {
 	rules := b.Rules.Load()
 	taken := n
 	for i := 0; i < n; i++ {
-		if i += quick(b, rules, cqes[i:], frames[i:]); i < n && !q.slow(b, rules, &cqes[i], frames[i]) {
+		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < n && !q.slow(b, rules, &cqes[i], frames[i]) {
 			taken--
 		}
 	}
@@ -146,11 +146,11 @@ func (q *RX) Arm() int {
 // Woken implements [backend.Queue].
 func (q *RX) Woken() {
 	var event uverbs.CompletionEvent
-	switch _, err := unix.Read(q.Channel, mem.BytesOf(&event)); err {
-	case nil:
+	switch n, err := unix.Read(q.Channel, mem.BytesOf(&event)); {
+	case n > 0:
 		q.CQ.events++
 		q.armed = false
-	case unix.EAGAIN, unix.EINTR:
+	case err == unix.EAGAIN || err == unix.EINTR:
 	default: // the device is gone, and the channel would stay readable for good
 		q.Channel = uverbs.NoChannel
 	}

@@ -72,6 +72,9 @@ func (q *TX) segment(n uint32) uintptr {
 // Flush implements [backend.Transmitter], with one doorbell and one completion.
 func (q *TX) Flush() {
 	r := q.ring
+	if q.failed {
+		q.abandon()
+	}
 	if r.Flushed == r.Posted || q.failed {
 		return
 	}
@@ -170,4 +173,16 @@ func (q *TX) Reap() {
 	}
 	q.CQ.consumed += uint32(n)
 	q.CQ.publish()
+	if q.failed {
+		q.abandon()
+	}
+}
+
+// abandon counts the frames that a failed queue will never take, once the card
+// has given back those before them.
+func (q *TX) abandon() {
+	if r := q.ring; r.Done == r.Flushed {
+		r.Failed += uint64(r.Posted - r.Flushed)
+		r.Flushed, r.Done = r.Posted, r.Posted
+	}
 }

@@ -1,0 +1,155 @@
+package ring
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/testframe"
+)
+
+const testRoom = 602
+
+func mapped(t testing.TB, size int) []byte {
+	region, err := mem.Map(sys.Linux{}, size)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { region.Close() })
+	return region.Bytes
+}
+
+// A judge compares the two receive paths.
+type judge struct {
+	tables []*classify.Table
+	buffer []byte
+	first  []byte // a packet of a flow of its own, to go before the one on trial
+}
+
+func newJudge(t testing.TB) *judge {
+	j := &judge{buffer: mapped(t, 4096), first: mapped(t, 4096)}
+	copy(j.first, testframe.Spec{Dst: netip.MustParseAddrPort("198.18.0.2:7")}.Build())
+	for _, texts := range [][]string{
+		{"udp:7", "udp:9000", "gre/udp:9000"},
+		{"udp:7", "udp:198.18.0.3:9000", "udp:198.18.0.2:9000", "gre/udp:198.18.0.2:*"},
+		{"udp:*", "gre", "erspan"},
+		{"udp:7", "udp:9000,src=198.18.0.0/31", "gre/udp:9000,key=7", "gre/udp:0.0.0.0:9001"},
+	} {
+		var entries []classify.Entry
+		for i, text := range texts {
+			rule, err := flow.Parse(text)
+			if err != nil {
+				t.Fatal(err)
+			}
+			entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
+		}
+		j.tables = append(j.tables, classify.New(entries))
+	}
+	return j
+}
+
+func completion(size int, tunnelled bool) (e cqe) {
+	e = cqe{valid: sumsOK, byteCnt: be32(uint32(size)), timestamp: 0x0102030405060708, opOwn: cqeReceived << 4}
+	if tunnelled {
+		e.tunnel = cqeTunnelled
+	}
+	return e
+}
+
+// agree reports whether quick took the packet. The buffer holds the frame even
+// past the completion's length, as it would hold an older packet.
+func (j *judge) agree(t testing.TB, e cqe, frame []byte, setting uint8) bool {
+	clear(j.buffer[copy(j.buffer[:testRoom], frame):])
+	rules := j.tables[int(setting&3)]
+	q := RX{RXConfig: RXConfig{Room: testRoom, Trust: packet.Trust(setting>>2) & (packet.TrustAll | packet.TrustUnfinished), Failed: func(error) {}}}
+	cqes, frames := []cqe{completion(60, false), e}, []uintptr{mem.Addr(j.first), mem.Addr(j.buffer)}
+	var drops drop.Counts
+	fast, slow := backend.Burst{Drops: &drops}, backend.Burst{Drops: &drops}
+	n := 0
+	switch setting >> 6 {
+	case 0:
+		cqes, frames = cqes[1:], frames[1:]
+	case 1:
+		q.slow(&fast, rules, &cqes[0], frames[0])
+		n = 1
+	}
+	n += quick(&fast, rules, cqes[n:], frames[n:], q.Room)
+	for i := range n {
+		q.slow(&slow, rules, &cqes[i], frames[i])
+	}
+	if fast.N != slow.N || fast.Bytes != slow.Bytes || (fast.Mixed == 0) != (slow.Mixed == 0) || !slices.Equal(fast.Descs[:n], slow.Descs[:n]) {
+		t.Fatalf("quick gave %+v (mixed %d), slow %+v (mixed %d) and drops %v, for %+v and %x",
+			fast.Descs[:fast.N], fast.Mixed, slow.Descs[:slow.N], slow.Mixed, drops.Named(), e, frame)
+	}
+	if n < len(cqes) {
+		q.slow(&slow, rules, &e, mem.Addr(j.buffer)) // which must not panic
+	}
+	return n == len(cqes)
+}
+
+var commonKinds = []testframe.Spec{
+	{}, {Payload: make([]byte, 100)}, {Tunnel: testframe.GRE}, {Tunnel: testframe.GRE, Key: 7, Payload: make([]byte, 33)},
+}
+
+func FuzzQuickAgreesWithSlow(f *testing.F) {
+	j := newJudge(f)
+	for i, s := range append(commonKinds, testframe.Spec{Options: true}, testframe.Spec{Tunnel: testframe.GRE, Checksum: true}) {
+		frame := s.Build()
+		e := completion(len(frame), s.Tunnel != testframe.None)
+		f.Add(slices.Clone(mem.BytesOf(&e)), frame, uint8(i<<6), true)
+	}
+	f.Fuzz(func(t *testing.T, entry, frame []byte, setting uint8, mend bool) {
+		var e cqe
+		copy(mem.BytesOf(&e), entry)
+		if mend {
+			frame = withHeaderSum(frame)
+		}
+		j.agree(t, e, frame, setting)
+	})
+}
+
+// withHeaderSum gets a changed frame past the outer checksum.
+func withHeaderSum(frame []byte) []byte {
+	if frame = slices.Clone(frame); len(frame) >= 34 {
+		clear(frame[24:26])
+		le.PutUint16(frame[24:], be16(^packet.Fold(packet.Sum(frame[14:34], 0))))
+	}
+	return frame
+}
+
+func TestQuickAgreesWithSlow(t *testing.T) {
+	j, random := newJudge(t), rand.New(rand.NewPCG(5, 6))
+	for _, s := range commonKinds {
+		whole := s.Build()
+		good, taken := completion(len(whole), s.Tunnel != testframe.None), 0
+		if !j.agree(t, good, whole, 0) {
+			t.Errorf("%+v takes the slow path", s)
+		}
+		for range 30_000 {
+			e, frame := good, slices.Clone(whole)
+			for range random.IntN(3) {
+				frame[12+random.IntN(min(len(frame), 72)-12)] ^= 1 << random.IntN(8)
+			}
+			if random.IntN(2) == 0 {
+				mem.BytesOf(&e)[random.IntN(CQESize)] ^= 1 << random.IntN(8)
+			}
+			if random.IntN(4) > 0 {
+				frame = withHeaderSum(frame)
+			}
+			if j.agree(t, e, frame, uint8(random.Uint32())) {
+				taken++
+			}
+		}
+		if taken < 1000 {
+			t.Errorf("%+v: quick took only %d variants", s, taken)
+		}
+	}
+}
