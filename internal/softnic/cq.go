@@ -143,10 +143,8 @@ func (q *completionQueue) arm(request uint32) {
 }
 
 func (q *completionQueue) notify() {
-	var event [8]byte
-	host.PutUint64(event[:], q.userHandle)
 	q.armed = false
 	q.events++
 	q.context.card.stats.Wakeups++
-	q.channel.send(event[:])
+	q.channel.send(mem.BytesOf(&q.userHandle))
 }

@@ -57,7 +57,7 @@ func TestA41BitClock(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer unix.Munmap(mapping)
+	t.Cleanup(func() { _ = unix.Munmap(mapping) })
 	clock := Clock{mapping}
 	if got := clock.UnixNano(12345); got != 0 {
 		t.Errorf("a blank page gave %d", got)

@@ -105,7 +105,9 @@ func TestLargestFrames(t *testing.T) {
 	for _, mtu := range []int{1500, 9000, 65535} {
 		r := start(t, softnic.Config{MTU: mtu}, 1, "udp:9000")
 		payload := make([]byte, mtu-28)
-		rand.NewChaCha8([32]byte{}).Read(payload)
+		for i := range payload {
+			payload[i] = byte(i % 251)
+		}
 		r.receive(testframe.Spec{VLANs: []uint16{1, 2}, Payload: payload}.Build(), softnic.Queued)
 		if got := r.drain(); len(got) != 1 || got[0].payload != string(payload) {
 			t.Errorf("MTU %d: %d packets, drops %v", mtu, len(got), r.drops.Named())

@@ -32,8 +32,9 @@ type RXConfig struct {
 // doorbell record. Only Keep rewrites an entry.
 type RX struct {
 	RXConfig
-	frames []uintptr // by slot
-	slots  []uint16  // by frame
+	frames []uintptr              // by slot
+	slots  []uint16               // by frame
+	event  uverbs.CompletionEvent // a local one would escape under the race detector
 	armed  bool
 	failed bool
 }
@@ -145,8 +146,7 @@ func (q *RX) Arm() int {
 
 // Woken implements [backend.Queue].
 func (q *RX) Woken() {
-	var event uverbs.CompletionEvent
-	switch n, err := unix.Read(q.Channel, mem.BytesOf(&event)); {
+	switch n, err := unix.Read(q.Channel, mem.BytesOf(&q.event)); {
 	case n > 0:
 		q.CQ.events++
 		q.armed = false
