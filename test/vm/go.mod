@@ -1,0 +1,3 @@
+module github.com/millrace-io/millrace/test/vm
+
+go 1.26.0
