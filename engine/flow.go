@@ -82,7 +82,7 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 			return nil, invalid("the NewHandler of flow %q returned nil for tile %d", f.name, id)
 		}
 		f.sinks = append(f.sinks, &loop.Sink{
-			Name: f.name, Source: f.source, FlushInterval: cfg.FlushInterval, Handler: func(b *loop.Batch) { handle((*tile.Batch)(b)) },
+			Name: f.name, Source: f.source, FlushInterval: cfg.FlushInterval, Handler: loop.HandlerOf(handle),
 		})
 	}
 	return f, nil

@@ -88,3 +88,9 @@ func (b *Batch) Refuse(d *packet.Desc, reason drop.Reason) {
 	s.burstBytes -= uint32(d.PayloadLen)
 	b.tile.counters.Drops[reason]++
 }
+
+// HandlerOf returns a handler of tile.Batch, which is defined by Batch, as one of
+// Batch. A wrapping closure would add a call for each flow in each burst.
+func HandlerOf[B any](handler func(*B)) func(*Batch) {
+	return mem.Cast[func(*Batch)]([]func(*B){handler})[0]
+}

@@ -22,7 +22,8 @@ func BytesOf[T any](p *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
 }
 
-// Cast returns the memory of s as elements of another type without pointers.
+// Cast returns the memory of s as elements of another type, whose pointers, if
+// any, lie at the same places.
 func Cast[To, From any](s []From) []To {
 	var to To
 	var from From

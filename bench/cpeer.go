@@ -1,0 +1,137 @@
+package main
+
+import (
+	"bufio"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/millrace-io/millrace/internal/affinity"
+)
+
+//go:embed c
+var cSources embed.FS
+
+// A lapper does one lap of a job, and returns how long the timed part took. It
+// adds what it saw to a digest, which shows that both sides did the same work.
+type lapper interface {
+	lap() time.Duration
+	takeDigest() uint64
+}
+
+// A cPeer is a running C program that does laps on request.
+type cPeer struct {
+	cmd *exec.Cmd
+	in  io.WriteCloser
+	out *bufio.Reader
+}
+
+func startC(s *session, name string, defines []string, args ...string) (*cPeer, error) {
+	if err := needTools("gcc"); err != nil {
+		return nil, err
+	}
+	program := filepath.Join(s.dir, name+strings.Join(defines, ""))
+	if _, err := os.Stat(program); err != nil {
+		if err := os.CopyFS(s.dir, cSources); err != nil && !errors.Is(err, fs.ErrExist) {
+			return nil, err
+		}
+		gcc := exec.Command("gcc", append(defines, "-O3", "-march=native", "-o", program, filepath.Join(s.dir, "c", name+".c"))...)
+		if out, err := gcc.CombinedOutput(); err != nil {
+			return nil, fmt.Errorf("%w: %s", err, out)
+		}
+	}
+	p := &cPeer{cmd: exec.Command(program, args...)}
+	in, err1 := p.cmd.StdinPipe()
+	out, err2 := p.cmd.StdoutPipe()
+	p.in, p.out, p.cmd.Stderr = in, bufio.NewReader(out), os.Stderr
+	return p, errors.Join(err1, err2, p.cmd.Start())
+}
+
+func (p *cPeer) laps(n int) (medianLap float64, digest uint64, err error) {
+	if _, err = fmt.Fprintln(p.in, n); err == nil {
+		_, err = fmt.Fscanln(p.out, &medianLap, &digest)
+	}
+	return medianLap, digest, err
+}
+
+func (p *cPeer) stop() {
+	p.in.Close()
+	_ = p.cmd.Wait() // laps has reported any failure
+}
+
+// medianLap fails if the laps allocate.
+func medianLap(l lapper, n int) (nanoseconds float64, digest uint64, err error) {
+	times := make([]float64, n)
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for i := range times {
+		times[i] = float64(l.lap())
+	}
+	runtime.ReadMemStats(&after)
+	if allocations := after.Mallocs - before.Mallocs; allocations >= uint64(n) { // the runtime makes a few of its own
+		err = fmt.Errorf("%d allocations in %d laps", allocations, n)
+	}
+	return median(times), l.takeDigest(), err
+}
+
+// raceC compares our laps with those of the fastest of the peers.
+func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result, error) {
+	laps := max(5, 400_000/packetsPerLap)
+	var want uint64
+	return alternate(s.rounds(), func() (ns float64, err error) {
+		ns, want, err = medianLap(ours, laps)
+		return ns / float64(packetsPerLap), err
+	}, func() (float64, error) {
+		var times []float64
+		for _, p := range peers {
+			ns, digest, err := p.laps(laps)
+			if err == nil && (digest != want || want == 0) {
+				err = fmt.Errorf("the two sides did different work: digests %d and %d", want, digest)
+			}
+			if err != nil {
+				return 0, err
+			}
+			times = append(times, ns)
+		}
+		return slices.Min(times) / float64(packetsPerLap), nil
+	})
+}
+
+func (s *session) rounds() int {
+	if s.quick {
+		return 41
+	}
+	return 101
+}
+
+// pinned runs a benchmark on one CPU. The programs that it starts inherit that.
+func pinned(run func(*session) (result, error)) func(*session) (result, error) {
+	return func(s *session) (r result, err error) {
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			runtime.LockOSThread() // for good, so that the pinned thread ends
+			var cpus []int
+			if cpus, err = affinity.Allowed(); err == nil {
+				err = affinity.Pin(cpus[len(cpus)-1])
+			}
+			if err == nil {
+				r, err = run(s)
+			}
+		}()
+		<-done
+		return r, err
+	}
+}
+
+// The main goroutine keeps the main thread, so that no benchmark pins that.
+func init() { runtime.LockOSThread() }

@@ -1,0 +1,214 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/undo"
+	"github.com/millrace-io/millrace/internal/uverbs"
+	"github.com/millrace-io/millrace/tile"
+)
+
+var mlx5Benchmarks = []benchmark{
+	{"mlx5_rx", true, receiveJob{limit: 1}.againstC()},
+	{"mlx5_rx_gre", true, receiveJob{limit: 1, gre: true}.againstC()},
+	{"mlx5_rx_burst1", false, receiveJob{burst: 1}.againstC()},
+	{"mlx5_rx_burst8", false, receiveJob{burst: 8}.againstC()},
+	{"mlx5_rx_1200", false, receiveJob{payload: 1200}.againstC()},
+	{"mlx5_rx_big_pool", false, receiveJob{payload: 1200, ring: 32768}.againstC()},
+	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.againstOneFlow()},
+	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.againstOneFlow()},
+}
+
+// A receiveJob's zero fields mean one flow of 60-byte frames, in bursts of 64,
+// on a ring of the default size.
+type receiveJob struct {
+	payload, burst, ring, flows int
+	gre                         bool
+	limit                       float64
+}
+
+func (j receiveJob) filled() receiveJob {
+	j.payload, j.burst, j.ring, j.flows = cmp.Or(j.payload, 18), cmp.Or(j.burst, backend.BurstSize), cmp.Or(j.ring, 4096), cmp.Or(j.flows, 1)
+	return j
+}
+
+func (j receiveJob) againstC() func(*session) (result, error) {
+	j = j.filled()
+	return pinned(func(s *session) (r result, err error) {
+		ours := newReceiver(j)
+		defer ours.close()
+		var peers []*cPeer
+		for _, defines := range [][]string{nil, {"-DPREFETCH"}} {
+			p, err := startC(s, "rx", defines, strconv.Itoa(j.ring), strconv.Itoa(frameStride), strconv.Itoa(j.burst), hex.EncodeToString(ours.frames[0]))
+			if err != nil {
+				return r, err
+			}
+			defer p.stop()
+			peers = append(peers, p)
+		}
+		r, err = raceC(s, ours, j.ring, peers...)
+		r.Limit = j.limit
+		return r, err
+	})
+}
+
+func (j receiveJob) againstOneFlow() func(*session) (result, error) {
+	j = j.filled()
+	return pinned(func(s *session) (result, error) {
+		many, one := newReceiver(j), newReceiver(receiveJob{}.filled())
+		defer many.close()
+		defer one.close()
+		var digests [2]uint64
+		timer := func(side int, r *receiver) func() (float64, error) {
+			return func() (ns float64, err error) {
+				ns, digests[side], err = medianLap(r, 100)
+				return ns / float64(j.ring), err
+			}
+		}
+		r, err := alternate(s.rounds(), timer(0, many), timer(1, one))
+		if err == nil && digests[0] != digests[1] {
+			err = fmt.Errorf("the two sides did different work: digests %d", digests)
+		}
+		r.Limit, r.Note = j.limit, "against one flow"
+		return r, err
+	})
+}
+
+var (
+	frameRoom   = backend.FrameRoom(1500)
+	frameStride = backend.FrameStride(frameRoom)
+)
+
+// A cardMemory is mapped as the driver maps it. The benchmark plays the card.
+type cardMemory struct{ mapped undo.Stack }
+
+func (m *cardMemory) keep(r *mem.Region, err error) *mem.Region {
+	if err != nil {
+		panic(err)
+	}
+	m.mapped.Push(r.Close)
+	return r
+}
+
+func (m *cardMemory) frames(n int) *mem.Region {
+	return m.keep(mem.MapHuge(sys.Linux{}, n*frameStride))
+}
+
+func (m *cardMemory) pages(size int) uintptr {
+	return mem.Addr(m.keep(mem.Map(sys.Linux{}, size)).Bytes)
+}
+
+func (m *cardMemory) ring(size, entry int) ring.Memory {
+	return ring.Memory{Entries: m.pages(size * entry), Size: size, Record: m.pages(8)}
+}
+
+func (m *cardMemory) close() { _ = m.mapped.Run() }
+
+// A receiver is a real tile on a real mlx5 receive queue.
+type receiver struct {
+	cardMemory
+	job      receiveJob
+	tile     *loop.Tile
+	pool     *mem.Pool
+	cqes     [][ring.CQESize]byte
+	frames   [][]byte // by flow
+	order    []int    // the flow of each slot
+	produced uint32
+	digest   uint64
+}
+
+func newReceiver(j receiveJob) *receiver {
+	r := &receiver{job: j}
+	var rules atomic.Pointer[classify.Table]
+	var err error
+	if r.tile, err = loop.New(loop.Config{Rules: &rules, Sender: send.New(nil, nil)}); err != nil {
+		panic(err)
+	}
+	r.mapped.Push(r.tile.Close)
+	var entries []classify.Entry
+	for id := range uint16(j.flows) {
+		rule := flow.Rule{Port: 9000 + id}
+		spec := testframe.Spec{Dst: netip.AddrPortFrom(netip.MustParseAddr("198.18.0.2"), rule.Port), Payload: bytes.Repeat([]byte{7}, j.payload)}
+		if j.gre {
+			rule.Tunnel, spec.Tunnel = flow.GRE, testframe.GRE
+		}
+		entries, r.frames = append(entries, classify.Entry{Rule: rule, Flow: id}), append(r.frames, spec.Build())
+		r.tile.SetSink(id, &loop.Sink{Handler: loop.HandlerOf(r.handle)})
+	}
+	rules.Store(classify.New(entries))
+	random := rand.New(rand.NewPCG(1, 2))
+	for range j.ring {
+		r.order = append(r.order, random.IntN(j.flows))
+	}
+	cq := ring.NewCQ(r.ring(j.ring, ring.CQESize), 0)
+	r.pool, r.cqes = mem.NewPool(r.cardMemory.frames(j.ring), frameStride, j.ring, 0), mem.Slice[[ring.CQESize]byte](cq.Entries, j.ring)
+	cfg := ring.RXConfig{WQ: r.ring(j.ring, ring.SegmentSize), CQ: cq, Pool: r.pool, Room: frameRoom, Channel: uverbs.NoChannel}
+	r.tile.SetQueues([]backend.Queue{ring.NewRX(cfg, j.ring)}, nil)
+	return r
+}
+
+func (r *receiver) handle(b *tile.Batch) {
+	var sum uint64
+	packets := b.Packets()
+	for i := range packets {
+		if payload := packets[i].Payload(); len(payload) > 0 {
+			sum += uint64(len(payload)) + uint64(payload[0])
+		}
+	}
+	r.digest += sum
+}
+
+func (r *receiver) complete(n int) {
+	cqes, size, i := r.cqes, uint32(r.job.ring), r.produced
+	for r.produced += uint32(n); i != r.produced; i++ {
+		cqes[i&(size-1)][63] = 0x20 | byte(min(i&size, 1))
+	}
+}
+
+// lap does as its namesake in c/rx.c.
+func (r *receiver) lap() time.Duration {
+	j := r.job
+	for i := range r.cqes {
+		frame, e := r.frames[r.order[i]], &r.cqes[i]
+		copy(mem.Slice[byte](r.pool.Frame(i), frameRoom), frame)
+		if e[28] = 7; j.gre {
+			e[0] = 1
+		}
+		binary.BigEndian.PutUint32(e[44:], uint32(len(frame)))
+		binary.LittleEndian.PutUint64(e[48:], uint64(i))
+	}
+	if j.burst == backend.BurstSize {
+		r.complete(j.ring)
+	}
+	start := time.Now()
+	for i := 0; i < j.ring; i += j.burst {
+		if j.burst < backend.BurstSize {
+			r.complete(j.burst)
+		}
+		r.tile.Step()
+	}
+	return time.Since(start)
+}
+
+func (r *receiver) takeDigest() (d uint64) {
+	d, r.digest = r.digest, 0
+	return d
+}
