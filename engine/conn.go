@@ -3,9 +3,12 @@ package engine
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/millrace-io/millrace/flow"
@@ -44,11 +47,15 @@ var _ net.PacketConn = (*PacketConn)(nil)
 
 // ListenPacket adds a flow and returns it as a connection. The network is "udp",
 // "udp4" or "udp6", and the address is as for [net.ListenPacket]; port 0 picks a
-// free one. Datagrams move only while the engine runs.
+// free one. A port that is taken gives [ErrInUse]. Datagrams move only while the
+// engine runs.
 func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 	c := &PacketConn{network: network, closed: make(chan struct{}), readBuffer: defaultReadBuffer, writeBuffer: send.InboxSize}
 	c.readable.L = &c.mu
 	local, err := net.ResolveUDPAddr(network, address)
+	if network == "" { // which only the resolver takes
+		err = net.UnknownNetworkError(network)
+	}
 	if err == nil {
 		c.flow, err = e.listen(listenRule(network, local), c.receive)
 	}
@@ -91,7 +98,9 @@ func (e *Engine) listen(rule flow.Rule, handler tile.Handler) (f *Flow, err erro
 			return nil, err
 		}
 	}
-	if f, err = e.newFlow(FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return handler }}); err == nil {
+	if i := slices.IndexFunc(e.flows, func(f *Flow) bool { return f.rule.Overlaps(rule) }); i >= 0 {
+		err = fmt.Errorf("%w by flow %q: %w", ErrInUse, e.flows[i].name, syscall.EADDRINUSE)
+	} else if f, err = e.newFlow(FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return handler }}); err == nil {
 		err = e.install(f)
 	}
 	if err != nil {
@@ -144,7 +153,7 @@ func (c *PacketConn) set(op string, change func()) (err error) {
 }
 
 // Close closes the flow, and ends blocked reads and writes with [net.ErrClosed].
-// What has been written is still sent.
+// What has been written is still sent. As with a socket, a second Close fails.
 func (c *PacketConn) Close() error {
 	err := c.set("close", func() {
 		close(c.closed)
@@ -154,7 +163,9 @@ func (c *PacketConn) Close() error {
 	if err != nil {
 		return err
 	}
-	return c.opError("close", nil, c.flow.Close())
+	err = c.flow.Close()
+	c.update(func() { c.received = spool.Spool{} }) // it can be large, and nobody can read it
+	return c.opError("close", nil, err)
 }
 
 // LocalAddr returns a [*net.UDPAddr].
@@ -169,7 +180,10 @@ func (c *PacketConn) SetReadBuffer(bytes int) error {
 // SetWriteBuffer sets how many bytes may wait for a tile before a write blocks:
 // by default, and at most, 4 MiB.
 func (c *PacketConn) SetWriteBuffer(bytes int) error {
-	return c.set("set", func() { c.writeBuffer = min(max(bytes, 1), send.InboxSize) })
+	return c.set("set", func() {
+		c.writeBuffer = min(max(bytes, 1), send.InboxSize)
+		c.writeBy.notify()
+	})
 }
 
 // SetDeadline implements [net.PacketConn].

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/millrace-io/millrace/internal/drop"
@@ -29,7 +30,9 @@ func (c *PacketConn) receive(b *tile.Batch) {
 // ReadBatch waits for a datagram, and reads as many as are waiting and fit in
 // messages. Each goes into the whole capacity of its message's Payload, whose
 // length is then the datagram's; what does not fit is cut off, as by a socket.
-// It allocates nothing.
+// So each Payload needs memory beforehand: ReadBatch allocates nothing.
+//
+// Once the engine has closed, reads return what is left, and then [net.ErrClosed].
 func (c *PacketConn) ReadBatch(messages []Message) (n int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -75,26 +78,51 @@ func (c *PacketConn) ReadFrom(b []byte) (int, net.Addr, error) {
 }
 
 // WriteBatch copies datagrams for the tiles to send, and returns how many it
-// took. Unlike [Flow.Send] it waits for room, until the write deadline. It
-// allocates nothing unless it waits.
+// took. After an error, messages[n] is the one that was refused. It allocates
+// nothing unless it waits.
+//
+// Unlike [Flow.Send] it waits for room, until the write deadline. So a handler
+// must not call it, nor the other write methods: the room is made by its tile.
 func (c *PacketConn) WriteBatch(messages []Message) (n int, err error) {
+	reachable := messages
+	if i := slices.IndexFunc(messages, c.isOfOtherFamily); i >= 0 {
+		reachable = messages[:i]
+	}
+	if n, err = c.write(reachable); err == nil && n < len(messages) {
+		_, _ = c.flow.Send(Message{}) // counts one as unreachable
+		err = errOtherFamily
+	}
+	switch {
+	case err == nil:
+		return n, nil
+	case n == len(messages):
+		return n, c.opError("write", nil, err)
+	case err == tile.ErrTooLarge:
+		err = errTooLarge
+	}
+	return n, c.opError("write", net.UDPAddrFromAddrPort(messages[n].Addr), err)
+}
+
+// isOfOtherFamily finds a datagram whose answer the connection could not get.
+func (c *PacketConn) isOfOtherFamily(m Message) bool {
+	own, dst := c.flow.rule.Addr, m.Addr.Addr().Unmap()
+	return own.IsValid() && dst.IsValid() && own.Is4() != dst.Is4()
+}
+
+func (c *PacketConn) write(messages []Message) (n int, err error) {
 	for {
 		limit, _, err := c.mayWrite(false)
 		if err != nil {
-			return n, c.opError("write", nil, err)
+			return n, err
 		}
 		taken, room, err := c.flow.send(messages[n:], limit, true)
-		if n += taken; err == nil {
-			return n, nil
-		} else if err == tile.ErrTooLarge { // what libraries that probe the path's MTU look for
-			return n, c.opError("write", net.UDPAddrFromAddrPort(messages[n].Addr), errTooLarge)
-		} else if err != tile.ErrQueueFull {
-			return n, c.opError("write", nil, err)
+		if n += taken; err != tile.ErrQueueFull {
+			return n, err
 		}
-		if _, deadlineChanged, err := c.mayWrite(true); err == nil {
+		if newLimit, changed, err := c.mayWrite(true); err == nil && newLimit == limit {
 			select {
 			case <-room:
-			case <-deadlineChanged:
+			case <-changed:
 			case <-c.closed:
 			case <-c.flow.engine.done:
 			}
@@ -102,9 +130,13 @@ func (c *PacketConn) WriteBatch(messages []Message) (n int, err error) {
 	}
 }
 
-var errTooLarge = fmt.Errorf("%w: %w", tile.ErrTooLarge, syscall.EMSGSIZE)
+// These also match a socket's errno. Libraries that probe a path's MTU look for it.
+var (
+	errTooLarge    = fmt.Errorf("%w: %w", tile.ErrTooLarge, syscall.EMSGSIZE)
+	errOtherFamily = fmt.Errorf("%w: %w; listen on \"udp\" with no address to use both", tile.ErrUnreachable, syscall.EAFNOSUPPORT)
+)
 
-func (c *PacketConn) mayWrite(willWait bool) (limit int, deadlineChanged <-chan struct{}, err error) {
+func (c *PacketConn) mayWrite(willWait bool) (limit int, changed <-chan struct{}, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
@@ -113,9 +145,9 @@ func (c *PacketConn) mayWrite(willWait bool) (limit int, deadlineChanged <-chan 
 	case c.writeBy.passed():
 		err = os.ErrDeadlineExceeded
 	case willWait:
-		deadlineChanged = c.writeBy.watch()
+		changed = c.writeBy.watch()
 	}
-	return c.writeBuffer, deadlineChanged, err
+	return c.writeBuffer, changed, err
 }
 
 // WriteToUDPAddrPort is WriteTo for a [netip.AddrPort].
@@ -132,5 +164,9 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	if !ok || udp == nil {
 		return 0, c.opError("write", nil, syscall.EINVAL)
 	}
-	return c.WriteToUDPAddrPort(b, udp.AddrPort())
+	dst := udp.AddrPort()
+	if len(udp.IP) == 0 { // as in package net, this host
+		dst = netip.AddrPortFrom(c.local.AddrPort().Addr(), dst.Port())
+	}
+	return c.WriteToUDPAddrPort(b, dst)
 }
