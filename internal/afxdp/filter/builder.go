@@ -45,21 +45,22 @@ func get(r asm.Register, at int16, size asm.Size) asm.Instruction {
 	return asm.LoadMem(r, asm.RFP, at, size)
 }
 
-func put(at int16, r asm.Register, size asm.Size) asm.Instruction {
-	return asm.StoreMem(asm.RFP, at, r, size)
-}
+// put stores a whole register. Without CAP_PERFMON, Linux 6.1's verifier refuses
+// a narrower store to a stack slot that has held one.
+func put(at int16, r asm.Register) asm.Instruction { return asm.StoreMem(asm.RFP, at, r, asm.DWord) }
 
-func (b *builder) set(at int16, value int32, size asm.Size) {
-	b.emit(asm.Mov.Imm(asm.R1, value), put(at, asm.R1, size))
-}
+func (b *builder) set(at int16, value int32) { b.emit(asm.Mov.Imm(asm.R1, value), put(at, asm.R1)) }
 
-func (b *builder) move(to, from int16, size asm.Size) {
-	b.emit(get(asm.R1, from, size), put(to, asm.R1, size))
-}
+func (b *builder) move(to, from int16) { b.emit(get(asm.R1, from, asm.DWord), put(to, asm.R1)) }
 
 func (b *builder) moveAddr(to, from int16) {
-	b.move(to, from, asm.DWord)
-	b.move(to+8, from+8, asm.DWord)
+	b.move(to, from)
+	b.move(to+8, from+8)
+}
+
+// pack adds a fact about the frame to R1, as the field at a byte offset.
+func (b *builder) pack(fact int16, at int32) {
+	b.emit(get(asm.R2, fact, asm.DWord), asm.LSh.Imm(asm.R2, 8*at), asm.Or.Reg(asm.R1, asm.R2))
 }
 
 // field16 loads a big-endian field of the header that was read last.

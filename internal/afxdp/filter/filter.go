@@ -91,10 +91,11 @@ func (f *Filter) loadProgram() (err error) {
 	if f.cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS
 	}
-	// Without CAP_PERFMON a verifier may refuse the quick path's pointers.
+	// Without CAP_PERFMON, Linux 6.1 finds the program with the quick path too
+	// complex. A log of that attempt would take the verifier many more.
 	for quick := !f.cfg.PassUnfinished; ; quick = false {
 		spec.Instructions = f.assemble(quick)
-		if f.program, err = ebpf.NewProgram(spec); err == nil {
+		if f.program, err = ebpf.NewProgramWithOptions(spec, ebpf.ProgramOptions{LogDisabled: quick}); err == nil {
 			f.undo.Push(f.program.Close)
 			return nil
 		}

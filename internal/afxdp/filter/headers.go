@@ -26,8 +26,7 @@ func (b *builder) ethernet(outer bool) {
 	done := b.newLabel()
 	b.read(packet.EthernetSize, pass)
 	if outer {
-		b.move(frameMAC, header, asm.Word)
-		b.move(frameMAC+4, header+4, asm.Half)
+		b.emit(get(asm.R1, header, asm.DWord), asm.LSh.Imm(asm.R1, 16), asm.RSh.Imm(asm.R1, 16), put(frameMAC, asm.R1))
 	}
 	b.field16(next, 12)
 	b.emit(asm.Add.Imm(offset, packet.EthernetSize))
@@ -38,7 +37,7 @@ func (b *builder) ethernet(outer bool) {
 		b.read(packet.TagSize, pass)
 		if outer && i == 0 {
 			b.field16(asm.R1, 0)
-			b.emit(asm.And.Imm(asm.R1, 0xfff), put(frameVLAN, asm.R1, asm.Half))
+			b.emit(asm.And.Imm(asm.R1, 0xfff), put(frameVLAN, asm.R1))
 		}
 		b.field16(next, 2)
 		b.emit(asm.Add.Imm(offset, packet.TagSize))
@@ -56,7 +55,7 @@ func (b *builder) ip() {
 	b.emit(asm.JNE.Imm(next, packet.TypeIPv6, pass))
 	b.read(packet.IPv6Size, pass)
 	b.emit(get(asm.R1, header, asm.Byte), asm.RSh.Imm(asm.R1, 4), asm.JNE.Imm(asm.R1, 6, pass))
-	b.set(keyV6, 1, asm.Byte)
+	b.set(frameV6, 1)
 	b.moveAddr(keySrc, header+8)
 	b.moveAddr(frameDst, header+24)
 	b.emit(get(next, header+6, asm.Byte), asm.Add.Imm(offset, packet.IPv6Size))
@@ -74,9 +73,9 @@ func (b *builder) ip4() {
 		get(asm.R1, header, asm.Byte), asm.JLT.Imm(asm.R1, 0x45, pass), asm.JGT.Imm(asm.R1, 0x4f, pass),
 		asm.And.Imm(asm.R1, 0xf), asm.LSh.Imm(asm.R1, 2), asm.Add.Reg(offset, asm.R1),
 		get(next, header+9, asm.Byte),
-		get(asm.R1, header+12, asm.Word), put(keySrc, asm.R1, asm.DWord),
-		get(asm.R1, header+16, asm.Word), put(frameDst, asm.R1, asm.DWord),
-		asm.Mov.Imm(asm.R1, 0), put(keySrc+8, asm.R1, asm.DWord), put(frameDst+8, asm.R1, asm.DWord), put(keyV6, asm.R1, asm.Byte),
+		get(asm.R1, header+12, asm.Word), put(keySrc, asm.R1),
+		get(asm.R1, header+16, asm.Word), put(frameDst, asm.R1),
+		asm.Mov.Imm(asm.R1, 0), put(keySrc+8, asm.R1), put(frameDst+8, asm.R1), put(frameV6, asm.R1),
 	)
 }
 
@@ -105,7 +104,7 @@ func (b *builder) gre() {
 	const flags, flagsAt = asm.R2, framePort // the port is not known yet
 	erspan, done := b.newLabel(), b.newLabel()
 	skipField := func(flag int32, body func()) {
-		b.emit(get(flags, flagsAt, asm.Half), asm.And.Imm(flags, flag))
+		b.emit(get(flags, flagsAt, asm.DWord), asm.And.Imm(flags, flag))
 		b.unless(flags, asm.JEq, 0, func() {
 			body()
 			b.emit(asm.Add.Imm(offset, 4))
@@ -114,7 +113,7 @@ func (b *builder) gre() {
 	b.read(packet.GRESize, pass)
 	b.field16(flags, 0)
 	b.field16(next, 2)
-	b.emit(asm.JSet.Imm(flags, packet.GREUnsupported, pass), put(flagsAt, flags, asm.Half), asm.Add.Imm(offset, packet.GRESize))
+	b.emit(asm.JSet.Imm(flags, packet.GREUnsupported, pass), put(flagsAt, flags), asm.Add.Imm(offset, packet.GRESize))
 	skipField(packet.GREHasChecksum, func() {})
 	skipField(packet.GREHasKey, func() {
 		b.read(4, pass)
@@ -123,17 +122,17 @@ func (b *builder) gre() {
 	})
 	skipField(packet.GREHasSequence, func() {})
 	b.emit(asm.JEq.Imm(next, packet.TypeERSPAN, erspan), asm.JEq.Imm(next, packet.TypeERSPANIII, erspan))
-	b.set(frameTunnel, int32(flow.GRE), asm.Byte)
+	b.set(frameTunnel, int32(flow.GRE))
 	b.emit(asm.Ja.Label(done))
 
 	b.place(erspan)
-	b.set(frameTunnel, int32(flow.ERSPAN), asm.Byte)
-	b.set(frameShapes, int32(allShapes&^shapesWith(byKey)), asm.Word)
+	b.set(frameTunnel, int32(flow.ERSPAN))
+	b.set(frameShapes, int32(allShapes&^shapesWith(byKey)))
 	b.unless(next, asm.JNE, packet.TypeERSPANIII, func() {
 		b.erspan3()
 		b.emit(asm.Ja.Label(done))
 	})
-	b.emit(asm.Mov.Imm(next, packet.TypeEthernet), get(flags, flagsAt, asm.Half), asm.And.Imm(flags, packet.GREHasSequence))
+	b.emit(asm.Mov.Imm(next, packet.TypeEthernet), get(flags, flagsAt, asm.DWord), asm.And.Imm(flags, packet.GREHasSequence))
 	b.unless(flags, asm.JEq, 0, func() { b.session(8) }) // type I has no header
 	b.place(done)
 }
@@ -161,8 +160,8 @@ func (b *builder) session(headerSize int32) {
 
 // noteKey takes the tunnel's key from R1.
 func (b *builder) noteKey() {
-	b.emit(put(frameKey, asm.R1, asm.Word))
-	b.set(frameShapes, int32(allShapes), asm.Word)
+	b.emit(put(frameKey, asm.R1))
+	b.set(frameShapes, int32(allShapes))
 }
 
 // carried goes from the end of a tunnel's headers to the end of the inner IP header.

@@ -95,22 +95,24 @@ const (
 	settingsSize        = settingsPorts + 4<<16
 )
 
+// Offsets of the fields in a key's first two words.
+const (
+	kindAt, v6At, shapeAt       = 4, 5, 6
+	portAt, vlanAt, tunnelKeyAt = 0, 2, 4
+)
+
 // The program's stack: the header last read, a key, and facts about the frame.
 const (
 	header = -40
 
-	keyBits      = header - keySize
-	keyKind      = keyBits + 4
-	keyV6        = keyBits + 5
-	keyShape     = keyBits + 6
-	keyPort      = keyBits + 8
-	keyVLAN      = keyBits + 10
-	keyTunnelKey = keyBits + 12
-	keyDst       = keyBits + 16
-	keySrc       = keyBits + 32
+	keyHead   = header - keySize // bits to shape
+	keyFields = keyHead + 8      // port to tunnelKey
+	keyDst    = keyHead + 16
+	keySrc    = keyHead + 32
 
-	frameDst     = keyBits - 16
-	frameMAC     = frameDst - 8
+	frameDst     = keyHead - 16
+	frameV6      = frameDst - 8
+	frameMAC     = frameV6 - 8
 	frameKey     = frameMAC - 8
 	frameShapes  = frameKey - 8 // those that it could match
 	framePort    = frameShapes - 8

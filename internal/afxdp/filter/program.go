@@ -5,6 +5,7 @@ import (
 
 	"github.com/cilium/ebpf/asm"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/packet"
 )
 
@@ -44,9 +45,9 @@ func (f *Filter) assemble(quick bool) asm.Instructions {
 	}
 	p.emit(asm.Mov.Imm(offset, 0))
 	for at := int16(stackEnd); at < 0; at += 8 {
-		p.emit(put(at, offset, asm.DWord))
+		p.emit(put(at, offset))
 	}
-	p.set(frameShapes, int32(allShapes&^shapesWith(byKey)), asm.Word)
+	p.set(frameShapes, int32(allShapes&^shapesWith(byKey)))
 	p.ethernet(true)
 	p.ip()
 	p.unless(next, asm.JEq, packet.ProtoUDP, func() { p.emit(asm.JNE.Imm(next, packet.ProtoGRE, pass)) })
@@ -113,17 +114,19 @@ func (p *program) quickPath() {
 
 func swapped(field uint16) int32 { return int32(bits.ReverseBytes16(field)) }
 
-func (p *program) search() {
-	p.emit(asm.LoadMapPtr(asm.R1, p.trie.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, keyBits), asm.FnMapLookupElem.Call())
+// search completes the key with the kind in R1 and a shape, and looks it up.
+func (p *program) search(s shape) {
+	p.emit(asm.LSh.Imm(asm.R1, 8*kindAt), asm.LoadImm(asm.R2, int64(s)<<(8*shapeAt)|(bitsBeforeSrc+128), asm.DWord), asm.Or.Reg(asm.R1, asm.R2))
+	p.pack(frameV6, v6At)
+	p.emit(put(keyHead, asm.R1), asm.LoadMapPtr(asm.R1, p.trie.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, keyHead), asm.FnMapLookupElem.Call())
 }
 
 // findHost passes a frame that is meant for another host.
 func (p *program) findHost() {
-	p.set(keyBits, bitsBeforeSrc+128, asm.Word)
-	p.set(keyKind, kindHost, asm.Byte)
-	p.move(keyPort, frameMAC, asm.DWord)
+	p.move(keyFields, frameMAC)
 	p.moveAddr(keyDst, frameDst)
-	p.search()
+	p.emit(asm.Mov.Imm(asm.R1, kindHost))
+	p.search(0)
 	p.emit(p.setting(host, settingsPromiscuous), asm.LoadMem(host, host, 0, asm.Word))
 	p.unless(asm.R0, asm.JEq, 0, func() { p.emit(asm.LoadMem(asm.R1, asm.R0, 0, asm.Word), asm.Or.Reg(host, asm.R1)) })
 	p.emit(asm.JEq.Imm(host, 0, pass))
@@ -133,9 +136,9 @@ func (p *program) findHost() {
 func (p *program) tunnel() {
 	p.emit(asm.Mov.Reg(asm.R1, host), asm.And.Imm(asm.R1, hostLocal), asm.JEq.Imm(asm.R1, 0, pass))
 	p.gre()
-	p.emit(put(frameCarried, next, asm.Word))
+	p.emit(put(frameCarried, next))
 	p.match(kindWhole, byVLAN|byKey)
-	p.emit(get(next, frameCarried, asm.Word))
+	p.emit(get(next, frameCarried, asm.DWord))
 	p.carried()
 	p.emit(asm.JNE.Imm(next, packet.ProtoUDP, pass))
 }
@@ -143,9 +146,9 @@ func (p *program) tunnel() {
 func (p *program) datagram() {
 	p.read(4, pass)
 	p.field16(asm.R1, 2)
-	p.emit(put(framePort, asm.R1, asm.Half))
+	p.emit(put(framePort, asm.R1))
 	p.unless(host, asm.JSet, hostLocal, func() {
-		p.set(frameShapes, int32(shapesWith(byDst)&^shapesWith(byKey)), asm.Word)
+		p.set(frameShapes, int32(shapesWith(byDst)&^shapesWith(byKey)))
 	})
 	p.match(0, numShapes-1)
 	p.emit(asm.Ja.Label(pass))
@@ -154,34 +157,40 @@ func (p *program) datagram() {
 // match searches the trie once for each shape in use, up to last.
 func (p *program) match(kind int32, last shape) {
 	done := p.newLabel()
-	p.emit(get(asm.R1, frameTunnel, asm.Byte), asm.Add.Imm(asm.R1, kind), asm.And.Imm(asm.R1, numKinds-1), put(keyKind, asm.R1, asm.Byte))
-	p.lookUp(settingsShapes)
-	p.emit(get(next, frameShapes, asm.Word), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
+	// Without CAP_PERFMON, Linux 6.1 refuses an index that is a different constant on each path.
+	p.emit(p.setting(asm.R0, uint32(settingsShapes+4*kind)), get(asm.R2, frameTunnel, asm.DWord), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
+	for _, tunnel := range []flow.Tunnel{flow.GRE, flow.ERSPAN} {
+		p.unless(asm.R2, asm.JNE, int32(tunnel), func() { p.emit(asm.LoadMem(asm.R1, asm.R0, 4*int16(tunnel), asm.Word)) })
+	}
+	p.emit(get(next, frameShapes, asm.DWord), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
 	for s := range last + 1 {
 		// Testing a copy teaches the verifier nothing, so its paths join again.
 		p.emit(asm.Mov.Reg(asm.R1, next), asm.And.Imm(asm.R1, 1<<s))
-		p.unless(asm.R1, asm.JEq, 0, func() { p.try(s) })
+		p.unless(asm.R1, asm.JEq, 0, func() { p.try(kind, s) })
 	}
 	p.place(done)
 }
 
-func (p *program) try(s shape) {
-	p.set(keyShape, int32(s), asm.Byte)
-	for _, f := range []struct {
-		field    shape
-		to, from int16
-		size     asm.Size
-	}{
-		{byPort, keyPort, framePort, asm.Half}, {byVLAN, keyVLAN, frameVLAN, asm.Half}, {byKey, keyTunnelKey, frameKey, asm.Word},
-		{byDst, keyDst, frameDst, asm.DWord}, {byDst, keyDst + 8, frameDst + 8, asm.DWord},
-	} {
-		if s&f.field != 0 {
-			p.move(f.to, f.from, f.size)
-		} else {
-			p.set(f.to, 0, f.size)
-		}
+func (p *program) try(kind int32, s shape) {
+	p.emit(asm.Mov.Imm(asm.R1, 0))
+	if s&byPort != 0 {
+		p.pack(framePort, portAt)
 	}
-	p.search()
+	if s&byVLAN != 0 {
+		p.pack(frameVLAN, vlanAt)
+	}
+	if s&byKey != 0 {
+		p.pack(frameKey, tunnelKeyAt)
+	}
+	p.emit(put(keyFields, asm.R1))
+	if s&byDst != 0 {
+		p.moveAddr(keyDst, frameDst)
+	} else {
+		p.set(keyDst, 0)
+		p.set(keyDst+8, 0)
+	}
+	p.emit(get(asm.R1, frameTunnel, asm.DWord), asm.Add.Imm(asm.R1, kind))
+	p.search(s)
 	p.emit(asm.JNE.Imm(asm.R0, 0, matched))
 }
 
@@ -189,9 +198,9 @@ func (p *program) try(s shape) {
 // Where no socket would get it, it is taken, so that its loss is counted.
 func (p *program) leaveToSocket() {
 	const tunnel = next
-	p.emit(get(tunnel, frameTunnel, asm.Byte))
+	p.emit(get(tunnel, frameTunnel, asm.DWord))
 	p.unless(tunnel, asm.JNE, 0, func() { // no socket listens on every port
-		p.emit(get(asm.R1, keyShape, asm.Byte), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
+		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*shapeAt), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
 	})
 	p.emit(
 		asm.And.Imm(host, hostHasSocket), asm.JEq.Imm(host, 0, take),
