@@ -11,10 +11,13 @@ import (
 
 const sendRecheck = 100 * time.Microsecond
 
+var wakeUp = [8]byte{1}
+
 type sleeper struct {
 	asleep  atomic.Bool
 	fds     []unix.PollFd // one for each queue, then wake
 	timeout unix.Timespec
+	wakeUps [8]byte // a local buffer would escape under the race detector
 
 	mu   sync.Mutex // keeps Wake from a closed, and perhaps reused, descriptor
 	wake int
@@ -25,7 +28,7 @@ type sleeper struct {
 func (t *Tile) Wake() {
 	if s := &t.sleeper; s.asleep.Load() {
 		s.mu.Lock()
-		_, _ = unix.Write(s.wake, []byte{1, 7: 0}) // fails only if it is readable already, or closed
+		_, _ = unix.Write(s.wake, wakeUp[:]) // fails only if it is readable already, or closed
 		s.mu.Unlock()
 	}
 }
@@ -73,8 +76,7 @@ func (t *Tile) sleep() {
 		}
 	}
 	if s.fds[len(t.queues)].Revents != 0 {
-		var count [8]byte
-		_, _ = unix.Read(s.wake, count[:])
+		_, _ = unix.Read(s.wake, s.wakeUps[:])
 	}
 	t.lastPoll = t.now() // sleep is no gap in polling
 }
