@@ -33,8 +33,7 @@ func startGuest(o options, w *wire) (*guest, error) {
 		console: filepath.Join(o.share, "console.log"),
 		ready:   make(chan struct{}), done: make(chan error, 1), lost: make(chan error, 2), reaped: make(chan struct{}),
 	}
-	link := filepath.Join(o.share, "link")
-	if err := os.WriteFile(link, []byte("up\n"), 0o644); err != nil {
+	if err := prepareControls(o.share); err != nil {
 		return nil, err
 	}
 	if err := writeJob(o); err != nil {
@@ -62,7 +61,7 @@ func startGuest(o options, w *wire) (*guest, error) {
 	o.card.Interrupt = qemu.MSI(os.NewFile(uintptr(ours[1]), "qtest"))
 	card := nic.New(o.card)
 	go w.feed(card)
-	go watchLink(link, card)
+	go serveControls(o.share, card)
 	go g.relay(os.NewFile(uintptr(ours[2]), "output"))
 	go func() {
 		if err := qemu.Serve(ours[0], memory, card); err != nil {

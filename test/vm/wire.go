@@ -1,15 +1,12 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"os/exec"
 	"strings"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"github.com/millrace-io/millrace/test/vm/nic"
@@ -71,16 +68,6 @@ func (w *wire) feed(card *nic.Device) {
 			card.Receive(buf[:n])
 		} else if err != syscall.EINTR {
 			return
-		}
-	}
-}
-
-// watchLink lets either side write "down" or "up" to a file to move the cable.
-func watchLink(path string, card *nic.Device) {
-	for range time.Tick(20 * time.Millisecond) {
-		text, _ := os.ReadFile(path)
-		if word := string(bytes.TrimSpace(text)); word == "up" || word == "down" {
-			card.SetLink(word == "up")
 		}
 	}
 }

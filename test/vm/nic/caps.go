@@ -35,6 +35,7 @@ func (d *Device) initCaps() {
 		"max_wqe_sz_sq": 1024, "max_wqe_sz_rq": 512, "max_qp_cnt": 0xff,
 		"log_max_current_uc_list": 7, "log_max_current_mc_list": 7, "log_max_vlan_list": 7,
 
+		"disable_local_lb_uc": 1, "disable_local_lb_mc": 1,
 		"vport_counters": 1, "nic_receive_steering_discard": 1, "out_of_seq_cnt": 1,
 		"modify_rq_counter_set_id": 1, "rts2rts_qp_counters_set_id": 1,
 		"umr_ptr_rlky": 1, "umr_extended_translation_offset": 1, "striding_rq": 1,

@@ -2,10 +2,7 @@ package nic
 
 import "time"
 
-const (
-	holdTime = 500 * time.Microsecond // how long a CQE waits for others like it
-	maxHeld  = 64
-)
+const maxHeld = 64
 
 // completeReceive writes a good receive CQE, compressed if the CQ asks for it.
 func (d *Device) completeReceive(q *cq, e *cqe) {
@@ -19,7 +16,12 @@ func (d *Device) completeReceive(q *cq, e *cqe) {
 		d.releaseHeld(q)
 	}
 	if q.held = append(q.held, *e); len(q.held) == 1 {
-		d.after(holdTime, func() { d.releaseHeld(q) })
+		first := q.produced
+		d.after(d.holdTime, func() {
+			if q.produced == first { // else that block has gone already
+				d.releaseHeld(q)
+			}
+		})
 	}
 }
 
@@ -64,6 +66,9 @@ func (d *Device) releaseHeld(q *cq) {
 		}
 		be.PutUint32(title[cqeByteCount:], uint32(len(held)))
 		title[cqeOpOwn] |= 3 << 2
+		if q.ofProcess {
+			d.compressed += len(held)
+		}
 	}
 	q.put(&title, len(held))
 	d.signalCQ(q)

@@ -41,6 +41,8 @@ type cq struct {
 	ignoreOverrun bool
 	compress      bool
 	miniFormat    uint32
+	ofProcess     bool // the kernel's own CQs share the UAR of its EQs
+	uarSerial     int
 
 	produced      uint32
 	held          []cqe // waiting to be compressed
@@ -60,7 +62,7 @@ func (d *Device) createCQ(in, out ifc.View) {
 	if c.Is("cqe_sz") {
 		q.stride = 128
 	}
-	d.need(kindUAR, q.uar)
+	q.uarSerial, q.ofProcess = d.need(kindUAR, q.uar).serial, q.uar != q.eq.uar
 	uses := []*object{events}
 	// The kernel has no use for a CQ's umem fields, so its header leaves them unnamed.
 	buffer := in.Bytes("reserved_at_280")
@@ -119,8 +121,7 @@ func (q *cq) put(e *cqe, n int) {
 	q.produced += uint32(n)
 }
 
-// reserve reports whether n more entries fit. If not, the CQ is dead for good,
-// and so are the queues that complete on it.
+// reserve reports whether n more entries fit. If not, the CQ overruns.
 func (d *Device) reserve(q *cq, n int) bool {
 	if q.broken {
 		return false
@@ -131,6 +132,12 @@ func (d *Device) reserve(q *cq, n int) bool {
 	}
 	d.logf("fault: CQ %#x overrun: %d entries, %d produced, doorbell record says %d consumed",
 		q.id, 1<<q.logSize, q.produced&counterMask, consumed)
+	d.overrun(q)
+	return false
+}
+
+// overrun ends a CQ for good, and stops the queues that complete on it.
+func (d *Device) overrun(q *cq) {
 	q.broken = true
 	data := [28]byte{11: 1} // syndrome: overrun
 	be.PutUint32(data[:], q.id)
@@ -145,5 +152,4 @@ func (d *Device) reserve(q *cq, n int) bool {
 			d.kill(&w.workQueue)
 		}
 	}
-	return false
 }

@@ -41,19 +41,25 @@ type Device struct {
 	caps    map[uint32]*capability
 	objects map[*kind]map[uint32]*object
 	lastID  map[*kind]uint32
+	created int
 	port    port
 	root    *flowTable
 	logged  map[string]int
+
+	holdTime   time.Duration // how long a CQE waits for others like it
+	compressed int           // CQEs of processes
+	looped     int           // frames
 }
 
 // New returns a device whose cable is plugged in.
 func New(cfg Config) *Device {
 	d := &Device{
-		cfg:     cfg,
-		start:   time.Now(),
-		objects: map[*kind]map[uint32]*object{},
-		lastID:  map[*kind]uint32{},
-		logged:  map[string]int{},
+		cfg:      cfg,
+		start:    time.Now(),
+		objects:  map[*kind]map[uint32]*object{},
+		lastID:   map[*kind]uint32{},
+		logged:   map[string]int{},
+		holdTime: 500 * time.Microsecond,
 	}
 	d.initPCI()
 	d.initCaps()

@@ -14,23 +14,23 @@ const (
 const counterMask = 0xffffff // EQ and CQ counters have 24 bits
 
 type eq struct {
-	ring               ring
-	logSize, vector    uint32
-	events             uint64
-	produced, consumed uint32
-	armed, closed      bool
+	ring                 ring
+	logSize, vector, uar uint32
+	events               uint64
+	produced, consumed   uint32
+	armed, closed        bool
 }
 
 func (q *eq) close() { q.closed = true }
 
 func (d *Device) createEQ(in, out ifc.View) {
 	c := in.Sub("eq_context_entry")
-	q := &eq{logSize: c.Get("log_eq_size"), vector: c.Get("intr"), events: be.Uint64(in.Bytes("event_bitmask"))}
+	q := &eq{logSize: c.Get("log_eq_size"), vector: c.Get("intr"), uar: c.Get("uar_page"), events: be.Uint64(in.Bytes("event_bitmask"))}
 	if q.vector >= msixVectors {
 		refuse(badParameter, "interrupt vector %d", q.vector)
 	}
 	q.ring = d.mapRing(in.Bytes("pas"), c.Get("log_page_size"), 0, 64<<q.logSize)
-	d.need(kindUAR, c.Get("uar_page"))
+	d.need(kindUAR, q.uar)
 	d.create(kindEQ, out, q)
 }
 

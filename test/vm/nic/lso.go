@@ -1,7 +1,7 @@
 package nic
 
 // segment cuts a large TCP or UDP send into frames with mss bytes of payload.
-func (d *Device) segment(frame []byte, mss int, checksums byte) *fault {
+func (d *Device) segment(q *sq, frame []byte, mss int, checksums byte) *fault {
 	p := d.parse(frame)
 	last := p.innermost(true)
 	if !last.hasPorts() || mss == 0 {
@@ -37,7 +37,7 @@ func (d *Device) segment(frame []byte, mss int, checksums byte) *fault {
 				l4[13] &^= fin | psh
 			}
 		}
-		d.transmit(out, checksums)
+		d.transmit(q, out, checksums)
 	}
 	return nil
 }

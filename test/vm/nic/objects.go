@@ -36,10 +36,11 @@ var (
 // An object cannot be destroyed while another one uses it. UARs are exempt: when
 // a process exits, the kernel may free them before their queues.
 type object struct {
-	id    uint32
-	users int
-	uses  []*object
-	state any
+	id     uint32
+	serial int // counts all objects made so far
+	users  int
+	uses   []*object
+	state  any
 }
 
 // use replaces the list of objects that o depends on.
@@ -64,7 +65,8 @@ func (d *Device) create(k *kind, out ifc.View, state any, uses ...*object) *obje
 	for d.objects[k][k.first+d.lastID[k]] != nil {
 		d.lastID[k] = (d.lastID[k] + 1) % k.count
 	}
-	o := &object{id: k.first + d.lastID[k], state: state}
+	d.created++
+	o := &object{id: k.first + d.lastID[k], serial: d.created, state: state}
 	o.use(uses...)
 	d.objects[k][o.id] = o
 	out.Set(k.field, o.id)

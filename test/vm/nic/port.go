@@ -20,10 +20,11 @@ const (
 )
 
 type port struct {
-	cable, enabled bool
-	mtu            int
-	vport          ifc.View
-	counters       portCounters
+	cable, enabled             bool
+	loopUnicast, loopMulticast bool
+	mtu                        int
+	vport                      ifc.View
+	counters                   portCounters
 }
 
 func (p *port) up() bool { return p.cable && p.enabled }
@@ -36,7 +37,7 @@ func (d *Device) initPort() {
 		copy(v.Bytes(guid), []byte{m[0], m[1], m[2], 3, 0, m[3], m[4], m[5]})
 	}
 	v.Set("min_wqe_inline_mode", bit(d.cfg.InlineL2))
-	d.port = port{cable: true, enabled: true, mtu: 1522, vport: v}
+	d.port = port{cable: true, enabled: true, loopUnicast: true, loopMulticast: true, mtu: 1522, vport: v}
 }
 
 // SetLink plugs the cable in or pulls it out.
@@ -71,11 +72,12 @@ func (d *Device) queryVport(_, out ifc.View) { copy(out.Bytes("nic_vport_context
 // modifyVport keeps what the driver reads back. Address lists filter nothing:
 // every frame on the wire is offered to the flow tables.
 func (d *Device) modifyVport(in, _ ifc.View) {
-	for _, name := range []string{"mtu", "roce_en"} {
+	for _, name := range []string{"mtu", "roce_en", "disable_uc_local_lb", "disable_mc_local_lb"} {
 		if in.Is("field_select." + name) {
 			d.port.vport.Set(name, in.Get("nic_vport_context."+name))
 		}
 	}
+	d.port.loopUnicast, d.port.loopMulticast = !d.port.vport.Is("disable_uc_local_lb"), !d.port.vport.Is("disable_mc_local_lb")
 }
 
 func (d *Device) accessRegister(in, out ifc.View) {

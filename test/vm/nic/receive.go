@@ -16,6 +16,11 @@ func (d *Device) deliver(q *rq, a arrival) {
 	if q.state != stateReady || !d.hasBuffer(q) {
 		return
 	}
+	if q.takeSpoil() {
+		d.failWQE(q, protectionError)
+		d.flushRQ(q)
+		return
+	}
 	e := d.newCQE(&q.workQueue, cqeReceived)
 	frame := a.frame
 	if q.stripVLAN && a.outer.tagType == etherCVLAN {

@@ -42,6 +42,8 @@ func (d *Device) modifyRQT(in, _ ifc.View) {
 type tir struct {
 	table        *rqt
 	tunnels      bool
+	domain       uint32
+	selfLoopback uint32
 	function     uint32
 	key          []byte
 	outer, inner selector
@@ -72,7 +74,7 @@ func (t *tir) setHash(ctx ifc.View) {
 
 func (d *Device) createTIR(in, out ifc.View) {
 	ctx := in.Sub("ctx")
-	t := &tir{tunnels: ctx.Is("tunneled_offload_en")}
+	t := &tir{tunnels: ctx.Is("tunneled_offload_en"), domain: ctx.Get("transport_domain"), selfLoopback: ctx.Get("self_lb_block")}
 	if t.tunnels && d.cfg.HideGRE {
 		refuse(badParameter, "tunnel offload without the capability")
 	}
@@ -85,11 +87,15 @@ func (d *Device) createTIR(in, out ifc.View) {
 		target = d.need(kindRQ, ctx.Get("inline_rqn"))
 		t.table = &rqt{queues: []*rq{target.state.(*rq)}}
 	}
-	d.create(kindTIR, out, t, target, d.need(kindDomain, ctx.Get("transport_domain")))
+	d.create(kindTIR, out, t, target, d.need(kindDomain, t.domain))
 }
 
 func (d *Device) modifyTIR(in, _ ifc.View) {
-	if t := d.need(kindTIR, in.Get("tirn")).state.(*tir); in.Is("bitmask.hash") {
+	t := d.need(kindTIR, in.Get("tirn")).state.(*tir)
+	if in.Is("bitmask.self_lb_en") {
+		t.selfLoopback = in.Get("ctx.self_lb_block")
+	}
+	if in.Is("bitmask.hash") {
 		t.setHash(in.Sub("ctx"))
 	}
 }

@@ -16,8 +16,9 @@ const blockSize = 64 // send queues are counted in basic blocks
 // An sq is an Ethernet send queue, or the send half of one of the kernel's QPs.
 type sq struct {
 	workQueue
-	uar uint32
-	umr bool
+	uar    uint32
+	domain uint32 // the transport domain of its TIS
+	umr    bool
 }
 
 func (d *Device) createTIS(in, out ifc.View) {
@@ -36,7 +37,8 @@ func (d *Device) createSQ(in, out ifc.View) {
 		refuse(badParameter, "stride %d", q.stride)
 	}
 	if ctx.Is("tis_lst_sz") {
-		uses = append(uses, d.need(kindTIS, ctx.Get("tis_num_0")))
+		tis := d.need(kindTIS, ctx.Get("tis_num_0"))
+		uses, q.domain = append(uses, tis), tis.uses[0].id
 	}
 	d.need(kindUAR, q.uar)
 	q.id = d.create(kindSQ, out, q, uses...).id
@@ -134,6 +136,8 @@ func (d *Device) runSQ(q *sq, posted uint16) {
 			if q.flushInError {
 				e = d.errorCQE(&q.workQueue, cqeSendError, flushed)
 			}
+		} else if q.takeSpoil() {
+			e = d.errorCQE(&q.workQueue, cqeSendError, protectionError)
 		} else {
 			if f == nil {
 				f = d.executeWQE(q, wqe)

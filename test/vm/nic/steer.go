@@ -6,7 +6,7 @@ import "github.com/millrace-io/millrace/test/vm/ifc"
 // inner headers, and further parts that are not modelled.
 const matchSection = 64
 
-// Receive takes a frame from the wire and walks it through the flow tables.
+// Receive takes a frame from the wire.
 func (d *Device) Receive(frame []byte) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -18,8 +18,14 @@ func (d *Device) Receive(frame []byte) {
 		d.port.counters.tooLong++
 		return
 	}
-	p := d.parse(pad(frame))
-	d.port.counters.rx.count(p.frame)
+	frame = pad(frame)
+	d.port.counters.rx.count(frame)
+	d.steer(frame, nil)
+}
+
+// steer walks a frame through the flow tables. A looped frame has a sender.
+func (d *Device) steer(frame []byte, sender *sq) {
+	p := d.parse(frame)
 	key := d.matchKey(p)
 	for t := d.root; t != nil; {
 		e := t.lookup(key)
@@ -28,7 +34,9 @@ func (d *Device) Receive(frame []byte) {
 			continue
 		}
 		for _, dest := range e.tirs {
-			d.dispatch(dest, p, e.tag)
+			if dest.takes(frame, sender) {
+				d.dispatch(dest, p, e.tag)
+			}
 		}
 		if t = e.next; t == nil {
 			return

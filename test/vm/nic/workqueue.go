@@ -46,6 +46,7 @@ type workQueue struct {
 	queueType         byte
 	state             uint32
 	flushInError      bool
+	spoiled           bool // the next WQE is to fail
 	ring              ring
 	record            record
 	size, stride      int
@@ -105,6 +106,15 @@ func (d *Device) errorCQE(w *workQueue, opcode, syndrome byte) *cqe {
 	be.PutUint64(e[cqeTimestamp:], 0)
 	e[cqeSyndrome] = syndrome
 	return e
+}
+
+// takeSpoil reports, once, that the WQE in hand is to fail, and stops the queue.
+func (w *workQueue) takeSpoil() bool {
+	if !w.spoiled {
+		return false
+	}
+	w.spoiled, w.state = false, stateError
+	return true
 }
 
 // kill stops a queue whose error cannot be told in a CQE.
