@@ -58,6 +58,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.demoCommand(),
 		a.runCommand(),
 		a.replayCommand(),
+		a.genCommand(),
 		a.versionCommand(),
 	)
 	root.SetArgs(args)

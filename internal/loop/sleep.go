@@ -63,6 +63,9 @@ func (t *Tile) sleep() {
 	for _, sink := range t.flushing {
 		limit = min(limit, max(sink.nextFlush, t.nextHousework)-t.lastPoll)
 	}
+	if t.producer != nil {
+		limit = min(limit, t.nextProduce-t.lastPoll)
+	}
 	t.publish(true)
 	s.timeout = unix.NsecToTimespec(int64(max(limit, 0)))
 	t.published.resting.Store(true)

@@ -60,6 +60,9 @@ type Tile struct {
 	counters                          Counters
 	published                         publication
 
+	producer    Producer
+	nextProduce time.Duration
+
 	mailbox mailbox
 	sleeper sleeper
 	thread  atomic.Int64
@@ -135,7 +138,7 @@ func (t *Tile) run(started chan<- error) {
 	}()
 	t.lastPoll = t.now()
 	for !t.stopped {
-		if t.Step() == 0 && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
+		if producing := t.produce(); t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
 			t.sleep()
 		}
 	}

@@ -31,6 +31,9 @@ func (r *Router) NewCache() *Cache {
 	return c
 }
 
+// Router returns the router whose answers the cache holds.
+func (c *Cache) Router() *Router { return c.router }
+
 // Lookup returns the headers for a datagram, valid until the next Lookup, or nil
 // if the caller must send it through a kernel socket. It does not block. If
 // src's address is zero or unspecified, the kernel's choice is used.

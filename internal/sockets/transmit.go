@@ -58,6 +58,10 @@ func (s *Sender) sendBatch(batch []uint16) (again []uint16) {
 		if m += n; n > 0 {
 			continue
 		}
+		if errno == unix.EAGAIN && s.Patient {
+			s.Patient = awaitRoom(fd) // a dead link must not hold up every datagram in turn
+			continue
+		}
 		if s.adapt(batch[:runs[m]], errno) {
 			return batch
 		}
@@ -66,6 +70,13 @@ func (s *Sender) sendBatch(batch []uint16) (again []uint16) {
 		m++
 	}
 	return nil
+}
+
+// awaitRoom reports false if the send buffer stays full.
+func awaitRoom(fd int) bool {
+	const patienceMilliseconds = 2000
+	n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, patienceMilliseconds)
+	return n > 0 || err == unix.EINTR
 }
 
 // runLength returns how many of the first datagrams can go as one message.

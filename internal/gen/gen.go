@@ -1,0 +1,217 @@
+// Package gen is the packet generator. It runs on an engine's tiles, each of
+// which writes its share of the flows straight into its send ring, and takes
+// the replies.
+package gen
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/header"
+	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/route"
+	"github.com/millrace-io/millrace/tile"
+)
+
+// Source ports come from this range.
+const firstPort, portCount = 32768, 32768
+
+// maxIdleListeners is the most ports to listen on when nothing requires it.
+const maxIdleListeners = 256
+
+// A Generator sends one kind of traffic, in one run at a time.
+type Generator struct {
+	Engine *engine.Engine
+	// Reason says why the engine has its back end.
+	Reason string
+
+	cfg      Config
+	spec     header.Spec
+	clock    clock
+	workers  []*worker // by tile
+	senders  []*worker // those that have flows
+	nextPort int
+	// listening says that every source port takes replies.
+	listening bool
+	replies   stamp.Ledger
+}
+
+// Open starts an engine and finds the way to the target. The generator must be closed.
+func Open(ctx context.Context, cfg Config) (_ *Generator, err error) {
+	if err := errors.Join(cfg.validate(), cfg.Engine.Validate()); err != nil {
+		return nil, err
+	}
+	g := &Generator{cfg: cfg, clock: newClock(), nextPort: rand.IntN(portCount)}
+	if g.spec, err = cfg.addresses(); err != nil {
+		return nil, err
+	}
+	if to := cfg.nextAddress(); cmp.Or(cfg.Engine.Backend, engine.Auto) == engine.Auto && (to.IsLoopback() || to == g.outerSource()) {
+		cfg.Engine.Backend, g.Reason = engine.Socket, "the target is this host, which only sockets reach"
+	}
+	if g.Engine, err = engine.Open(cfg.Engine); err != nil {
+		return nil, err
+	}
+	g.Reason = cmp.Or(g.Reason, g.Engine.Info().Reason)
+	if err := g.prepare(ctx); err != nil {
+		return nil, errors.Join(err, g.Close())
+	}
+	return g, nil
+}
+
+// Close stops the engine, whose counts are then final.
+func (g *Generator) Close() error { return g.Engine.Close() }
+
+// Flows returns the number of flows.
+func (g *Generator) Flows() int { return g.cfg.Flows }
+
+func (g *Generator) outerSource() netip.Addr { return cmp.Or(g.spec.Tunnel.Local, g.spec.Src.Addr()) }
+
+func (g *Generator) prepare(ctx context.Context) error {
+	port, err := g.meetTiles()
+	if err != nil {
+		return err
+	}
+	bypass, maxPayload := g.Engine.Info().Backend != engine.Socket, g.spec.MaxPayload(maxIPPacket)
+	if g.senders = g.workers; bypass {
+		if maxPayload, err = g.resolve(ctx, port); err != nil {
+			return err
+		}
+	}
+	sizes, err := g.cfg.sizes(&g.spec, maxPayload)
+	if err != nil {
+		return err
+	}
+	g.cfg.Flows = cmp.Or(g.cfg.Flows, len(g.senders))
+	g.senders = g.senders[:min(len(g.senders), g.cfg.Flows)]
+	for _, w := range g.senders {
+		if w.spec, w.sizes = g.spec, sizes; !bypass {
+			w.scratch = make([]byte, 2*maxIPPacket)
+		}
+	}
+	// A plain datagram leaves the kernel only from a port that has a socket.
+	g.listening = g.cfg.Echo || g.cfg.Flows <= maxIdleListeners || !bypass && !g.cfg.GRE.IsValid()
+	return g.addStreams(ctx, port)
+}
+
+func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
+	firstID := rand.Uint32()
+	for i := range g.cfg.Flows {
+		if i > 0 && g.listening {
+			port, err = g.listen(engine.FlowConfig{NewHandler: func(id int) tile.Handler { return g.workers[id].receive }})
+		} else if i > 0 {
+			port = g.takePort()
+		}
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		g.senders[i%len(g.senders)].addStream(firstID+uint32(i), port)
+	}
+	return nil
+}
+
+// meetTiles listens on the first port. That flow's periodic empty batch is the
+// way from an engine to its tiles.
+func (g *Generator) meetTiles() (port uint16, err error) {
+	var met sync.WaitGroup
+	for range g.Engine.Info().Tiles {
+		g.workers = append(g.workers, &worker{clock: g.clock, clerk: stamp.Clerk{Ledger: &g.replies}})
+		met.Add(1)
+	}
+	if err := g.Engine.Start(); err != nil {
+		return 0, err
+	}
+	port, err = g.listen(engine.FlowConfig{FlushInterval: 10 * time.Millisecond, NewHandler: func(id int) tile.Handler {
+		w := g.workers[id]
+		return func(b *tile.Batch) {
+			if w.tile == nil {
+				w.tile = (*loop.Batch)(b).Owner()
+				w.tile.SetProducer(w)
+				met.Done()
+			}
+			w.receive(b)
+		}
+	}})
+	if err == nil {
+		met.Wait()
+	}
+	return port, err
+}
+
+func (g *Generator) takePort() uint16 {
+	g.nextPort = (g.nextPort + 1) % portCount
+	if port := uint16(firstPort + g.nextPort); port != g.cfg.To.Port() {
+		return port
+	}
+	return g.takePort()
+}
+
+// listen takes the next source port that is free.
+func (g *Generator) listen(cfg engine.FlowConfig) (port uint16, err error) {
+	const attempts = 100
+	if cfg.Rule.Addr = g.spec.Src.Addr(); g.cfg.GRE.IsValid() {
+		cfg.Rule.Tunnel = flow.GRE
+	}
+	for range attempts {
+		cfg.Rule.Port = g.takePort()
+		if _, err = g.Engine.AddFlow(cfg); !errors.Is(err, engine.ErrInUse) {
+			break
+		}
+	}
+	if err != nil {
+		return 0, fmt.Errorf("taking a source port: %w", err)
+	}
+	return cfg.Rule.Port, nil
+}
+
+// resolve finds the tiles that have rings, and completes the headers.
+func (g *Generator) resolve(ctx context.Context, port uint16) (maxPayload int, err error) {
+	var router *route.Router
+	var room int
+	g.senders = nil
+	for _, w := range g.workers {
+		<-w.tile.Do(func() {
+			if s := w.tile.Sender(); s.Router() != nil {
+				g.senders, router, room = append(g.senders, w), s.Router(), s.Ring().Room
+			}
+		})
+	}
+	if router == nil {
+		return 0, errors.New("the kernel's routes cannot be read for this interface; use the socket back end")
+	}
+	spec, maxPayload, err := router.Resolve(ctx, netip.AddrPortFrom(g.outerSource(), port), netip.AddrPortFrom(g.cfg.nextAddress(), g.cfg.To.Port()))
+	if err != nil {
+		return 0, err
+	}
+	if g.cfg.GRE.IsValid() {
+		if spec.Tunnel.Remote.IsValid() {
+			return 0, fmt.Errorf("the route to %v already leads through a GRE device, and tunnels cannot be nested; leave out --gre", g.cfg.GRE)
+		}
+		mtu := maxPayload - spec.MaxPayload(0)
+		spec.Src, spec.Dst, spec.Tunnel = g.spec.Src, g.spec.Dst, g.spec.Tunnel
+		maxPayload = spec.MaxPayload(mtu)
+	}
+	g.spec = spec
+	var t header.Template
+	t.Set(&spec)
+	return min(maxPayload, room-t.Size()), nil
+}
+
+// onTiles runs a command on each worker's tile, and waits for all.
+func onTiles(workers []*worker, command func(i int, w *worker)) {
+	var done []<-chan struct{}
+	for i, w := range workers {
+		done = append(done, w.tile.Do(func() { command(i, w) }))
+	}
+	for _, d := range done {
+		<-d
+	}
+}
