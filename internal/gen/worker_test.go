@@ -1,0 +1,145 @@
+package gen
+
+import (
+	"bytes"
+	"math"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/header"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// A rig is a worker with a fake clock, and a device that sends when told to.
+type rig struct {
+	worker
+	sender *send.Sender
+	ring   backend.SendRing
+	now    time.Duration
+	ended  chan error
+}
+
+func (*rig) Flush() {}
+func (*rig) Reap()  {}
+
+func newRig(t testing.TB, cfg Config, plan Plan) *rig {
+	const frames, room = 256, 2048
+	kernel, _ := sys.For("")
+	region, err := mem.Map(kernel, frames*room)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { region.Close() })
+	r := &rig{sender: send.New(nil, nil), ended: make(chan error, 1)}
+	r.ring = backend.SendRing{Transmitter: r, Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]backend.Outgoing, frames)}
+	r.sender.SetRing(&r.ring, nil)
+	r.spec = header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE}}
+	if r.sizes, err = cfg.sizes(&r.spec, r.spec.MaxPayload(1500)); err != nil {
+		t.Fatal(err)
+	}
+	for i := range cfg.Flows {
+		r.addStream(uint32(70+i), uint16(40000+i))
+	}
+	r.clock, r.pacer, r.worker.ended = clock{now: func() time.Duration { return r.now }}, pacer{alone, plan.Rate, 0}, r.ended
+	r.quota, r.deadline = plan.limits()
+	return r
+}
+
+func (r *rig) take() []byte {
+	n := r.ring.Done
+	r.ring.Done++
+	return mem.Slice[byte](r.ring.Addr(n), int(r.ring.Frames[r.ring.Slot(n)].Len))
+}
+
+var (
+	to4, to6   = netip.MustParseAddrPort("198.18.0.2:9000"), netip.MustParseAddrPort("[fd00::2]:9000")
+	imixFrames = map[int]int{60: 700, 590: 400, 1514: 100}
+)
+
+func TestFramesAreNumberedAndCounted(t *testing.T) {
+	for _, c := range []struct {
+		Config
+		frames map[int]int
+	}{
+		{Config{To: to4, Flows: 1, Size: stamp.Size}, map[int]int{60: 1200}},
+		{Config{To: to4, Flows: 7, IMIX: true}, imixFrames},
+		{Config{To: to6, Flows: 3, Size: 5}, map[int]int{67: 1200}},
+		{Config{To: to4, Flows: 2}, map[int]int{42: 1200}},
+		{Config{To: to6, GRE: to4.Addr(), Flows: 5, IMIX: true}, map[int]int{104: 700, 590: 400, 1514: 100}},
+		{Config{To: to4, GRE: to6.Addr(), Flows: 500, Size: 100}, map[int]int{186: 1200}},
+	} {
+		r := newRig(t, c.Config, Plan{Count: 1200})
+		for n := 0; len(r.ended) == 0 || r.ring.Done != r.ring.Posted; n++ {
+			r.Produce(r.sender) // the ring is full nearly throughout
+			frame := r.take()
+			c.frames[len(frame)]--
+			udp := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Default).Layer(layers.LayerTypeUDP).(*layers.UDP)
+			want := make([]byte, 1500)
+			stamp.Stamp{Stream: uint32(70 + n%c.Flows), Sequence: uint64(n / c.Flows)}.Put((*[stamp.Size]byte)(want))
+			if int(udp.SrcPort) != 40000+n%c.Flows || !bytes.HasPrefix(want, udp.Payload) {
+				t.Fatalf("%v: packet %d is from port %d, and holds %x", c.To, n, udp.SrcPort, udp.Payload)
+			}
+		}
+		for size, left := range c.frames {
+			if left != 0 {
+				t.Errorf("%v: %d too few frames of %d bytes", c.To, left, size)
+			}
+		}
+	}
+}
+
+func TestOnePacketASecond(t *testing.T) {
+	r := newRig(t, Config{To: to4, Flows: 1, Size: stamp.Size}, Plan{Rate: 1, Duration: 10 * time.Second})
+	for len(r.ended) == 0 {
+		r.now += r.Produce(r.sender)
+	}
+	if err := <-r.ended; err != nil || r.ring.Posted != 10 {
+		t.Fatalf("%d packets in ten seconds: %v", r.ring.Posted, err)
+	}
+	for i := range int64(10) {
+		if s, _ := stamp.Parse(r.take()[42:]); s.Time != i*1e9 {
+			t.Errorf("packet %d left at %v", i, time.Duration(s.Time))
+		}
+	}
+}
+
+func TestADeadDeviceEndsTheRun(t *testing.T) {
+	r := newRig(t, Config{To: to4, Flows: 1}, Plan{})
+	for ; len(r.ended) == 0 && r.now < time.Minute; r.now += time.Second {
+		r.Produce(r.sender)
+	}
+	if len(r.ended) == 0 || <-r.ended != errStalled {
+		t.Error("the run did not fail")
+	}
+}
+
+func TestProducingAllocatesNothing(t *testing.T) {
+	r := newRig(t, Config{To: to4, Flows: 9, IMIX: true}, Plan{Rate: 1e6})
+	allocations := testing.AllocsPerRun(100, func() {
+		r.now += 50 * time.Microsecond
+		r.Produce(r.sender)
+		r.ring.Done = r.ring.Posted
+	})
+	if allocations != 0 || r.made < 5000 {
+		t.Errorf("%v allocations a batch, for %d packets", allocations, r.made)
+	}
+}
+
+func BenchmarkProduce(b *testing.B) {
+	for name, offloads := range map[string]backend.Offload{"software": backend.NoOffload, "offloaded": backend.OffloadTunnel} {
+		b.Run(name, func(b *testing.B) {
+			r := newRig(b, Config{To: to4, Flows: 64, Size: stamp.Size}, Plan{Count: math.MaxUint64})
+			for r.ring.Offloads = offloads; r.made < uint64(b.N); r.ring.Done = r.ring.Posted {
+				r.Produce(r.sender)
+			}
+		})
+	}
+}
