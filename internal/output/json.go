@@ -23,7 +23,8 @@ type jsonWriter struct {
 }
 
 // openJSON appends, so that a restart loses nothing.
-func openJSON(path string, env Env) (Output, error) {
+func openJSON(s Spec, env Env) (Output, error) {
+	path := s.File
 	w := &jsonWriter{out: env.Stdout}
 	if path != "-" {
 		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640)

@@ -2,10 +2,7 @@
 package output
 
 import (
-	"errors"
-	"fmt"
 	"io"
-	"strings"
 
 	"go.uber.org/zap"
 
@@ -27,6 +24,8 @@ type Stats struct {
 	Sent   uint64            `json:"sent"`
 	Drops  map[string]uint64 `json:"drops"`
 	Queued uint64            `json:"queued"`
+	// Parts has a pool's counts by destination. They add up to the others.
+	Parts map[string]Stats `json:"parts,omitempty"`
 }
 
 // Env is what outputs are opened with.
@@ -37,48 +36,10 @@ type Env struct {
 	Lossless bool
 }
 
-// A Spec describes an output. Specs are comparable.
-type Spec struct {
-	Kind string
-	File string // "-" is standard output
-}
-
-// Parse reads an output's text form.
-func Parse(text string) (Spec, error) {
-	kind, target, hasTarget := strings.Cut(text, ":")
-	switch {
-	case kind == "count" && !hasTarget:
-		return Spec{Kind: kind}, nil
-	case kind == "json" && !hasTarget:
-		return Spec{kind, "-"}, nil
-	case kind == "json" && target != "":
-		return Spec{kind, target}, nil
-	}
-	return Spec{}, fmt.Errorf("output %q: want count or json[:FILE]", text)
-}
-
-// String returns the text form, which also names the output in statistics.
-func (s Spec) String() string {
-	if s.File == "" || s.File == "-" {
-		return s.Kind
-	}
-	return s.Kind + ":" + s.File
-}
-
-// Open starts an output.
-func (s Spec) Open(env Env) (Output, error) {
-	env.Log = env.Log.With(zap.Stringer("output", s))
-	switch s.Kind {
-	case "count":
-		return count{}, nil
-	case "json":
-		return openJSON(s.File, env)
-	}
-	return nil, errors.New("unknown output " + s.Kind)
-}
-
 // count leaves the counting to the engine.
 type count struct{}
+
+func openCount(Spec, Env) (Output, error) { return count{}, nil }
 
 func (count) NewHandler(string, int) tile.Handler { return nil }
 func (count) Stats() Stats                        { return Stats{} }

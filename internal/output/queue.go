@@ -16,6 +16,8 @@ const (
 	chunkBytes   = 160 << 10 // with its records, 256 KiB
 	queueChunks  = 128
 
+	defaultQueueSize = 32 << 20
+
 	// closeTimeout is how long Close waits for a writer that makes no progress.
 	closeTimeout = 5 * time.Second
 )
@@ -165,7 +167,7 @@ func (q *queue) finish(c *chunk, written int, err error) {
 func (q *queue) Stats() Stats {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return Stats{q.sent, map[string]uint64{"queue_full": q.full, "write_error": q.failed}, q.queued}
+	return Stats{Sent: q.sent, Drops: map[string]uint64{"queue_full": q.full, "write_error": q.failed}, Queued: q.queued}
 }
 
 // Close returns the first error of the writer's if the queue is lossless, as
