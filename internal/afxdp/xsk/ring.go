@@ -56,3 +56,14 @@ func kick(call uintptr, fd int) unix.Errno {
 	_, _, errno := unix.RawSyscall6(call, uintptr(fd), 0, 0, unix.MSG_DONTWAIT, 0, 0)
 	return errno
 }
+
+// Layout returns where this kernel puts the parts of each ring in its mapping.
+func Layout() (layout unix.XDPMmapOffsets, err error) {
+	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return layout, fmt.Errorf("making an AF_XDP socket: %w", err)
+	}
+	defer unix.Close(fd)
+	err = getOption(fd, unix.XDP_MMAP_OFFSETS, &layout)
+	return layout, err
+}
