@@ -8,9 +8,9 @@ import (
 // startTestpmd runs DPDK's AF_XDP driver on one CPU. Its bursts are as large as
 // ours. Busy polling is off on both sides, as veth has no use for it.
 func (s *session) startTestpmd(v *veth, cpu int, mode string) (*process, error) {
-	args := fmt.Sprintf("--lcores 0@%[1]d,1@%[1]d --no-huge -m 256 --no-pci --no-shconf --no-telemetry --vdev net_af_xdp,iface=%s,busy_budget=0"+
+	args := fmt.Sprintf("-oL dpdk-testpmd --lcores 0@%[1]d,1@%[1]d --no-huge -m 256 --no-pci --no-shconf --no-telemetry --vdev net_af_xdp,iface=%s,busy_budget=0"+
 		" -- --total-num-mbufs 8192 --no-mlockall --burst 64 --forward-mode %s", cpu, v.name, mode)
-	return s.start("Press enter to exit", "dpdk-testpmd", strings.Fields(args)...)
+	return s.start("Press enter to exit", "stdbuf", strings.Fields(args)...)
 }
 
 // againstTestpmd starts millrace and testpmd, each on its own veth pair and both
@@ -18,7 +18,7 @@ func (s *session) startTestpmd(v *veth, cpu int, mode string) (*process, error) 
 func (s *session) againstTestpmd(
 	commands func(n *network) (millrace, testpmdMode string), measure func(n *network, ours, peer *process) (result, error),
 ) (r result, err error) {
-	if err := needTools("dpdk-testpmd"); err != nil {
+	if err := needTools("dpdk-testpmd", "stdbuf"); err != nil {
 		return r, err
 	}
 	own, tested, err := twoCPUs()

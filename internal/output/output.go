@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -26,6 +27,8 @@ type Stats struct {
 	Queued uint64            `json:"queued"`
 	// Parts has a pool's counts by destination. They add up to the others.
 	Parts map[string]Stats `json:"parts,omitempty"`
+	// Sequence is the verdict of the verify output.
+	Sequence *stamp.Counts `json:"sequence,omitempty"`
 }
 
 // Env is what outputs are opened with.

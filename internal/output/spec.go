@@ -10,7 +10,7 @@ import (
 )
 
 // Help is the help text of the --output flag.
-const Help = "send every flow to an `output` (repeatable): count (the default), echo, json[:FILE],\n" +
+const Help = "send every flow to an `output` (repeatable): count (the default), echo, verify, json[:FILE],\n" +
 	"udp:HOST:PORT[+HOST:PORT...] with any of ,keep-source ,ttl=N ,interface=IF ,queue=SIZE\n" +
 	"or pcap:FILE with any of ,decap ,rotate-size=SIZE ,rotate-time=D ,keep=N ,overwrite ,queue=SIZE;\n" +
 	"a FILE of - is standard output"
@@ -25,6 +25,7 @@ type kind struct {
 
 var kinds = []kind{
 	{"count", "count", nil, openCount},
+	{"verify", "verify", nil, openVerify},
 	{"json", "json[:FILE]", parseJSON, openJSON},
 	{"pcap", "pcap:FILE", parsePcap, openPcap},
 	{"udp", "udp:HOST:PORT", parseUDP, openUDP},

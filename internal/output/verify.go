@@ -1,0 +1,66 @@
+package output
+
+import (
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/tile"
+)
+
+const verifyLogInterval = 5 * time.Second
+
+// verify checks the sequence numbers of millrace gen.
+type verify struct {
+	ledger  stamp.Ledger
+	log     *zap.Logger
+	stop    chan struct{}
+	logging sync.WaitGroup
+}
+
+func openVerify(_ Spec, env Env) (Output, error) {
+	v := &verify{log: env.Log, stop: make(chan struct{})}
+	v.logging.Go(v.logChanges)
+	return v, nil
+}
+
+func (v *verify) NewHandler(string, int) tile.Handler {
+	clerk := &stamp.Clerk{Ledger: &v.ledger}
+	return func(b *tile.Batch) {
+		packets := b.Packets()
+		for i := range packets {
+			clerk.Enter(packets[i].Payload())
+		}
+		clerk.Done()
+	}
+}
+
+func (v *verify) Stats() Stats {
+	c := v.ledger.Counts()
+	return Stats{Sent: c.Unique + c.Duplicates + c.Late + c.Untracked + c.Unstamped, Drops: map[string]uint64{}, Sequence: &c}
+}
+
+func (v *verify) logChanges() {
+	tick := time.NewTicker(verifyLogInterval)
+	defer tick.Stop()
+	for last := (stamp.Counts{}); ; {
+		select {
+		case <-v.stop:
+			v.log.Info("verified", zap.Reflect("sequence", v.ledger.Counts()))
+			return
+		case <-tick.C:
+		}
+		if c := v.ledger.Counts(); c != last {
+			v.log.Info("verified so far", zap.Reflect("sequence", c))
+			last = c
+		}
+	}
+}
+
+func (v *verify) Close() error {
+	close(v.stop)
+	v.logging.Wait()
+	return nil
+}
