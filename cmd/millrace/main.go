@@ -59,6 +59,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.runCommand(),
 		a.replayCommand(),
 		a.genCommand(),
+		a.doctorCommand(),
 		a.versionCommand(),
 	)
 	root.SetArgs(args)

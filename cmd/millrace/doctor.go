@@ -1,0 +1,46 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/millrace-io/millrace/internal/doctor"
+)
+
+func (a *app) doctorCommand() *cobra.Command {
+	var name string
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use: "doctor", Short: "Say which back end each interface would get, and what to fix", Args: cobra.NoArgs,
+		Long: "Doctor lists the interfaces and cards, says which back end each would get and why\n" +
+			"not a faster one, and checks the host's settings. It changes nothing.\n" +
+			"Run it as the user who will run millrace: the answers depend on its privileges.",
+		RunE: func(*cobra.Command, []string) error {
+			host, err := doctor.ThisHost()
+			if err != nil {
+				return err
+			}
+			report, err := doctor.Examine(host, name)
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				encoder := json.NewEncoder(a.stdout)
+				encoder.SetIndent("", "  ")
+				encoder.SetEscapeHTML(false)
+				err = encoder.Encode(report)
+			} else {
+				_, err = fmt.Fprint(a.stdout, report)
+			}
+			if err != nil {
+				return err
+			}
+			return report.Err()
+		},
+	}
+	cmd.Flags().StringVar(&name, "interface", "", "examine only this `interface`")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "write the report as JSON")
+	return cmd
+}

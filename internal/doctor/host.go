@@ -1,0 +1,112 @@
+package doctor
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+
+	"github.com/cilium/ebpf"
+	"github.com/jsimonetti/rtnetlink/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/afxdp/xsk"
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// A Host is everything that Examine looks at.
+type Host struct {
+	Kernel  sys.Kernel
+	Proc    fs.FS  // the tree at /proc
+	Program string // the path to name in a setcap command
+	Memlock uint64 // in bytes
+
+	// UDP and XDP say why the process cannot make such sockets, or BPF maps for XDP.
+	UDP, XDP error
+	Netdev   func(sys.Link) Netdev
+}
+
+// A Netdev is what the kernel tells of an interface beyond its sys.Link.
+type Netdev struct {
+	xsk.Hardware
+	Counters map[string]uint64
+
+	HasProgram, IsGeneric bool
+	ProgramID             uint32
+
+	// XDPFeatures is known from Linux 6.3.
+	XDPFeatures      uint64
+	KnowsXDPFeatures bool
+}
+
+// ThisHost returns the running system, as this process sees it.
+func ThisHost() (*Host, error) {
+	var memlock unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &memlock); err != nil {
+		return nil, fmt.Errorf("reading the memlock limit: %w", err)
+	}
+	netdevs, err := listNetdevs()
+	if err != nil {
+		return nil, fmt.Errorf("listing interfaces: %w", err)
+	}
+	program, err := os.Executable()
+	if err != nil {
+		program = os.Args[0]
+	}
+	features := listXDPFeatures()
+	return &Host{
+		Kernel: sys.Linux{}, Proc: os.DirFS("/proc"), Program: program, Memlock: memlock.Cur,
+		UDP: trySocket(unix.AF_INET, unix.SOCK_DGRAM), XDP: tryXDP(),
+		Netdev: func(l sys.Link) Netdev {
+			n := netdevs[l.Index]
+			n.Hardware = xsk.Inspect(l.Name)
+			n.XDPFeatures, n.KnowsXDPFeatures = features[l.Index]
+			return n
+		},
+	}, nil
+}
+
+func trySocket(family, kind int) error {
+	fd, err := unix.Socket(family, kind|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return unix.Close(fd)
+}
+
+// tryXDP finds what capabilities do not show: a sandbox, or a kernel built without it.
+func tryXDP() error {
+	if err := trySocket(unix.AF_XDP, unix.SOCK_RAW); err != nil {
+		return fmt.Errorf("making an AF_XDP socket: %w", err)
+	}
+	m, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: 1})
+	if err != nil {
+		return fmt.Errorf("making a BPF map: %w", err)
+	}
+	return m.Close()
+}
+
+func listNetdevs() (map[int]Netdev, error) {
+	conn, err := rtnetlink.Dial(nil)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	links, err := conn.Link.List()
+	netdevs := map[int]Netdev{}
+	for _, l := range links {
+		var n Netdev
+		if a := l.Attributes; a != nil && a.XDP != nil {
+			const attachedToSKB = 2
+			n.HasProgram, n.IsGeneric, n.ProgramID = a.XDP.Attached != 0, a.XDP.Attached == attachedToSKB, a.XDP.ProgID
+		}
+		if a := l.Attributes; a != nil && a.Stats64 != nil {
+			s := a.Stats64
+			n.Counters = map[string]uint64{
+				"rx_packets": s.RXPackets, "rx_dropped": s.RXDropped, "rx_errors": s.RXErrors, "rx_missed_errors": s.RXMissedErrors,
+				"tx_packets": s.TXPackets, "tx_dropped": s.TXDropped, "tx_errors": s.TXErrors,
+			}
+		}
+		netdevs[int(l.Index)] = n
+	}
+	return netdevs, err
+}

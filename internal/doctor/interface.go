@@ -1,0 +1,117 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/rdmanl"
+	"github.com/millrace-io/millrace/internal/sys"
+)
+
+// defaultFrames is a queue's receive ring, spares and send ring, as the engine
+// sizes them by default.
+const defaultFrames = 4096 + 1024 + 1024
+
+// A Card is the RDMA side of a ConnectX port.
+type Card struct {
+	Device       string            `json:"device"`
+	Port         int               `json:"port"`
+	Firmware     string            `json:"firmware,omitempty"`
+	Capabilities map[string]bool   `json:"capabilities,omitempty"`
+	Counters     map[string]uint64 `json:"counters,omitempty"`
+}
+
+// examine tries the back ends in the engine's order.
+func (x *exam) examine(link sys.Link) Interface {
+	netdev := x.netdev(link)
+	i := Interface{
+		Name: link.Name, Kind: link.Kind, Driver: netdev.Driver, MTU: link.MTU, Queues: netdev.Queues, NUMANode: -1,
+		Counters: netdev.Counters, Backend: "socket", WhyNot: map[string]string{}, Checks: []Check{checkLink(link)},
+	}
+	if ports := x.found.Physical(link); len(ports) > 0 {
+		i.NUMANode, i.NearCPUs = discover.Locality(x.kernel.Sysfs(), ports[0].Name)
+		if p := x.found.Provider(ports[0]); p != nil {
+			i.Provider = p.Name
+		}
+	}
+	if i.WhyNot["mlx5"] = x.tryMLX5(&i, link); i.WhyNot["mlx5"] == "" {
+		i.Backend = "mlx5"
+	} else if i.WhyNot["afxdp"] = x.tryXDP(&i, link); i.WhyNot["afxdp"] == "" {
+		i.Backend = "afxdp"
+	}
+	maps.DeleteFunc(i.WhyNot, func(_, obstacle string) bool { return obstacle == "" })
+	if !slices.ContainsFunc(i.Checks, func(c Check) bool { return c.Name == "mtu" }) {
+		whole := max(0, min(link.MTU, 0xffff)-packet.IPv4Size-packet.UDPSize)
+		i.Checks = append(i.Checks, Check{"mtu", OK, fmt.Sprintf("IPv4 payloads of up to %d bytes arrive in one piece", whole), ""})
+	}
+	if x.UDP != nil {
+		i.Backend = "none"
+	}
+	return i
+}
+
+func (x *exam) netdev(link sys.Link) Netdev {
+	n := x.Netdev(link)
+	if n.Queues == 0 {
+		queues, _ := fs.ReadDir(x.kernel.Sysfs(), "class/net/"+link.Name+"/queues")
+		n.Queues = max(1, len(slices.DeleteFunc(queues, func(e fs.DirEntry) bool { return e.Name()[0] != 'r' })))
+	}
+	return n
+}
+
+// tryMLX5 adds what it finds to i, and returns the obstacle if there is one.
+func (x *exam) tryMLX5(i *Interface, link sys.Link) string {
+	card, err := x.found.Find(link.Name)
+	if err != nil {
+		return err.Error()
+	}
+	const hugePage, queueEntries = 2 << 20, 1 << 20
+	frames := defaultFrames * backend.FrameStride(backend.FrameRoom(card.Physical.MTU))
+	memlock := x.checkMemlock("mlx5", mem.RoundUp(frames, hugePage)+queueEntries)
+	i.Checks = append(i.Checks, memlock)
+	i.Card = &Card{Device: card.Port.Device, Port: int(card.Port.Number), Counters: x.portCounters(card)}
+
+	caps, err := driver.Probe(x.kernel, card)
+	if i.Card.Firmware = caps.Firmware; caps.Firmware != "" {
+		i.Card.Capabilities = map[string]bool{
+			"rss": caps.Toeplitz, "gre_offload": caps.GRE, "checksum_offload": caps.Checksums, "multi_packet": caps.MultiPacket, "timestamps": caps.Clock,
+		}
+	}
+	if err != nil {
+		return card.Port.Device + ": " + err.Error()
+	}
+	return cmp.Or(x.lacks(mlx5Capabilities), obstacleIn(memlock))
+}
+
+func obstacleIn(c Check) string {
+	if c.Status == OK {
+		return ""
+	}
+	return c.Detail
+}
+
+// portCounters asks netlink, and failing that sysfs.
+func (x *exam) portCounters(card *discover.Card) map[string]uint64 {
+	if conn, err := rdmanl.Dial(x.kernel); err == nil {
+		defer conn.Close()
+		if counters, err := conn.PortCounters(card.Port); err == nil && card.ByNetlink {
+			return counters
+		}
+	}
+	counters, dir := map[string]uint64{}, fmt.Sprintf("class/infiniband/%s/ports/%d/hw_counters", card.Port.Device, card.Port.Number)
+	files, _ := fs.ReadDir(x.kernel.Sysfs(), dir)
+	for _, f := range files {
+		if n, ok := readNumber(x.kernel.Sysfs(), dir+"/"+f.Name()); ok && f.Name() != "lifespan" { // a setting
+			counters[f.Name()] = n
+		}
+	}
+	return counters
+}
