@@ -83,7 +83,11 @@ func TestDNSOnSockets(t *testing.T) {
 	testenv.NeedTool(t, "dig")
 	c := listen(t, start(t, engine.Config{Backend: engine.Socket, Tiles: 2}), "127.0.0.1", 0)
 	serveDNS(t, c)
+	before := kernelDatagrams(t)
 	dig(t, exec.Command, "127.0.0.1", portOf(c))
+	if n := kernelDatagrams(t) - before; n < 2*queries {
+		t.Errorf("the kernel counted %d datagrams, so checkRings would miss them too", n)
+	}
 }
 
 func startOnVeth(t *testing.T) (*engine.Engine, *testenv.Peer) {
