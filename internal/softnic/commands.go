@@ -23,10 +23,18 @@ const (
 // sizes, whatever the caller gave.
 type request struct {
 	*context
+	name                        Call
 	in, out                     fields
 	tail                        []byte // what follows in
 	driverIn, driverOut         fields
 	driverInSize, driverOutSize int // as given
+}
+
+// tolerate records a mistake that a kernel would let pass.
+func (r *request) tolerate(mistake bool, why string) {
+	if mistake {
+		r.card.fault("%s: %s, which the kernel lets pass", r.name, why)
+	}
 }
 
 // A command has the sizes of uverbs_def_write_intf and of the provider's structs.
@@ -82,21 +90,31 @@ func (ctx *context) invokeWrite(attrs map[uint16]attribute) error {
 	}
 	return ctx.call(cmd.call, cmd.destroys != "", func() (err error) {
 		r := &request{
-			context: ctx, out: make(fields, cmd.out), driverOut: make(fields, cmd.driverOut),
+			context: ctx, name: cmd.call, out: make(fields, cmd.out), driverOut: make(fields, cmd.driverOut),
 			driverInSize: attrs[attrDriverIn].size(), driverOutSize: attrs[attrDriverOut].size(),
 		}
 		var driverTail []byte
 		r.in, r.tail = sized(attrs[attrCoreIn].input(), cmd.in)
 		r.driverIn, driverTail = sized(attrs[attrDriverIn].input(), cmd.driverIn)
+		short, ignoresTail := attrs[attrCoreIn].size() < cmd.minIn || attrs[attrCoreOut].size() < cmd.minOut, cmd.call == GetContext || cmd.call == CreateCQ
+		r.tolerate(short && number&extended != 0, "the request or its response is too short")
+		r.tolerate(cmd.driverOut > 0 && r.driverOutSize < 4 && cmd.call != QueryDevice, "the provider's response is too short")
+		r.tolerate(ignoresTail && !zero(driverTail), "unknown fields are set")
 		switch {
-		case attrs[attrCoreIn].size() < cmd.minIn || attrs[attrCoreOut].size() < cmd.minOut:
+		case short && number&extended == 0: // uapi_create_write keeps no sizes for the others
 			return refuse(unix.ENOSPC, "the request or its response is too short")
-		case r.driverInSize < cmd.minDriver || cmd.driverOut > 0 && r.driverOutSize < 4 && cmd.call != QueryDevice:
-			return refuse(unix.EINVAL, "the provider's request or response is too short")
-		case !zero(driverTail) || !zero(r.tail) && cmd.call != CreateFlow && cmd.call != CreateTable:
+		case r.driverInSize < cmd.minDriver:
+			return refuse(unix.EINVAL, "the provider's request is too short")
+		case attrs[attrDriverOut] == nil && (cmd.call == AllocPD || cmd.call == CreateCQ):
+			return refuse(unix.EFAULT, "the provider's response has nowhere to go")
+		case !zero(driverTail) && cmd.call == CreateQP:
+			return refuse(unix.EINVAL, "unknown fields are set")
+		case !zero(driverTail) && !ignoresTail || !zero(r.tail) && cmd.call != CreateFlow && cmd.call != CreateTable:
 			return refuse(unix.EOPNOTSUPP, "unknown fields are set")
 		case cmd.destroys == "":
 			err = cmd.run(r)
+		case cmd.call == DestroyFlow && r.in.u32(0) != 0:
+			return refuse(unix.EINVAL, "comp_mask is set")
 		case number&extended != 0 && r.in.u32(0) != 0:
 			return refuse(unix.EOPNOTSUPP, "comp_mask is set")
 		default:
@@ -111,12 +129,14 @@ func (ctx *context) invokeWrite(attrs map[uint16]attribute) error {
 }
 
 func (r *request) getContext() (err error) {
-	const dynamicUAR, inlineNone, inlineL2 = 2, 1, 2
+	const devx, dynamicUAR, inlineNone, inlineL2 = 1, 2, 1, 2
 	in, out := r.driverIn, r.driverOut
 	switch {
-	case !zero(in[8:16]) || !zero(in[17:24]):
+	case in.u32(8)&^devx != 0 || in.u32(12) != 0 || !zero(in[17:24]):
 		return refuse(unix.EOPNOTSUPP, "flags or reserved fields are set")
-	case in.u32(4) >= (in.u32(0)+1)&^1:
+	case in.u32(8) == devx:
+		return refuse(unix.EINVAL, "this card has no DEVX")
+	case in.u32(4) > (in.u32(0)+1)&^1-1:
 		return refuse(unix.EINVAL, "too many low-latency registers")
 	case in.u64(24)&dynamicUAR == 0:
 		return refuse(unix.EOPNOTSUPP, "this card has only dynamic UARs")

@@ -45,7 +45,7 @@ func (r *request) createCQ() (err error) {
 	const hasUARPage = 2
 	in, entries := r.driverIn, r.in.u32(16)
 	switch {
-	case entries == 0 || entries >= maxCQ || r.in.u32(20) >= vectors:
+	case entries >= maxCQ || r.in.u32(20) >= vectors:
 		return refuse(unix.EINVAL, "%d entries on vector %d", entries, r.in.u32(20))
 	case in.u32(16) != cqeSize || in.u16(22) != hasUARPage || !zero(in[26:]):
 		return refuse(unix.EINVAL, "wrong entry size, flags or reserved fields")

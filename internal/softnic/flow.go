@@ -59,8 +59,10 @@ func (r *request) createFlow() error {
 	switch {
 	case r.card.cfg.NoNetRaw:
 		return refuse(unix.EPERM, "needs CAP_NET_RAW")
-	case r.in.u32(0) != 0 || r.in.u32(8) != 0 || r.in.u16(17) != 0 || r.in.u32(20) != 0 || r.in[19] != portNumber || count > maxSpecs:
-		return refuse(unix.EINVAL, "wrong type, flags, port, count or reserved fields")
+	case r.in.u32(0) != 0 || r.in.u16(17) != 0 || r.in.u32(20) != 0 || r.in[19] != portNumber || count > maxSpecs:
+		return refuse(unix.EINVAL, "wrong flags, port, count or reserved fields")
+	case r.in.u32(8) != 0:
+		return refuse(unix.EOPNOTSUPP, "this card has no default or sniffer rules")
 	case size > len(r.tail):
 		return refuse(unix.ENOSPC, "the specifications are cut short")
 	case !zero(r.tail[size:]):
@@ -76,6 +78,7 @@ func (r *request) createFlow() error {
 	if err := s.parse(r.tail[:size], count); err != nil {
 		return err
 	}
+	r.tolerate(s.ignored, "a specification has a value without a mask")
 	c, rule := r.card, &flowRule{hasher: h}
 	e, err := c.entryFor(&s, priority)
 	if err != nil {

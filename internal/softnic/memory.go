@@ -130,8 +130,8 @@ func (c *Card) pin(o *object, addr uintptr, length int) error {
 	switch {
 	case c.cfg.Memlock < 0:
 		return refuse(unix.EPERM, "the memlock limit is 0")
-	case length == 0:
-		return refuse(unix.EINVAL, "no memory to pin")
+	case length == 0 || uint64(size/pageSize) > math.MaxUint32:
+		return refuse(unix.EINVAL, "%d bytes to pin", length)
 	case m == nil || m.context != nil:
 		return refuse(unix.EFAULT, "%d bytes at %#x are not mapped", length, addr)
 	case c.cfg.Memlock > 0 && c.pinned+size > c.cfg.Memlock:

@@ -1,6 +1,7 @@
 package softnic
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -101,6 +102,9 @@ func parseQuery(data []byte) (query, error) {
 	}
 	for d.Next() {
 		if d.Type() == nlaChardevType {
+			if !slices.Contains(d.Bytes(), 0) {
+				return q, errors.New("a string lacks its final zero")
+			}
 			q.chardev = d.String()
 		} else {
 			q.numbers[d.Type()] = d.Uint32()
@@ -126,6 +130,8 @@ func (s *socket) serve(m netlink.Message, e *netlink.AttributeEncoder) error {
 			s.putDevice(e)
 		}
 		return nil
+	case kind == nlGetChardev && !dump && q.chardev != "" && (q.chardev != "uverbs" || !hasDevice):
+		return refuse(unix.EOPNOTSUPP, "no such character device")
 	case !hasDevice:
 		return refuse(unix.EINVAL, "no device index")
 	case s.removed || !q.is(nlaDevIndex, s.deviceIndex):
@@ -142,7 +148,7 @@ func (s *socket) serve(m netlink.Message, e *netlink.AttributeEncoder) error {
 		e.Uint32(nlaNetdevIndex, linkIndex)
 		e.String(nlaNetdevName, s.name)
 		return nil
-	case kind >= nlStatSet && kind <= nlStatDel && q.is(nlaPortIndex, portNumber):
+	case kind >= nlStatSet && kind <= nlStatDel && (q.is(nlaPortIndex, portNumber) || dump && !hasPort):
 		s.putDevice(e)
 		return s.serveStats(kind, dump, q, e)
 	}
@@ -168,13 +174,19 @@ func (c *Card) serveStats(kind netlink.HeaderType, dump bool, q query, e *netlin
 	case c.cfg.NoNetRaw:
 		return refuse(unix.EPERM, "needs CAP_NET_ADMIN")
 	}
+	_, hasQP := q.numbers[nlaLocalQPN]
+	if _, hasSet := q.numbers[nlaSetID]; !hasQP || kind == nlStatDel && !hasSet {
+		return refuse(unix.EINVAL, "no queue pair or counter set is named")
+	}
 	i := slices.IndexFunc(c.sendQueues, func(sq *sendQueue) bool { return q.is(nlaLocalQPN, sq.number) })
 	if i < 0 {
 		return refuse(unix.ENOENT, "no such queue pair")
 	}
 	sq := c.sendQueues[i]
 	switch {
-	case kind == nlStatSet && q.is(nlaStatMode, counterModeManual) && sq.counterSet == 0:
+	case kind == nlStatSet && sq.counterSet != 0:
+		return refuse(unix.ENOMEM, "the queue pair has a counter set already") // alloc_and_bind hides the cause
+	case kind == nlStatSet && q.is(nlaStatMode, counterModeManual):
 		sq.counterSet = c.nextNumber()
 		e.Uint32(nlaSetID, sq.counterSet)
 	case kind == nlStatDel && sq.counterSet != 0 && q.is(nlaSetID, sq.counterSet):

@@ -74,13 +74,16 @@ func (r *request) createSendQueue(pd *domain) (err error) {
 	const hasUARPage = 0x400
 	in, count := r.driverIn, r.driverIn.u32(16)
 	switch {
-	case r.in.u32(28) != 0 || in.u32(20) != 0:
+	case r.in.u32(28) > maxQueue || in.u32(20) != 0 || in.u32(24) != 0:
+		return refuse(unix.EINVAL, "wrong sizes for the receive side")
+	case r.in.u32(28) != 0:
 		return refuse(unix.EOPNOTSUPP, "this card receives only through work queues")
-	case count == 0 || count&(count-1) != 0 || count > maxQueue || r.in.u32(24) == 0:
+	case count == 0 || count&(count-1) != 0 || count > maxQueue:
 		return refuse(unix.EINVAL, "a send queue of %d blocks", count)
-	case in.u32(28) != hasUARPage || in.u32(32) >= 0xffffff || !zero(in[48:]):
+	case in.u32(28) != hasUARPage || in.u32(32) >= 0xffffff || !zero(in[54:]):
 		return refuse(unix.EINVAL, "wrong flags, user index or reserved fields")
 	}
+	r.tolerate(r.in.u32(24) == 0 || in.u32(36) > indexMask || !zero(in[48:54]), "max_send_wr is 0, or unused bits are set")
 	c := r.card
 	q := &sendQueue{translator: translator{domain: pd}, userHandle: r.in.u64(0), number: c.nextNumber(), signalAll: r.in[44] != 0}
 	if q.cq, err = lookup[*completionQueue](r.context, r.in.u32(12)); err != nil {
@@ -90,7 +93,7 @@ func (r *request) createSendQueue(pd *domain) (err error) {
 	if err != nil {
 		return err
 	}
-	if q.uar, err = r.uarNumbered(in.u32(36)); err != nil {
+	if q.uar, err = r.uarNumbered(in.u32(36) & indexMask); err != nil {
 		return err
 	}
 	if q.ring, err = c.pinRing(&q.object, in.u64(40), in.u64(8), count, blockSize); err != nil {
@@ -118,13 +121,22 @@ func (r *request) queryQP() error {
 
 // modifyQP follows ib_modify_qp_is_ok and modify_raw_packet_qp.
 func (r *request) modifyQP() error {
-	const hasState, hasPort = 1, 0x20
+	const hasState, hasPort, known = 1, 0x20, 1<<21 - 1
 	q, err := lookup[*sendQueue](r.context, r.in.u32(64))
 	if err != nil {
 		return err
 	}
 	to, mask := r.in[96], r.in.u32(68)
+	if mask&hasState == 0 {
+		to, mask = q.qpState, mask|hasState
+	}
 	switch {
+	case mask&^known != 0:
+		return refuse(unix.EOPNOTSUPP, "mask %#x", mask)
+	case mask == hasState && to == q.qpState && (to == qpInit || to == qpReadyToSend):
+		return nil
+	case to == qpError && q.kernelState != stateReady:
+		return refuse(unix.EINVAL, "only a queue that is ready can be stopped")
 	case to != qpReset && to != qpError && (to != q.qpState+1 || to > qpReadyToSend):
 		return refuse(unix.EINVAL, "from state %d to %d", q.qpState, to)
 	case mask != hasState|uint32(bit(to == qpInit, hasPort)) || to == qpInit && r.in[104] != portNumber:

@@ -7,6 +7,7 @@ import (
 // From enum mlx5_rx_hash_fields. Each pair is a source bit and a destination bit.
 const (
 	hashIPv4, hashIPv6, hashTCP, hashUDP = 0x03, 0x0c, 0x30, 0xc0
+	hashSPI                              = 0x100
 	hashInner                            = 1 << 31
 
 	toeplitz = 1
@@ -63,15 +64,16 @@ func (r *request) createRSS(pd *domain) (err error) {
 	}
 	has := func(bits uint64) bool { return h.fields&bits != 0 }
 	switch {
-	case r.driverInSize < len(in) || !zero(r.in[24:44]):
+	case r.driverInSize < len(in) || r.driverOutSize < 4 || !zero(r.in[24:32]) || r.in.u32(36) != 0:
 		return refuse(unix.EINVAL, "the request is short, or asks for queues of its own")
 	case in.u32(148)&^tunnelOffloads != 0 || h.tunnelOffload && r.card.cfg.NoGRE:
 		return refuse(unix.EINVAL, "flags %#x", in.u32(148))
 	case in.u32(144) != 0 || in[8] != toeplitz || has(hashInner) && !h.tunnelOffload:
 		return refuse(unix.EOPNOTSUPP, "wrong comp_mask or hash function, or inner hashing without tunnel offloads")
-	case in[9] != keySize || has(hashIPv4) && has(hashIPv6) || has(hashTCP) && has(hashUDP) || h.fields == 0 && len(h.table.queues) > 1:
+	case in[9] != keySize || has(hashIPv4) && has(hashIPv6) || has(hashTCP) && has(hashUDP) || has(hashSPI) && has(hashTCP|hashUDP) || h.fields == 0 && len(h.table.queues) > 1:
 		return refuse(unix.EINVAL, "a key of %d bytes over fields %#x", in[9], h.fields)
 	}
+	r.tolerate(!zero(r.in[32:44]), "sizes of a send side are set")
 	if err := r.card.refusal(CreateInnerRSS); err != nil && has(hashInner) {
 		return err
 	}

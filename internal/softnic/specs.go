@@ -1,6 +1,10 @@
 package softnic
 
-import "golang.org/x/sys/unix"
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
 
 // From enum ib_flow_spec_type.
 const (
@@ -11,12 +15,17 @@ const (
 
 var specSizes = map[uint32]int{specEthernet: 40, specIPv4: 32, specIPv6: 88, specUDP: 16, specGRE: 24, specTag: 16}
 
+// optional holds the byte ranges of the fields that the kernel reads only under
+// a mask: the VLAN tag, the protocol, and the hop limit with the byte after it.
+var optional = map[uint32][][2]int{specEthernet: {{14, 16}}, specIPv4: {{8, 9}, {10, 12}}, specIPv6: {{36, 37}, {38, 40}}}
+
 // specs turns a rule's specifications into a pattern, as parse_flow_attr does.
 type specs struct {
 	pattern
-	tag    uint32
-	hasTag bool
-	gre    bool // the card can parse it
+	tag     uint32
+	hasTag  bool
+	ignored bool // a value had no mask
+	gre     bool // the card can parse it
 }
 
 func (s *specs) parse(b fields, count int) error {
@@ -45,6 +54,13 @@ func (s *specs) parse(b fields, count int) error {
 }
 
 func (s *specs) add(kind uint32, value, mask []byte) error {
+	value = slices.Clone(value)
+	for _, field := range optional[kind&^specInner] {
+		if v := value[field[0]:field[1]]; zero(mask[field[0]:field[1]]) && !zero(v) {
+			s.ignored = true
+			clear(v)
+		}
+	}
 	for i := range value {
 		if value[i]&^mask[i] != 0 {
 			return refuse(unix.EINVAL, "specification %#x has value bits outside its mask", kind)
@@ -82,7 +98,10 @@ func (s *specs) add(kind uint32, value, mask []byte) error {
 			return protocol(value[8], mask[8])
 		}
 	case specIPv6:
-		if zero(mask[32:36]) && zero(mask[37:]) {
+		if !zero(mask[32:36]) || mask[39] != 0 {
+			return refuse(unix.EINVAL, "the flow label or a reserved field is masked")
+		}
+		if zero(mask[37:]) {
 			exact(keyVersion, 6)
 			field(keySrcIP, 0, 16)
 			field(keyDstIP, 16, 16)

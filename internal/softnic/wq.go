@@ -33,9 +33,13 @@ type workQueue struct {
 func (q *workQueue) page() *uar { return q.cq.uar }
 
 func (r *request) createWQ() (err error) {
+	const knownFlags, signature = 0xf, 1
 	in, count := r.driverIn, r.driverIn.u32(16)
+	r.tolerate(r.in.u32(32)&^knownFlags != 0 || in.u32(28)&^signature != 0 || in.u32(32) == 0 && !zero(in[36:]), "unknown flags or unused fields are set")
 	switch {
-	case r.in.u32(0) != 0 || r.in.u32(32) != 0 || !zero(in[28:]):
+	case in.u32(28)&signature != 0 || r.driverOutSize > 0 && r.driverOutSize < len(r.driverOut):
+		return refuse(unix.EINVAL, "signed entries, or too short a response")
+	case r.in.u32(0) != 0 || r.in.u32(32)&knownFlags != 0 || in.u32(32) != 0:
 		return refuse(unix.EOPNOTSUPP, "this card has no optional receive queue features")
 	case r.in.u32(4) != 0 || r.in.u32(24) > maxQueue || count == 0 || count > maxQueue || in.u32(20) != 4:
 		return refuse(unix.EINVAL, "wrong type, size or stride")

@@ -103,8 +103,7 @@ func (r *request) name() string {
 	}
 }
 
-// send leaves the response in the request's outputs. The header's length and
-// count are taken as changes to the right ones.
+// send leaves the response in the request's outputs.
 func (r *request) send(k sys.Kernel, fd int) error {
 	var pins runtime.Pinner
 	defer pins.Unpin()
@@ -131,4 +130,15 @@ func (r *request) send(k sys.Kernel, fd int) error {
 		r.attrs[i].handle = host.Uint64(arg[headerSize+attrSize*i+8:])
 	}
 	return err
+}
+
+// respond copies the outputs of a request that was sent to the ioctl that it copies.
+func (r *request) respond(arg []byte) {
+	for a := range slices.Chunk(arg[headerSize:], attrSize) {
+		if from := r.attr(host.Uint16(a)); from.output {
+			copy(live(arg, from.id), from.data)
+		} else if host.Uint16(a[2:]) == 0 {
+			host.PutUint64(a[8:], from.handle)
+		}
+	}
 }

@@ -48,9 +48,10 @@ func (d *Device) modifyRQ(in, _ ifc.View) {
 	if changes&changeCounter != 0 {
 		d.setCounter(q, ctx)
 	}
-	if q.state == stateReset {
+	switch q.state {
+	case stateReset:
 		q.head, q.used = 0, 0
-	} else if q.state == stateError {
+	case stateError:
 		d.flushRQ(q)
 	}
 }

@@ -1,0 +1,237 @@
+//go:build vm
+
+package parity
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/uverbs"
+	"github.com/millrace-io/millrace/rss"
+)
+
+// wholeDriver lists the answers to the driver's set-up and teardown.
+func wholeDriver(s *side) {
+	var heard []string
+	s.intercept = func(fd int, arg []byte) error {
+		err := s.Kernel.Ioctl(fd, verbsIoctl, arg)
+		r := capture(arg)
+		heard = append(heard, r.name()+" "+describe(r, err))
+		return err
+	}
+	defer func() { s.intercept = nil }()
+	d := must(driver.Open(backend.Config{Kernel: s, Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, driver.Options{}))
+	var rules []flow.Rule
+	for _, text := range []string{"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan"} {
+		rules = append(rules, must(flow.Parse(text)))
+	}
+	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testenv.HostIP6)}, hostScope.Addrs...)}
+	s.note("driver steers", d.Steer(rules, &scope))
+	s.record("driver counts drops by", d.Info().Features["drop_counter"])
+	s.note("driver closes", d.Close())
+	s.record("driver hears", strings.Join(heard, "\n"))
+}
+
+func capabilities(x *fixture) {
+	caps := x.Caps
+	caps.Firmware, caps.Part, caps.CompletionVectors = "", 0, 0 // these differ from card to card
+	x.record("capabilities", fmt.Sprintf("%+v", caps))
+	_, err := x.command(3, 8, 4, nil)
+	x.note("domain with no provider response", err)
+}
+
+func objectsInUse(x *fixture) {
+	rule := must(x.CreateFlow(x.hasher, udpRule, 0, 1))
+	steps := []struct {
+		name    string
+		destroy func() error
+	}{
+		{"rule", func() error { return x.DestroyFlow(rule) }},
+		{"RSS queue pair", func() error { return x.DestroyQP(x.hasher) }},
+		{"table", func() error { return x.DestroyTable(x.table) }},
+		{"receive queue", func() error { return x.DestroyWQ(x.wq) }},
+		{"completion queue", func() error { return x.DestroyCQ(x.cq) }},
+		{"domain", func() error { return x.DeallocPD(x.pd) }},
+	}
+	for _, step := range steps[1:] {
+		x.note("destroying in use: "+step.name, step.destroy())
+	}
+	for _, step := range steps {
+		x.note("destroying in order: "+step.name, step.destroy())
+		x.note("destroying again: "+step.name, step.destroy())
+	}
+}
+
+func states(x *fixture) {
+	for state := range uint32(3) {
+		for from := range uint32(3) {
+			for to := range uint32(3) {
+				wq := must(x.CreateWQ(x.ring(2), x.pd, x.cq))
+				for s := range state {
+					check(x.t, x.ModifyWQ(wq, s, s+1))
+				}
+				x.note(fmt.Sprintf("receive queue in state %d, from %d to %d", state, from, to), x.ModifyWQ(wq, from, to))
+				check(x.t, x.DestroyWQ(wq))
+			}
+		}
+	}
+	const toInit, hasPort = 1, 0x20
+	for _, path := range [][]uint32{{}, {1}, {1, 2}, {1, 2, 3}, {1, 2, 3, 6}, {1, 2, 3, 6, 0}} {
+		for to := range uint32(8) {
+			qp := must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
+			move := func(to uint32) error {
+				words := map[int]uint32{64: uint32(qp.Handle), 68: 1, 96: to}
+				if to == toInit {
+					words[68], words[104] = 1|hasPort, 1
+				}
+				return errorOf(x.command(26, 112, 0, words))
+			}
+			for _, state := range path {
+				check(x.t, move(state))
+			}
+			moved := move(to)
+			out, err := x.command(25, 16, 128, map[int]uint32{8: uint32(qp.Handle), 12: 1})
+			x.record(fmt.Sprintf("send queue after %v, to %d", path, to), fmt.Sprintf("%s; query %s: state %d", outcome(moved), outcome(err), out[108]))
+			check(x.t, x.DestroyQP(qp))
+		}
+	}
+}
+
+func rules(x *fixture) {
+	try := func(name string, qp uverbs.Queue, m uverbs.Match, priority uint16, tag uint32) {
+		rule, err := x.CreateFlow(qp, m, priority, tag)
+		if x.note("rule: "+name, err); err == nil {
+			check(x.t, x.DestroyFlow(rule))
+		}
+	}
+	v4 := func(m uverbs.Match, protocol uint8) uverbs.Match {
+		return m.IP(false, netip.Prefix{}, netip.Addr{}, protocol)
+	}
+	other, many := must(x.newHasher()), toUs
+	must(x.CreateFlow(x.hasher, udpRule, 0, 1))
+	try("equal", x.hasher, udpRule, 0, 1)
+	try("equal, with another tag", x.hasher, udpRule, 0, 2)
+	try("equal, to another queue pair", other, udpRule, 0, 1)
+	try("equal, with another tag, to another queue pair", other, udpRule, 0, 2)
+	try("equal, with tag 0", other, udpRule, 0, 0)
+	try("equal, at another priority", x.hasher, udpRule, 1, 2)
+	try("priority 15", x.hasher, udpRule, 15, 1)
+	try("priority 16", x.hasher, udpRule, 16, 1)
+	try("a tag of 25 bits", x.hasher, udpRule, 1, 1<<24)
+	try("only a tag", x.hasher, uverbs.Match{}, 0, 1)
+	try("multicast", x.hasher, uverbs.Match{}.Ethernet([6]byte{1, 0, 0x5e, 0, 0, 1}, 0).UDP(9000), 0, 1)
+	try("UDP under protocol 6", x.hasher, v4(toUs, 6).UDP(9000), 0, 1)
+	try("GRE under protocol 17", x.hasher, v4(toUs, 17).GRE(0, 0, false), 0, 1)
+	try("UDP and GRE", x.hasher, v4(toUs, 0).UDP(1).GRE(0, 0, false), 0, 1)
+	try("GRE in GRE", x.hasher, v4(v4(toUs, 0).GRE(0, 0, false), 0).GRE(0, 0, false), 0, 1)
+	try("both families", x.hasher, v4(toUs, 0).IP(true, netip.Prefix{}, netip.Addr{}, 0), 0, 1)
+	try("bits outside the mask", x.hasher, toUs.IP(false, netip.MustParsePrefix("198.18.1.1/24"), netip.Addr{}, 0), 0, 1)
+	try("to a send queue", must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)), udpRule, 1, 1)
+	for n := 3; n <= 11; n++ {
+		if many = many.UDP(1); n >= 10 {
+			try(fmt.Sprint(n, " specifications"), x.hasher, many, 0, 1)
+		}
+	}
+	x.withQueues(func(y *fixture) {
+		x.note("rule: equal, from another context", errorOf(y.CreateFlow(y.hasher, udpRule, 0, 2)))
+	})
+}
+
+func sizes(x *fixture) {
+	for _, fields := range []uint64{0, 0x01, 0x0f, 0x33, 0xf3, 0xc0, 0x103, 0x1c3, 0x203, uverbs.HashInner} {
+		x.note(fmt.Sprintf("hashing fields %#x", fields), errorOf(x.CreateRSS(x.pd, x.table, new(rss.Key), fields)))
+	}
+	for _, n := range []int{1, 3, 2048, 4096, 16384 / 2} {
+		x.note(fmt.Sprint("table of ", n), errorOf(x.CreateTable(slices.Repeat([]uverbs.Handle{x.wq.Handle}, n))))
+	}
+	for _, size := range []int{1, 2, 48, 1 << 16, 1 << 23} {
+		r := x.ring(2)
+		r.Size = size
+		if size != 1<<16 { // the answer would depend on what is mapped beyond the ring
+			x.note(fmt.Sprint("completion queue of ", size), errorOf(x.CreateCQ(r, x.uar, uverbs.NoChannel, 0)))
+		}
+		x.note(fmt.Sprint("send queue of ", size), errorOf(x.CreateSendQP(r, x.pd, x.cq, x.uar)))
+		if size < 1<<16 {
+			x.note(fmt.Sprint("receive queue of ", size), errorOf(x.CreateWQ(r, x.pd, x.cq)))
+		}
+	}
+	x.note("completion queue on a channel that is none", errorOf(x.CreateCQ(x.ring(2), x.uar, x.AsyncFD, 0)))
+}
+
+func mappings(x *fixture) {
+	const clock = 0x700 * pageSize
+	for name, m := range map[string]struct{ offset, length, prot int }{
+		"the clock": {clock, pageSize, unix.PROT_READ}, "the clock, to write": {clock, pageSize, unix.PROT_READ | unix.PROT_WRITE},
+		"two pages of the clock": {clock, 2 * pageSize, unix.PROT_READ}, "no UAR": {0x9ff * pageSize, pageSize, unix.PROT_WRITE},
+	} {
+		b, err := x.Mmap(x.fd, int64(m.offset), m.length, m.prot, unix.MAP_SHARED)
+		if x.note("mapping "+name, err); err == nil {
+			check(x.t, x.Munmap(b))
+		}
+	}
+	fd, _, err := x.Open(node)
+	check(x.t, err)
+	bare := fixture{side: x.side, fd: fd}
+	x.note("command before GET_CONTEXT", errorOf(bare.command(2, 16, 40, map[int]uint32{8: 1})))
+	x.note("another ioctl", x.Kernel.Ioctl(fd, verbsIoctl+1, make([]byte, headerSize)))
+	x.note("a header with a wrong length", x.Kernel.Ioctl(fd, verbsIoctl, make([]byte, headerSize)))
+	check(x.t, x.Kernel.Close(fd))
+}
+
+func privileges(s *side) {
+	s.limited(softnic.Config{NoNetRaw: true}, func(s *side) {
+		s.withContext(func(x *fixture) {
+			x.makeTable()
+			s.note("no CAP_NET_RAW: send queue", errorOf(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)))
+			s.note("no CAP_NET_RAW: RSS", errorOf(x.newHasher()))
+			s.note("no CAP_NET_RAW: rule", errorOf(x.CreateFlow(uverbs.Queue{}, udpRule, 0, 1)))
+		})
+		statistics(s, "no CAP_NET_ADMIN", 1)
+	})
+	for _, limit := range []int{-1, pageSize, 8 * pageSize} {
+		s.limited(softnic.Config{Memlock: limit}, func(s *side) {
+			s.withContext(func(x *fixture) {
+				s.note(fmt.Sprintf("memlock %d: completion queue", limit), errorOf(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0)))
+				for _, pages := range []int{7, 6, 1} {
+					_, _, err := x.Register(x.pd, x.memory[:pages*pageSize], false)
+					s.note(fmt.Sprintf("memlock %d: %d pages", limit, pages), err)
+				}
+			})
+		})
+	}
+}
+
+// removal is last, as it leaves no device.
+func removal(x *fixture) {
+	rule, uar := must(x.CreateFlow(x.hasher, udpRule, 0, 1)), must(x.AllocUAR())
+	if x.card != nil {
+		x.card.Remove()
+	} else {
+		testenv.Sh(x.t, "echo mlx5_core.rdma.0 >/sys/bus/auxiliary/drivers/mlx5_ib.rdma/unbind")
+	}
+	var event [16]byte
+	n, err := unix.Read(x.AsyncFD, event[:])
+	x.record("removed: event", fmt.Sprint(n, event, err))
+	x.note("removed: new domain", errorOf(x.AllocPD()))
+	x.note("removed: receive queue's state", x.ModifyWQ(x.wq, uverbs.WQReset, uverbs.WQReady))
+	x.note("removed: mapping", errorOf(x.MapClock()))
+	x.note("removed: destroying a rule", x.DestroyFlow(rule))
+	x.note("removed: destroying it again", x.DestroyFlow(rule))
+	x.note("removed: destroying a queue pair", x.DestroyQP(x.hasher))
+	x.note("removed: destroying a table", x.DestroyTable(x.table))
+	x.note("removed: destroying a receive queue", x.DestroyWQ(x.wq))
+	x.note("removed: destroying a completion queue", x.DestroyCQ(x.cq))
+	x.note("removed: destroying a domain", x.DeallocPD(x.pd))
+	x.note("removed: destroying a UAR", x.FreeUAR(uar))
+	x.note("removed: opening", errorOf(uverbs.Open(x.side, node, 0, 1)))
+	statistics(x.side, "removed", 1)
+}
