@@ -10,8 +10,8 @@ import (
 	"testing"
 )
 
-// AllowFaults, among RunGuest's switches, is for a test that makes a driver's
-// mistakes on purpose. Errors injected through the card's controls do not need it.
+// AllowFaults is a switch of RunGuest for a test that makes a driver's mistakes
+// on purpose. Errors injected through the card's controls do not need it.
 const AllowFaults = "--allow-faults"
 
 // Kernels are the series that test/vm/run can boot.
