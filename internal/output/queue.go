@@ -1,198 +1,229 @@
 package output
 
 import (
+	"cmp"
 	"errors"
-	"net/netip"
+	"math/bits"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/tile"
 )
 
 const (
-	chunkRecords = 1024
-	chunkBytes   = 160 << 10 // with its records, 256 KiB
-	queueChunks  = 128
-
 	defaultQueueSize = 32 << 20
+	// A lossless queue makes its handlers wait, so it gains nothing by length.
+	losslessQueueSize = 1 << 20
 
 	// closeTimeout is how long Close waits for a writer that makes no progress.
 	closeTimeout = 5 * time.Second
+	// quietTime is how long an output must lose nothing to be reported as working.
+	quietTime = 30 * time.Second
 )
 
-// A record is a copy of a packet, on its way to a writer.
-type record struct {
-	unixNano int64
-	flow     *string
-	src, dst netip.AddrPort
-	at, end  uint32 // in the chunk's data
-	tile     uint16
-	encap    tile.Encap
-	isUDP    bool
-}
+// A selection has a bit for each packet of a batch.
+type selection uint64
 
-type chunk struct {
-	records []record
-	data    []byte
-}
+const _ = selection(1 << (backend.BurstSize - 1))
 
-func (c *chunk) bytes(r *record) []byte { return c.data[r.at:r.end] }
+func all(b *tile.Batch) selection { return 1<<len(b.Packets()) - 1 }
 
-// A writer does an output's slow work, on the queue's goroutine.
-type writer interface {
-	// write returns how many of the chunk's records it wrote; if not all, why.
-	write(c *chunk) (int, error)
-	close() error
+func descsOf(b *tile.Batch) []packet.Desc { return mem.Cast[packet.Desc](b.Packets()) }
+
+// A writer does an output's own work. It keeps a note N beside each packet's bytes.
+type writer[N any] struct {
+	// encode appends what it needs of a batch's packet i, or says why it cannot
+	// take it. It runs on a tile, and adds at most maxFraming to the frame's size.
+	encode func(c *chunk[N], b *tile.Batch, i int, flow *string) reason
+	// write puts each of the chunk's records in the tally, and explains any loss.
+	// Like close, it runs on the queue's goroutine.
+	write func(c *chunk[N], t *tally) error
+	close func() error
 }
 
 // A queue copies packets from tiles to a writer, so that a slow one holds no
-// frames and stalls no tile. Its memory grows only when the writer falls
-// behind, to 32 MiB at most.
-type queue struct {
-	writer writer
-	env    Env
-	done   chan struct{}
+// frames and stalls no tile. Its memory grows only when the writer falls behind.
+type queue[N any] struct {
+	writer  writer[N]
+	reasons []reason // those that it can report
+	env     Env
+	done    chan struct{}
 
-	mu            sync.Mutex
-	changed       sync.Cond
-	waiting, free []*chunk
-	chunks        int
-	closed        bool
-	err           error
+	// These belong to the queue's goroutine, until done is closed.
+	tally               tally
+	firstLoss, closeErr error
+	lastLoss            time.Time
+	failing             bool
 
-	queued, sent, full, failed uint64
+	mu             sync.Mutex
+	work, room     sync.Cond
+	waiting, free  []*chunk[N]
+	unmade         int // chunks that it may still allocate
+	closed, gaveUp bool
+	queued         uint64
+	total          tally
 }
 
-func newQueue(w writer, env Env) *queue {
-	q := &queue{writer: w, env: env, done: make(chan struct{}), waiting: make([]*chunk, 0, queueChunks)}
-	q.changed.L = &q.mu
+func newQueue[N any](w writer[N], size int64, env Env, reasons ...reason) *queue[N] {
+	if env.Lossless {
+		size = losslessQueueSize
+	}
+	q := &queue[N]{writer: w, reasons: append(reasons, queueFull, writeError), env: env, done: make(chan struct{})}
+	q.unmade = int(cmp.Or(size, defaultQueueSize) / chunkSize)
+	q.work.L, q.room.L = &q.mu, &q.mu
 	go q.run()
 	return q
 }
 
-func (q *queue) NewHandler(flow string, tileID int) tile.Handler {
-	return func(b *tile.Batch) {
-		packets := b.Packets()
-		q.mu.Lock()
-		for i := range packets {
-			p := &packets[i]
-			c := q.chunkFor(len(p.Payload()))
-			if c == nil {
-				q.full += uint64(len(packets) - i)
-				break
-			}
-			at := len(c.data)
-			c.data = append(c.data, p.Payload()...)
-			c.records = append(c.records, record{
-				b.Time(p).UnixNano(), &flow, p.Src(), p.Dst(), uint32(at), uint32(len(c.data)), uint16(tileID), p.Encap(), p.IsUDP(),
-			})
+func (q *queue[N]) NewHandler(flow string, _ int) tile.Handler {
+	return func(b *tile.Batch) { q.add(b, all(b), &flow) }
+}
+
+func (q *queue[N]) add(b *tile.Batch, which selection, flow *string) {
+	if which == 0 {
+		return
+	}
+	defer q.work.Signal()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for descs := descsOf(b); which != 0; which &= which - 1 {
+		i := bits.TrailingZeros64(uint64(which))
+		c := q.chunkFor(len(descs[i].Head()) + len(descs[i].Tail()) + maxFraming)
+		if c == nil {
+			q.total[queueFull] += uint64(bits.OnesCount64(uint64(which)))
+			return
+		}
+		if why := q.writer.encode(c, b, i, flow); why != sent {
+			q.total[why]++
+		} else {
 			q.queued++
 		}
-		q.mu.Unlock()
-		q.changed.Broadcast()
 	}
 }
 
 // chunkFor returns a waiting chunk with room for a record, or nil if the queue is full.
-func (q *queue) chunkFor(size int) *chunk {
+func (q *queue[N]) chunkFor(size int) *chunk[N] {
 	for {
-		if n := len(q.waiting); n > 0 {
-			if c := q.waiting[n-1]; len(c.records) < chunkRecords && len(c.data)+size <= chunkBytes {
-				return c
-			}
+		if n := len(q.waiting); n > 0 && q.waiting[n-1].hasRoom(size) {
+			return q.waiting[n-1]
 		}
 		switch n := len(q.free); {
 		case n > 0:
-			q.waiting, q.free = append(q.waiting, q.free[n-1]), q.free[:n-1]
-		case q.chunks < queueChunks && (!q.env.Lossless || q.chunks < 4):
-			q.chunks++
-			q.free = append(q.free, &chunk{make([]record, 0, chunkRecords), make([]byte, 0, chunkBytes)})
+			c := q.free[n-1]
+			q.waiting, q.free = append(q.waiting, c), q.free[:n-1]
+			return c
+		case q.unmade > 0:
+			q.unmade--
+			q.free = append(q.free, newChunk[N]())
 		case q.env.Lossless:
-			q.changed.Broadcast()
-			q.changed.Wait()
+			q.work.Signal()
+			q.room.Wait()
 		default:
 			return nil
 		}
 	}
 }
 
-func (q *queue) run() {
+func (q *queue[N]) run() {
 	defer close(q.done)
-	failing := false
 	for c := q.take(); c != nil; c = q.take() {
-		n, err := q.writer.write(c)
-		if err != nil && !failing {
-			q.env.Log.Error("the output is losing packets", zap.Error(err))
-		} else if err == nil && failing {
-			q.env.Log.Info("the output works again")
+		if q.tally = (tally{}); c.len() > 0 {
+			q.report(q.writer.write(c, &q.tally))
 		}
-		failing = err != nil
-		q.finish(c, n, err)
+		q.finish(c)
+	}
+	q.closeErr = q.writer.close()
+}
+
+// report logs when losses begin and end, but not each time if they come and go.
+func (q *queue[N]) report(loss error) {
+	switch {
+	case loss != nil:
+		q.firstLoss, q.lastLoss = cmp.Or(q.firstLoss, loss), time.Now()
+		if !q.failing {
+			q.failing = true
+			q.env.Log.Error("the output is losing packets", zap.Error(loss))
+		}
+	case q.failing && time.Since(q.lastLoss) > quietTime:
+		q.failing = false
+		q.env.Log.Info("the output works again")
 	}
 }
 
-func (q *queue) take() *chunk {
+func (q *queue[N]) take() *chunk[N] {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for len(q.waiting) == 0 {
 		if q.closed {
 			return nil
 		}
-		q.changed.Wait()
+		q.work.Wait()
 	}
 	c := q.waiting[0]
 	q.waiting = append(q.waiting[:0], q.waiting[1:]...)
 	return c
 }
 
-func (q *queue) finish(c *chunk, written int, err error) {
+func (q *queue[N]) finish(c *chunk[N]) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.queued == 0 { // Close gave up, and has counted them
+	if q.gaveUp { // Close has counted them
 		return
 	}
-	q.queued -= uint64(len(c.records))
-	q.sent += uint64(written)
-	q.failed += uint64(len(c.records) - written)
-	if q.err == nil {
-		q.err = err
+	q.queued -= uint64(c.len())
+	for why, n := range q.tally {
+		q.total[why] += n
 	}
-	c.records, c.data = c.records[:0], c.data[:0]
+	c.reset()
 	q.free = append(q.free, c)
-	q.changed.Broadcast()
+	q.room.Broadcast()
 }
 
-func (q *queue) Stats() Stats {
+func (q *queue[N]) Stats() Stats {
 	q.mu.Lock()
-	defer q.mu.Unlock()
-	return Stats{Sent: q.sent, Drops: map[string]uint64{"queue_full": q.full, "write_error": q.failed}, Queued: q.queued}
+	total, queued := q.total, q.queued
+	q.mu.Unlock()
+	s := Stats{Sent: total[sent], Drops: map[string]uint64{}, Queued: queued}
+	for _, why := range q.reasons {
+		s.Drops[reasonNames[why]] = total[why]
+	}
+	return s
 }
 
-// Close returns the first error of the writer's if the queue is lossless, as
-// nothing may then be lost.
-func (q *queue) Close() error {
+// Close returns the writer's first loss if the queue is lossless, as nothing
+// may then be lost.
+func (q *queue[N]) Close() error {
 	q.mu.Lock()
 	q.closed = true
 	q.mu.Unlock()
-	q.changed.Broadcast()
-	for before := q.Stats().Queued; ; {
+	q.work.Signal()
+	for {
+		before := q.Stats().Queued
 		select {
 		case <-q.done:
-			if err := q.writer.close(); err != nil || !q.env.Lossless {
-				return err
+			if q.env.Lossless {
+				return cmp.Or(q.firstLoss, q.closeErr)
 			}
-			return q.err
+			return q.closeErr
 		case <-time.After(closeTimeout):
 		}
-		if now := q.Stats().Queued; now < before || q.env.Lossless {
-			before = now
-			continue
+		if !q.env.Lossless && before > 0 && q.giveUpAt(before) {
+			return errors.New("nothing is reading it, so what was queued is lost")
 		}
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		q.failed, q.queued, q.waiting = q.failed+q.queued, 0, nil
-		return errors.New("nothing is reading it, so what was queued is lost")
 	}
+}
+
+func (q *queue[N]) giveUpAt(queued uint64) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.queued == queued {
+		q.total[writeError] += queued
+		q.queued, q.waiting, q.gaveUp = 0, nil, true
+	}
+	return q.gaveUp
 }

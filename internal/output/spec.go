@@ -26,6 +26,7 @@ type kind struct {
 var kinds = []kind{
 	{"count", "count", nil, openCount},
 	{"verify", "verify", nil, openVerify},
+	{"echo", "echo", nil, openEcho},
 	{"json", "json[:FILE]", parseJSON, openJSON},
 	{"pcap", "pcap:FILE", parsePcap, openPcap},
 	{"udp", "udp:HOST:PORT", parseUDP, openUDP},

@@ -1,0 +1,90 @@
+package output
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// pcapngHeader opens each file: a section, and one Ethernet interface.
+var pcapngHeader = appendWords(nil,
+	0x0a0d0d0a, 28, 0x1a2b3c4d, 1, 0xffffffff, 0xffffffff, 28, // version 1.0, of unknown length
+	1, 32, 1, 0, 9|1<<16, 9, 0, 32, // no snap length; if_tsresol says nanoseconds
+)
+
+const (
+	enhancedPacketBlock = 6
+	blockHead           = 28
+	blockFrameSizeAt    = 20
+)
+
+func appendWords(b []byte, words ...uint32) []byte {
+	for _, word := range words {
+		b = binary.LittleEndian.AppendUint32(b, word)
+	}
+	return b
+}
+
+// appendBlock appends the block for a frame that is in pieces.
+func appendBlock(b []byte, unixNano int64, pieces ...[]byte) []byte {
+	var size uint32
+	for _, piece := range pieces {
+		size += uint32(len(piece))
+	}
+	var padding [3]byte
+	total := blockHead + (size+3)&^3 + 4
+	b = appendWords(b, enhancedPacketBlock, total, 0, uint32(unixNano>>32), uint32(unixNano), size, size)
+	for _, piece := range pieces {
+		b = append(b, piece...)
+	}
+	return appendWords(append(b, padding[:-size&3]...), total)
+}
+
+func frameOf(block []byte) []byte {
+	return block[blockHead:][:binary.LittleEndian.Uint32(block[blockFrameSizeAt:])]
+}
+
+// appendCarried appends the block for what a tunnel carried. Bare packets get
+// the outer frame's MAC addresses, so that a file has one link type.
+func appendCarried(b []byte, unixNano int64, frame []byte) []byte {
+	var h packet.Headers
+	h.Parse(frame)
+	carried := frame[h.CarriedAt:h.Outer.End]
+	if h.CarriesEthernet {
+		return appendBlock(b, unixNano, carried)
+	}
+	etherType := [2]byte(frame[h.Outer.Next+2:])
+	if h.Encap == packet.ERSPAN {
+		binary.BigEndian.PutUint16(etherType[:], packet.TypeOfIP(carried))
+	}
+	return appendBlock(b, unixNano, frame[:packet.EthernetSize-2], etherType[:], carried)
+}
+
+// completeHeaders gives a socket's made-up headers their lengths and checksums.
+// Datagrams that the kernel coalesced come with those of the first.
+func completeHeaders(frame []byte) {
+	be, ip := binary.BigEndian, packet.IP{At: packet.EthernetSize}
+	header := frame[ip.At:]
+	udp := header[packet.IPv4Size:]
+	if ip.V6 = packet.TypeOfIP(header) == packet.TypeIPv6; ip.V6 {
+		udp = header[packet.IPv6Size:]
+		be.PutUint16(header[4:], uint16(len(udp)))
+	} else {
+		be.PutUint16(header[2:], uint16(len(header)))
+		be.PutUint16(header[10:], 0)
+		be.PutUint16(header[10:], ^packet.Fold(packet.Sum(header[:packet.IPv4Size], 0)))
+	}
+	putUDPHeader(udp, netip.AddrPortFrom(ip.Src(frame), be.Uint16(udp)), netip.AddrPortFrom(ip.Dst(frame), be.Uint16(udp[2:])))
+}
+
+// finishChecksum does what a sender on this host left for a card to do. A
+// checksum that is simply wrong stays so.
+func finishChecksum(frame []byte) {
+	var h packet.Headers
+	if h.Parse(frame) == drop.None && h.VerifyDatagram(frame, 0) != drop.None && h.VerifyDatagram(frame, packet.TrustUnfinished) == drop.None {
+		udp := frame[h.Inner.Next:][:packet.UDPSize+h.PayloadLen]
+		putUDPChecksum(udp, packet.Sum(udp, 0))
+	}
+}

@@ -1,0 +1,163 @@
+package output
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/tile"
+)
+
+// A disk takes bytes until it has no room left.
+type disk struct {
+	bytes.Buffer
+	room int
+}
+
+func (d *disk) Write(b []byte) (int, error) {
+	n, _ := d.Buffer.Write(b[:min(len(b), d.room)])
+	if d.room -= n; n < len(b) {
+		return n, unix.ENOSPC
+	}
+	return n, nil
+}
+
+func settled(t *testing.T, out Output) Stats {
+	t.Helper()
+	testenv.Eventually(t, "the queue to empty", func() bool { return out.Stats().Queued == 0 })
+	return out.Stats()
+}
+
+func bulk(count, size int) [][]byte {
+	return framesOf(testframe.Spec{}, numbered(slices.Repeat([]int{size}, count)...))
+}
+
+// stalled returns a pipe that nobody reads once a recording's header is through.
+func stalled() (*io.PipeReader, *io.PipeWriter) {
+	r, w := io.Pipe()
+	go func() { _, _ = io.ReadFull(r, make([]byte, len(pcapngHeader))) }()
+	return r, w
+}
+
+func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {
+	testenv.NoLeaks(t)
+	r, w := stalled()
+	out := open(t, "pcap:-,queue=1MiB", Env{Stdout: w})
+	frames := bulk(100*128, 200) // 100 rings' worth
+	give(t, out, frames...)
+	s := out.Stats()
+	if s.Sent != 0 || s.Queued == 0 || s.Queued*200 > 1<<20 || s.Queued+s.Drops["queue_full"] != uint64(len(frames)) {
+		t.Fatalf("while stalled: %+v", s)
+	}
+	rest := make(chan []byte)
+	go func() { rest <- must(io.ReadAll(r)) }()
+	settled(t, out)
+	give(t, out, frames[len(frames)-1])
+	finish(t, out, len(frames)+1)
+	w.Close()
+	got, _ := readFrames(t, slices.Concat(pcapngHeader, <-rest))
+	sameFrames(t, got, append(frames[:s.Queued:s.Queued], frames[len(frames)-1]))
+}
+
+func TestCloseGivesUpOnAStalledWriter(t *testing.T) {
+	t.Parallel()
+	r, w := stalled()
+	defer r.Close()
+	out := open(t, "pcap:-", Env{Stdout: w})
+	give(t, out, bulk(10, 10)...)
+	if err, s := out.Close(), out.Stats(); err == nil || s.Queued != 0 || s.Drops["write_error"] != 10 {
+		t.Fatalf("Close: %v, with %+v", err, s)
+	}
+}
+
+func TestLosslessQueueWaits(t *testing.T) {
+	var stdout bytes.Buffer
+	out := open(t, "pcap:-", Env{Stdout: slowly{&stdout}, Lossless: true})
+	frames := bulk(300, 30000)
+	give(t, out, frames...)
+	finish(t, out, len(frames))
+	got, _ := readFrames(t, stdout.Bytes())
+	sameFrames(t, got, frames)
+}
+
+type slowly struct{ io.Writer }
+
+func (s slowly) Write(b []byte) (int, error) {
+	time.Sleep(5 * time.Millisecond)
+	return s.Writer.Write(b)
+}
+
+func TestLosslessQueueFailsOnALoss(t *testing.T) {
+	out := open(t, "json", Env{Stdout: &disk{}, Lossless: true})
+	give(t, out, bulk(1, 1)...)
+	if err := out.Close(); !errors.Is(err, unix.ENOSPC) {
+		t.Fatalf("Close: %v", err)
+	}
+}
+
+func TestJSONResumesOnANewLine(t *testing.T) {
+	core, logs := observer.New(zap.ErrorLevel)
+	stdout := &disk{room: 400}
+	out := open(t, "json", Env{Stdout: stdout, Log: zap.New(core)})
+	for range 3 {
+		give(t, out, bulk(5, 3)...)
+		settled(t, out)
+	}
+	stdout.room = 1 << 20
+	deliver(t, out.NewHandler("a \"name\"\n", 0), testframe.Spec{Payload: []byte("hi")}.Build())
+	s := finish(t, out, 16)
+	lines := strings.Split(strings.TrimSpace(stdout.String()), "\n")
+	const want = `{"time":"2023-11-14T22:13:20.123456789Z","flow":"a \"name\"\n","tile":0,"encap":"none","src":"198.18.0.1:1000","dst":"198.18.0.2:9000","len":2,"payload":"aGk="}`
+	if last := lines[len(lines)-1]; last != want {
+		t.Errorf("the last line is %s", last)
+	}
+	whole := slices.DeleteFunc(lines, func(line string) bool { return !json.Valid([]byte(line)) })
+	if len(whole) != 3 || s.Sent != 3 || s.Drops["disk_full"] != 13 || logs.Len() != 1 {
+		t.Errorf("%d whole lines, %d errors logged, %+v", len(whole), logs.Len(), s)
+	}
+}
+
+func TestJSONAppends(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "feed.json")
+	for range 2 {
+		out := open(t, "json:"+path, Env{})
+		give(t, out, bulk(3, 3)...)
+		finish(t, out, 3)
+	}
+	if n := bytes.Count(must(os.ReadFile(path)), []byte("\n")); n != 6 {
+		t.Fatalf("%d lines", n)
+	}
+}
+
+func TestNothingIsAllocatedForAPacket(t *testing.T) {
+	if !testenv.Isolate(t) {
+		return
+	}
+	listen(t, "127.0.0.1:1")
+	for _, text := range []string{"json", "pcap:-,decap", "udp:127.0.0.1:1", "udp:127.0.0.1:2+127.0.0.1:3", "udp:127.0.0.1:1,keep-source"} {
+		out, allocations := open(t, text, Env{Stdout: io.Discard}), -1.0
+		h := out.NewHandler("feed", 0)
+		deliver(t, func(b *tile.Batch) {
+			allocations = testing.AllocsPerRun(200, func() {
+				h(b)
+				time.Sleep(50 * time.Microsecond) // so that the writer's work counts too
+			})
+		}, testframe.Spec{Tunnel: testframe.GRE, Payload: []byte("payload")}.Build())
+		if finish(t, out, 201); allocations != 0 {
+			t.Errorf("%s: %v allocations a packet", text, allocations)
+		}
+	}
+}

@@ -1,0 +1,136 @@
+package output
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+var canonical = map[string]string{
+	"count": "count", "echo": "echo", "json": "json", "json:-": "json", "json:a,b": "json:a,b", "pcap:-,decap": "pcap:-,decap",
+	"udp:[::ffff:127.0.0.1]:02055":                           "udp:127.0.0.1:2055",
+	"udp:B.example:2+a.example:1,queue=32MiB":                "udp:a.example:1+b.example:2",
+	"udp:[FF02:0::1]:5,interface=eth1,ttl=0,keep-source":     "udp:[ff02::1]:5,keep-source,ttl=0,interface=eth1",
+	"pcap:a:b,keep=3,rotate-time=3600s,rotate-size=100000kb": "pcap:a:b,rotate-size=100MB,rotate-time=1h,keep=3",
+	"pcap:f,queue=65536KiB,overwrite":                        "pcap:f,overwrite,queue=64MiB",
+}
+
+func TestCanonicalText(t *testing.T) {
+	for text, want := range canonical {
+		if s, err := Parse(text); err != nil || s.String() != want {
+			t.Errorf("Parse(%q) = %v, %v; want %s", text, s, err, want)
+		}
+	}
+}
+
+func TestParseErrorsNameTheFix(t *testing.T) {
+	for text, want := range map[string]string{
+		"": "want one of count, echo", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
+		"udp": "udp:HOST:PORT", "udp:2055": "udp:HOST:PORT", "udp::2055": "udp:HOST:PORT", "udp:::1:2055": "[::1]", "udp:a:1+": "udp:HOST:PORT",
+		"udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
+		"udp:[fe80::1%eth0]:5": "interface=eth0", "udp:[fe80::1]:5": "interface=IF", "udp:239.1.1.1:5,keep-source": "interface=IF",
+		"udp:a:1,ttl=256": "0 to 255", "udp:127.0.0.1:1,ttl=0": "multicast", "udp:a:1,ttl": "ttl=N", "udp:a:1,ttl=1,ttl=2": "twice",
+		"udp:a:1,decap": "udp takes keep-source", "udp:a:1,keep-source=no": "as keep-source", "udp:a:1,queue=1": "1MB to 4GiB",
+		"pcap": "pcap:FILE", "pcap:dir/": "pcap:FILE", "pcap:f,keep=2": "needs rotate", "pcap:-,rotate-time=1h": "name a file",
+		"pcap:f,rotate-time=15": "15m", "pcap:f,rotate-size=big": "100MB", "pcap:f,rotate-size=1MB,overwrite": "leave out",
+		"udp:a:1" + strings.Repeat("+a:1", maxPool): "at most 256",
+	} {
+		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("Parse(%q): %v; want an error with %q", text, err, want)
+		}
+	}
+}
+
+func TestHelpNamesEverything(t *testing.T) {
+	for _, k := range kinds {
+		if !strings.Contains(Help, k.form) {
+			t.Errorf("Help lacks %s", k.form)
+		}
+	}
+	for _, o := range options {
+		if !strings.Contains(Help, ","+o.form()) {
+			t.Errorf("Help lacks %s", o.form())
+		}
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	for text := range canonical {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		s, err := Parse(text)
+		if err != nil {
+			return
+		}
+		if again, err := Parse(s.String()); again != s || err != nil {
+			t.Fatalf("%q is written %q, which reads as %v, %v", text, s, again, err)
+		}
+	})
+}
+
+func TestCheck(t *testing.T) {
+	if !testenv.Isolate(t) {
+		return
+	}
+	testenv.Sh(t, "ip address add 198.18.0.2/32 dev lo")
+	t.Chdir(t.TempDir())
+	if err := errors.Join(os.WriteFile("old", nil, 0o600), os.Link("old", "hard"), os.Symlink(".", "here")); err != nil {
+		t.Fatal(err)
+	}
+	fine := [2]int{-1, -1}
+	for config, want := range map[string][2]int{ // flows of a rule and its outputs
+		"udp:1 count udp:127.0.0.1:1":     {0, 1},
+		"udp:1 udp:127.9.9.9:1":           {0, 0},
+		"udp:1 udp:localhost:1":           {0, 0},
+		"udp:1 udp:[::1]:1":               {0, 0},
+		"udp:1 udp:198.18.0.2:1":          {0, 0},
+		"udp:127.0.0.1:1 udp:0.0.0.0:1":   {0, 0},
+		"udp:* udp:127.0.0.1:2":           {0, 0},
+		"udp:1 udp:239.1.1.1:1":           {0, 0},
+		"udp:239.1.1.1:1 udp:239.1.1.1:1": {0, 0},
+
+		"udp:1 udp:198.18.0.9:1+127.0.0.1:1":                                  {0, 0},
+		"udp:1,src=198.18.7.0/24 udp:127.0.0.1:1,keep-source":                 {0, 0},
+		"udp:1 udp:127.0.0.1:2; udp:2 udp:127.0.0.1:3; udp:3 udp:127.0.0.1:2": {2, 0},
+		"udp:1 udp:127.0.0.1:2 udp:127.0.0.1:3; udp:2 udp:127.0.0.1:3; udp:3": fine,
+
+		"udp:1 udp:198.18.0.9:1":                  fine,
+		"udp:198.18.0.2:1 udp:127.0.0.1:1":        fine,
+		"udp:0.0.0.0:1 udp:[::1]:1":               fine,
+		"udp:239.1.1.1:1 udp:239.1.1.2:1":         fine,
+		"gre/udp:1 udp:127.0.0.1:1":               fine,
+		"udp:1,src=198.18.7.0/24 udp:127.0.0.1:1": fine,
+
+		"udp:1 json pcap:a; udp:2 json pcap:a pcap:b":      fine,
+		"udp:1 json:/dev/null pcap:/dev/null":              fine,
+		"udp:1 json; udp:2 count pcap:-":                   {1, 1},
+		"udp:1 json pcap:/dev/stdout":                      {0, 1},
+		"udp:1 json json":                                  {0, 1},
+		"udp:1 pcap:a pcap:here/a,decap":                   {0, 1},
+		"udp:1 json:old json:hard":                         {0, 1},
+		"udp:1 json:a pcap:" + must(filepath.Abs("././a")): {0, 1},
+	} {
+		var flows []FlowOutputs
+		for text := range strings.SplitSeq(config, ";") {
+			words := strings.Fields(text)
+			f := FlowOutputs{Name: words[0], Rule: must(flow.Parse(words[0]))}
+			for _, word := range words[1:] {
+				f.Outputs = append(f.Outputs, must(Parse(word)))
+			}
+			flows = append(flows, f)
+		}
+		err, got := Check(flows), fine
+		if blamed, ok := errors.AsType[*CheckError](err); ok {
+			got = [2]int{blamed.Flow, blamed.Output}
+		}
+		if got != want || (err == nil) != (want == fine) {
+			t.Errorf("%s: blames %v (%v); want %v", config, got, err, want)
+		}
+	}
+}
