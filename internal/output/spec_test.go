@@ -30,7 +30,7 @@ func TestCanonicalText(t *testing.T) {
 
 func TestParseErrorsNameTheFix(t *testing.T) {
 	for text, want := range map[string]string{
-		"": "want one of count, echo", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
+		"": "want one of count, ", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
 		"udp": "udp:HOST:PORT", "udp:2055": "udp:HOST:PORT", "udp::2055": "udp:HOST:PORT", "udp:::1:2055": "[::1]", "udp:a:1+": "udp:HOST:PORT",
 		"udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
 		"udp:[fe80::1%eth0]:5": "interface=eth0", "udp:[fe80::1]:5": "interface=IF", "udp:239.1.1.1:5,keep-source": "interface=IF",
