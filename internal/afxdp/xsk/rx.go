@@ -77,7 +77,11 @@ func (q *RX) Poll(b *backend.Burst) int {
 				continue
 			}
 		}
-		b.Add(rules, frame, q.trust, 0)
+		if quick(rules, frame, q.trust, &b.Descs[b.N]) {
+			b.Commit()
+		} else {
+			b.Add(rules, frame, q.trust, 0)
+		}
 	}
 	return packets
 }

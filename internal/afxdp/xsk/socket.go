@@ -160,6 +160,7 @@ func (s *Socket) openRings() error {
 	)
 	if err == nil && s.Send != nil {
 		err = s.tx.descs.open(s, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, layout.Tx, s.cfg.SendSize)
+		_ = unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_MAX_TX_SKB_BUDGET, min(largerBatch, s.cfg.SendSize)) // older kernels lack it
 	}
 	if err == nil {
 		q.stock(frames) // Intel's drivers lose buffers if the fill ring is empty at bind

@@ -1,6 +1,7 @@
 package xsk
 
 import (
+	"math/bits"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -9,8 +10,9 @@ import (
 	"github.com/millrace-io/millrace/internal/mmio"
 )
 
-// kernelBatch is the most frames that one call sends in copy mode (TX_BATCH_SIZE).
-const kernelBatch = 32
+// kernelBatch is the most frames that one call sends in copy mode (TX_BATCH_SIZE),
+// unless the kernel has the option XDP_MAX_TX_SKB_BUDGET and grants largerBatch.
+const kernelBatch, largerBatch = 32, 128
 
 // A tx implements [backend.Transmitter]. Its two rings are as long as the
 // SendRing and share its indexes, so neither can be full before that is.
@@ -38,6 +40,16 @@ func (q *tx) Flush() {
 	r.Flushed = r.Posted
 	atomic.StoreUint32(q.descs.producer, r.Flushed) // a full barrier, before the flag is read
 	q.wake()
+}
+
+// Pack moves the frames of a ring that has not been used close together, where
+// they take less of the caches and the TLB. None may then be longer than longest.
+// The stride stays a power of two, so that no frame crosses a chunk.
+func (q *tx) Pack(longest int) {
+	const cacheLine = 64
+	if r, stride := q.ring, 1<<bits.Len(uint(max(longest, cacheLine)-1)); stride < r.Room {
+		r.Stride, r.Room = uintptr(stride), stride
+	}
 }
 
 func (q *tx) waiting() uint32 { return q.ring.Flushed - atomic.LoadUint32(q.descs.consumer) }
