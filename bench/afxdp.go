@@ -39,7 +39,7 @@ func receiveAFXDP(s *session) (result, error) {
 		if err := errors.Join(a.open(n, &n.ours), b.open(n, &n.peer)); err != nil {
 			return r, err
 		}
-		if r, err = alternate(s.turns(300), a.round, b.round); err != nil {
+		if r, err = alternate(s.turns(150), a.round, b.round); err != nil {
 			return r, err
 		}
 		r.Limit = 1

@@ -13,14 +13,14 @@ func generate(s *session) (result, error) {
 		return fmt.Sprintf("gen --to %v:%d --duration 5m", n.ours.sink, port),
 			fmt.Sprintf("txonly --txpkts 60 --eth-peer 0,%s --tx-ip %v,%v --tx-udp %d", sinkMAC, n.peer.near, n.peer.sink, port)
 	}, func(n *network, ours, peer *process) (result, error) {
-		r, err := alternate(s.turns(100), sendingTurn(ours, &n.ours), sendingTurn(peer, &n.peer))
+		r, err := alternate(s.turns(50), sendingTurn(ours, &n.ours), sendingTurn(peer, &n.peer))
 		r.Limit, r.Note = 1, "dpdk-testpmd txonly; AF_XDP copy mode on veth"
 		return r, err
 	})
 }
 
 func sendingTurn(p *process, v *veth) func() (float64, error) {
-	const turn, leastFrames = 20 * time.Millisecond, 5000
+	const turn, leastFrames = 40 * time.Millisecond, 10000
 	return func() (float64, error) {
 		cpu := p.cpuTime()
 		before, err := v.sent()

@@ -15,6 +15,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/loop"
@@ -36,6 +37,7 @@ type Generator struct {
 
 	cfg      Config
 	spec     header.Spec
+	offloads backend.Offload
 	clock    clock
 	workers  []*worker // by tile
 	senders  []*worker // those that have flows
@@ -93,13 +95,19 @@ func (g *Generator) prepare(ctx context.Context) error {
 	g.cfg.Flows = cmp.Or(g.cfg.Flows, len(g.senders))
 	g.senders = g.senders[:min(len(g.senders), g.cfg.Flows)]
 	for _, w := range g.senders {
-		if w.spec, w.sizes = g.spec, sizes; !bypass {
-			w.scratch = make([]byte, 2*maxIPPacket)
-		}
+		w.writer = newWriter(g.spec, sizes, g.offloads, !bypass)
 	}
 	// A plain datagram leaves the kernel only from a port that has a socket.
 	g.listening = g.cfg.Echo || g.cfg.Flows <= maxIdleListeners || !bypass && !g.cfg.GRE.IsValid()
-	return g.addStreams(ctx, port)
+	if err := g.addStreams(ctx, port); err != nil {
+		return err
+	}
+	onTiles(g.senders, func(_ int, w *worker) {
+		if r := w.tile.Sender().Ring(); r != nil {
+			w.pack(r)
+		}
+	})
+	return nil
 }
 
 func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
@@ -110,8 +118,10 @@ func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
 		} else if i > 0 {
 			port = g.takePort()
 		}
-		if err = cmp.Or(err, ctx.Err()); err != nil {
+		if err != nil {
 			return err
+		} else if ctx.Err() != nil {
+			return fmt.Errorf("stopped after taking %d of %d source ports", i, g.cfg.Flows)
 		}
 		g.senders[i%len(g.senders)].addStream(firstID+uint32(i), port)
 	}
@@ -180,7 +190,8 @@ func (g *Generator) resolve(ctx context.Context, port uint16) (maxPayload int, e
 	for _, w := range g.workers {
 		<-w.tile.Do(func() {
 			if s := w.tile.Sender(); s.Router() != nil {
-				g.senders, router, room = append(g.senders, w), s.Router(), s.Ring().Room
+				g.senders, router = append(g.senders, w), s.Router()
+				room, g.offloads = s.Ring().Room, s.Ring().Offloads
 			}
 		})
 	}

@@ -2,7 +2,7 @@ package gen
 
 import (
 	"bytes"
-	"math"
+	"math/rand/v2"
 	"net/netip"
 	"testing"
 	"time"
@@ -30,8 +30,8 @@ type rig struct {
 func (*rig) Flush() {}
 func (*rig) Reap()  {}
 
-func newRig(t testing.TB, cfg Config, plan Plan) *rig {
-	const frames, room = 256, 2048
+func newRig(t testing.TB, cfg Config, plan Plan, offloads backend.Offload) *rig {
+	const frames, room = 256, 2112
 	kernel, _ := sys.For("")
 	region, err := mem.Map(kernel, frames*room)
 	if err != nil {
@@ -41,10 +41,12 @@ func newRig(t testing.TB, cfg Config, plan Plan) *rig {
 	r := &rig{sender: send.New(nil, nil), ended: make(chan error, 1)}
 	r.ring = backend.SendRing{Transmitter: r, Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]backend.Outgoing, frames)}
 	r.sender.SetRing(&r.ring, nil)
-	r.spec = header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE}}
-	if r.sizes, err = cfg.sizes(&r.spec, r.spec.MaxPayload(1500)); err != nil {
+	spec := header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE, Checksum: cfg.GRE.Is6()}}
+	sizes, err := cfg.sizes(&spec, spec.MaxPayload(1500))
+	if err != nil {
 		t.Fatal(err)
 	}
+	r.writer = newWriter(spec, sizes, offloads, false)
 	for i := range cfg.Flows {
 		r.addStream(uint32(70+i), uint16(40000+i))
 	}
@@ -74,16 +76,18 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 		{Config{To: to6, Flows: 3, Size: 5}, map[int]int{67: 1200}},
 		{Config{To: to4, Flows: 2}, map[int]int{42: 1200}},
 		{Config{To: to6, GRE: to4.Addr(), Flows: 5, IMIX: true}, map[int]int{104: 700, 590: 400, 1514: 100}},
-		{Config{To: to4, GRE: to6.Addr(), Flows: 500, Size: 100}, map[int]int{186: 1200}},
+		{Config{To: to4, GRE: to6.Addr(), Flows: 500, Size: 100}, map[int]int{190: 1200}},
 	} {
-		r := newRig(t, c.Config, Plan{Count: 1200})
+		r := newRig(t, c.Config, Plan{Count: 1200}, backend.NoOffload)
 		for n := 0; len(r.ended) == 0 || r.ring.Done != r.ring.Posted; n++ {
 			r.Produce(r.sender) // the ring is full nearly throughout
 			frame := r.take()
 			c.frames[len(frame)]--
 			udp := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Default).Layer(layers.LayerTypeUDP).(*layers.UDP)
 			want := make([]byte, 1500)
-			stamp.Stamp{Stream: uint32(70 + n%c.Flows), Sequence: uint64(n / c.Flows)}.Put((*[stamp.Size]byte)(want))
+			if len(udp.Payload) >= stamp.Size {
+				stamp.Stamp{Stream: uint32(70 + n%c.Flows), Sequence: uint64(n / c.Flows)}.Words().Put((*[stamp.Size]byte)(want))
+			}
 			if int(udp.SrcPort) != 40000+n%c.Flows || !bytes.HasPrefix(want, udp.Payload) {
 				t.Fatalf("%v: packet %d is from port %d, and holds %x", c.To, n, udp.SrcPort, udp.Payload)
 			}
@@ -96,8 +100,32 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 	}
 }
 
+// The template sums every byte, where the writer adds only the stamp.
+func TestFramesAreThoseOfATemplate(t *testing.T) {
+	random, want := rand.New(rand.NewPCG(4, 4)), make([]byte, 2048)
+	for _, cfg := range []Config{{To: to4}, {To: to6}, {To: to4, GRE: to6.Addr()}, {To: to6, GRE: to4.Addr()}} {
+		for _, offloads := range []backend.Offload{backend.NoOffload, backend.OffloadPlain, backend.OffloadTunnel} {
+			cfg.Flows, cfg.Size = 1, stamp.Size+random.IntN(9)
+			r := newRig(t, cfg, Plan{}, offloads)
+			var template header.Template
+			r.spec.Src = netip.AddrPortFrom(r.spec.Src.Addr(), 40000)
+			template.Set(&r.spec)
+			r.next.sequence, r.worker.clock.unixNano = 1<<32-100, random.Int64()
+			for range 70_000 { // enough for every checksum to occur, 0 among them
+				if r.ring.Done == r.ring.Posted {
+					r.Produce(r.sender)
+				}
+				used, got := r.ring.Frames[r.ring.Slot(r.ring.Done)].Offload, r.take()
+				if n, wantUsed := template.Write(want, got[template.Size():], offloads); !bytes.Equal(got, want[:n]) || used != wantUsed {
+					t.Fatalf("offload %d, want %d:\n got %x\nwant %x", used, wantUsed, got, want[:n])
+				}
+			}
+		}
+	}
+}
+
 func TestOnePacketASecond(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 1, Size: stamp.Size}, Plan{Rate: 1, Duration: 10 * time.Second})
+	r := newRig(t, Config{To: to4, Flows: 1, Size: stamp.Size}, Plan{Rate: 1, Duration: 10 * time.Second}, backend.NoOffload)
 	for len(r.ended) == 0 {
 		r.now += r.Produce(r.sender)
 	}
@@ -112,7 +140,7 @@ func TestOnePacketASecond(t *testing.T) {
 }
 
 func TestADeadDeviceEndsTheRun(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 1}, Plan{})
+	r := newRig(t, Config{To: to4, Flows: 1}, Plan{}, backend.NoOffload)
 	for ; len(r.ended) == 0 && r.now < time.Minute; r.now += time.Second {
 		r.Produce(r.sender)
 	}
@@ -122,7 +150,7 @@ func TestADeadDeviceEndsTheRun(t *testing.T) {
 }
 
 func TestProducingAllocatesNothing(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 9, IMIX: true}, Plan{Rate: 1e6})
+	r := newRig(t, Config{To: to4, Flows: 9, IMIX: true}, Plan{Rate: 1e6}, backend.NoOffload)
 	allocations := testing.AllocsPerRun(100, func() {
 		r.now += 50 * time.Microsecond
 		r.Produce(r.sender)
@@ -136,8 +164,8 @@ func TestProducingAllocatesNothing(t *testing.T) {
 func BenchmarkProduce(b *testing.B) {
 	for name, offloads := range map[string]backend.Offload{"software": backend.NoOffload, "offloaded": backend.OffloadTunnel} {
 		b.Run(name, func(b *testing.B) {
-			r := newRig(b, Config{To: to4, Flows: 64, Size: stamp.Size}, Plan{Count: math.MaxUint64})
-			for r.ring.Offloads = offloads; r.made < uint64(b.N); r.ring.Done = r.ring.Posted {
+			r := newRig(b, Config{To: to4, Flows: 64, Size: stamp.Size}, Plan{}, offloads)
+			for ; r.made < uint64(b.N); r.ring.Done = r.ring.Posted {
 				r.Produce(r.sender)
 			}
 		})

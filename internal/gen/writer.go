@@ -1,7 +1,10 @@
 package gen
 
 import (
+	"encoding/binary"
+	"math/bits"
 	"net/netip"
+	"slices"
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/gen/stamp"
@@ -13,56 +16,114 @@ import (
 // batchSize is the most packets made between two polls.
 const batchSize = 128
 
-// A stream is one flow. It has sequence numbers of its own, because only the
+// shortHead holds the headers of plain IPv4, and is copied without a call.
+const shortHead = 48
+
+// A head is the finished headers of one stream's packets of one size, as if their
+// payload were all zeros. A packet differs from that only by its stamp, so its
+// cost does not grow with its size.
+type head struct {
+	bytes   []byte // padded to shortHead
+	frame   backend.Outgoing
+	stream  uint32
+	port    uint16
+	sum     uint16 // what the UDP checksum is the complement of
+	stamped bool
+}
+
+// A writer makes one tile's packets, going round its streams and the sizes. A
+// stream is one flow. Each has sequence numbers of its own, because only the
 // order within a flow survives RSS.
-type stream struct {
-	headers header.Template
-	src     netip.AddrPort
-	id      uint32
-}
-
-// A writer makes one tile's packets, going round its streams and the sizes.
 type writer struct {
-	spec    header.Spec
-	streams []stream
-	sizes   []int
-	scratch []byte // a frame for the kernel's sockets; nil if there is a ring
+	spec      header.Spec
+	offloads  backend.Offload
+	sizes     []int // each once
+	pattern   []int // indexes into sizes
+	payloadAt int
+	heads     []head // by stream, then by size
+	byKernel  bool
+	scratch   []byte
 
-	at     cursor
-	atSize int
+	next cursor
 }
 
-// A cursor is the next packet: each round of the streams has one sequence number.
+// A cursor is a place in the rounds. A round of the streams has one sequence number.
 type cursor struct {
-	stream   int
-	sequence uint64
+	firstHead, inPattern int
+	sequence             uint64
 }
 
-func (c cursor) next(streams int) cursor {
-	if c.stream++; c.stream == streams {
-		return cursor{0, c.sequence + 1}
+func newWriter(spec header.Spec, sizes []int, offloads backend.Offload, byKernel bool) writer {
+	w := writer{spec: spec, offloads: offloads, byKernel: byKernel, scratch: make([]byte, 2*maxIPPacket)}
+	w.sizes = slices.Compact(slices.Sorted(slices.Values(sizes)))
+	for _, size := range sizes {
+		w.pattern = append(w.pattern, slices.Index(w.sizes, size))
+	}
+	return w
+}
+
+func (w *writer) addStream(id uint32, port uint16) {
+	var t header.Template
+	spec := w.spec
+	spec.Src = netip.AddrPortFrom(spec.Src.Addr(), port)
+	t.Set(&spec)
+	w.payloadAt = t.Size()
+	for _, size := range w.sizes {
+		n, used := t.Write(w.scratch, w.scratch[w.payloadAt:][:size], w.offloads)
+		w.heads = append(w.heads, head{
+			bytes: slices.Clone(w.scratch[:max(w.payloadAt, shortHead)]), frame: backend.Outgoing{Len: uint32(n), Offload: used},
+			stream: id, port: port, sum: ^binary.BigEndian.Uint16(w.scratch[w.payloadAt-2:]), stamped: size >= stamp.Size,
+		})
+	}
+}
+
+func (w *writer) advance(c cursor) cursor {
+	if c.inPattern++; c.inPattern == len(w.pattern) {
+		c.inPattern = 0
+	}
+	if c.firstHead += len(w.sizes); c.firstHead == len(w.heads) {
+		c.firstHead, c.sequence = 0, c.sequence+1
 	}
 	return c
 }
 
-func (w *writer) addStream(id uint32, port uint16) {
-	spec := w.spec
-	spec.Src = netip.AddrPortFrom(spec.Src.Addr(), port)
-	w.streams = append(w.streams, stream{src: spec.Src, id: id})
-	w.streams[len(w.streams)-1].headers.Set(&spec)
+func (w *writer) headAt(c cursor) *head { return &w.heads[c.firstHead+w.pattern[c.inPattern]] }
+
+// fill builds a packet in a frame that only this writer has written to, so that
+// all after the stamp is still zero. A GRE checksum needs no change: a datagram
+// and its checksum always have the same sum.
+func (h *head) fill(frame []byte, payloadAt int, sequence uint64, unixNano int64) {
+	if from := h.bytes; len(from) == shortHead {
+		to := (*[shortHead]byte)(frame)
+		*(*[16]byte)(to[:]), *(*[16]byte)(to[16:]), *(*[16]byte)(to[32:]) = [16]byte(from), [16]byte(from[16:]), [16]byte(from[32:])
+	} else {
+		copy(frame, from)
+	}
+	if !h.stamped {
+		return
+	}
+	tail := (*[2 + stamp.Size]byte)(frame[payloadAt-2:])
+	words := stamp.Stamp{Stream: h.stream, Sequence: sequence, Time: unixNano}.Words()
+	words.Put((*[stamp.Size]byte)(tail[2:]))
+	if h.frame.Offload == backend.NoOffload {
+		binary.BigEndian.PutUint16(tail[:], checksum(h.sum, words))
+	}
 }
 
-func (w *writer) nextSize() int {
-	size := w.sizes[w.atSize]
-	if w.atSize++; w.atSize == len(w.sizes) {
-		w.atSize = 0
+// checksum works from registers: reading the stamp back would stall the processor.
+func checksum(headers uint16, w stamp.Words) uint16 {
+	sum, carry := bits.Add64(w.First, w.Second, 0)
+	sum = sum>>32 + sum&0xffffffff + carry + uint64(w.Last) + uint64(headers)
+	half := uint32((sum + bits.RotateLeft64(sum, 32)) >> 32)
+	if field := ^uint16((half + bits.RotateLeft32(half, 16)) >> 16); field != 0 {
+		return field
 	}
-	return size
+	return 0xffff // 0 means that there is none
 }
 
 // write queues up to n packets, and returns how many there was room for.
 func (w *writer) write(s *send.Sender, n int, unixNano int64) int {
-	if w.scratch != nil {
+	if w.byKernel {
 		w.toKernel(s, n, unixNano)
 		return n
 	}
@@ -72,37 +133,36 @@ func (w *writer) write(s *send.Sender, n int, unixNano int64) int {
 	return 0 // the device is lost, and may come back
 }
 
-// toRing builds payloads in place. Nothing else writes to the ring's frames, so
-// what follows a stamp is still zero, and is never copied. The stamps go first,
-// since reading one back at once would stall the processor.
 func (w *writer) toRing(r *backend.SendRing, n int, unixNano int64) int {
 	n = min(n, len(r.Frames)-int(r.Posted-r.Done))
-	streams, payloadAt := w.streams, w.streams[0].headers.Size()
-	at := w.at
-	for i := range uint32(n) {
-		stamp.Stamp{Stream: streams[at.stream].id, Sequence: at.sequence, Time: unixNano}.Put(mem.At[[stamp.Size]byte](r.Addr(r.Posted+i) + uintptr(payloadAt)))
-		at = at.next(len(streams))
+	c, end := w.next, r.Posted+uint32(n)
+	for at := r.Posted; at != end; at++ {
+		h := w.headAt(c)
+		r.Frames[r.Slot(at)] = h.frame
+		h.fill(mem.Slice[byte](r.Addr(at), r.Room), w.payloadAt, c.sequence, unixNano)
+		c = w.advance(c)
 	}
-	for range n {
-		frame := r.Next()
-		r.Post(streams[w.at.stream].headers.Write(frame, frame[payloadAt:][:w.nextSize()], r.Offloads))
-		w.at = w.at.next(len(streams))
-	}
+	w.next, r.Posted = c, end
 	return n
 }
 
 // toKernel leaves errors to the sender, which counts them.
 func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 	for range n {
-		st, tunnel := &w.streams[w.at.stream], &w.spec.Tunnel
-		payload := w.scratch[st.headers.Size():][:w.nextSize()]
-		stamp.Stamp{Stream: st.id, Sequence: w.at.sequence, Time: unixNano}.Put((*[stamp.Size]byte)(payload[:stamp.Size]))
-		if tunnel.Remote.IsValid() {
-			size, _ := st.headers.Write(w.scratch, payload, backend.NoOffload)
-			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):size])
+		h := w.headAt(w.next)
+		h.fill(w.scratch, w.payloadAt, w.next.sequence, unixNano)
+		if tunnel := &w.spec.Tunnel; tunnel.Remote.IsValid() {
+			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):h.frame.Len])
 		} else {
-			_ = s.Send(st.src, w.spec.Dst, payload)
+			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, w.scratch[w.payloadAt:h.frame.Len])
 		}
-		w.at = w.at.next(len(w.streams))
+		w.next = w.advance(w.next)
+	}
+}
+
+// pack lets a ring that can do so keep small frames close together.
+func (w *writer) pack(r *backend.SendRing) {
+	if p, ok := r.Transmitter.(interface{ Pack(longest int) }); ok {
+		p.Pack(max(w.payloadAt+slices.Max(w.sizes), shortHead))
 	}
 }

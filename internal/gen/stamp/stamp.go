@@ -29,11 +29,22 @@ type Stamp struct {
 	Time     int64  // in Unix nanoseconds
 }
 
+// Words are a stamp's bytes, as big-endian numbers.
+type Words struct {
+	First, Second uint64
+	Last          uint16
+}
+
+// Words returns the stamp as it is sent.
+func (s Stamp) Words() Words {
+	return Words{magic<<48 | uint64(s.Stream)<<16 | s.Sequence>>32&0xffff, s.Sequence<<32 | uint64(s.Time)>>16&0xffffffff, uint16(s.Time)}
+}
+
 // Put writes the stamp.
-func (s Stamp) Put(b *[Size]byte) {
-	be.PutUint64(b[0:], magic<<48|uint64(s.Stream)<<16|s.Sequence>>32&0xffff)
-	be.PutUint64(b[8:], s.Sequence<<32|uint64(s.Time)>>16&0xffffffff)
-	be.PutUint16(b[16:], uint16(s.Time))
+func (w Words) Put(b *[Size]byte) {
+	be.PutUint64(b[0:], w.First)
+	be.PutUint64(b[8:], w.Second)
+	be.PutUint16(b[16:], w.Last)
 }
 
 // Parse reads the stamp at the start of a payload, if it has one.

@@ -10,13 +10,13 @@ import (
 
 func payload(stream uint32, sequence uint64) []byte {
 	var b [Size]byte
-	Stamp{Stream: stream, Sequence: sequence}.Put(&b)
+	Stamp{Stream: stream, Sequence: sequence}.Words().Put(&b)
 	return b[:]
 }
 
 func TestLayout(t *testing.T) {
 	var b [Size]byte
-	Stamp{0x01020304, 0xffff_05060708090a, 0x7fff_0b0c0d0e0f10}.Put(&b)
+	Stamp{0x01020304, 0xffff_05060708090a, 0x7fff_0b0c0d0e0f10}.Words().Put(&b)
 	if want := "mr\x01\x02\x03\x04\x05\x06\x07\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f\x10"; string(b[:]) != want {
 		t.Errorf("wrote %x, want %x", b, want)
 	}
@@ -25,7 +25,7 @@ func TestLayout(t *testing.T) {
 func TestAgeAcrossTheWrap(t *testing.T) {
 	var b [Size]byte
 	const made = 7<<48 - 10
-	Stamp{Time: made}.Put(&b)
+	Stamp{Time: made}.Words().Put(&b)
 	if s, _ := Parse(b[:]); s.Age(made+1000) != time.Microsecond {
 		t.Errorf("the age is %v, want 1µs", s.Age(made+1000))
 	}
@@ -40,7 +40,7 @@ func FuzzParse(f *testing.F) {
 			t.Fatalf("ok is %v", ok)
 		}
 		var again [Size]byte
-		if s.Put(&again); ok && !bytes.HasPrefix(data, again[:]) {
+		if s.Words().Put(&again); ok && !bytes.HasPrefix(data, again[:]) {
 			t.Fatalf("%x came back as %x", data, again)
 		}
 	})
