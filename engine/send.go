@@ -28,7 +28,8 @@ func sourceOf(r flow.Rule) netip.AddrPort {
 
 // Send copies datagrams for the tiles to send, as [tile.Batch.Send] does, and
 // returns how many it took. Any goroutine may call it, and it never blocks.
-// Datagrams to one destination keep their order.
+// Datagrams to one destination keep their order, except that those which go
+// through the kernel while its route is looked up may be overtaken.
 //
 // It stops at the first that it cannot take. With [tile.ErrQueueFull], which
 // means that 4 MiB are waiting for a tile, all the rest are counted as dropped;

@@ -22,8 +22,10 @@ type Scope struct {
 // the VLANs and masters above it, and the service addresses on loopback.
 func NewScope(links []sys.Link, link sys.Link, promiscuous bool) *Scope {
 	s := &Scope{MAC: link.MAC, Promiscuous: promiscuous}
-	for l, ok := link, true; ok && l.VLAN != 0; l, ok = sys.LinkByIndex(links, l.Parent) {
+	l := link
+	for depth := 0; depth < len(links) && l.VLAN != 0; depth++ {
 		s.VLAN = l.VLAN // the lowest VLAN's tag comes first in the frame
+		l, _ = sys.LinkByIndex(links, l.Parent)
 	}
 	above := []sys.Link{link}
 	for i := 0; i < len(above); i++ {

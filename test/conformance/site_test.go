@@ -1,0 +1,154 @@
+package conformance
+
+import (
+	"bytes"
+	"net/netip"
+	"net/rpc"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+
+	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+var (
+	host4, peer4 = netip.MustParseAddr(testenv.HostIP4), netip.MustParseAddr(testenv.PeerIP4)
+	host6, peer6 = netip.MustParseAddr(testenv.HostIP6), netip.MustParseAddr(testenv.PeerIP6)
+
+	at, addrPort = netip.AddrPortFrom, netip.MustParseAddrPort
+)
+
+// A site is a back end and the far end of its cable.
+type site struct {
+	cfg  engine.Config
+	wire wire
+	peer *peer // nil for the software NIC
+	card *softnic.Card
+	veth *testenv.Peer
+	mtu  int
+}
+
+func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket }
+
+// A wire carries whole frames.
+type wire interface {
+	inject(t *testing.T, frames ...[]byte)
+	// sent returns the UDP and GRE frames that the host has sent since the last call.
+	sent(t *testing.T) [][]byte
+}
+
+func decode(frame []byte) gopacket.Packet {
+	return gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Default)
+}
+
+func isOurs(frame []byte) bool {
+	p := decode(frame)
+	return p.Layer(layers.LayerTypeUDP) != nil || p.Layer(layers.LayerTypeGRE) != nil
+}
+
+type simulatedWire struct {
+	card   *softnic.Card
+	mu     sync.Mutex
+	frames [][]byte
+}
+
+func simulatedSite(t *testing.T, cfg softnic.Config) *site {
+	w := new(simulatedWire)
+	cfg.MTU, cfg.Transmit = 9000, func(frame []byte) {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.frames = append(w.frames, bytes.Clone(frame))
+	}
+	w.card = softnic.New(cfg)
+	t.Cleanup(func() { must(t, w.card.Close()) })
+	return &site{cfg: engine.Config{Backend: engine.MLX5, Interface: w.card.Interface(), Tiles: 3}, wire: w, card: w.card, mtu: cfg.MTU}
+}
+
+func (w *simulatedWire) inject(_ *testing.T, frames ...[]byte) {
+	for _, frame := range frames {
+		w.card.Receive(frame)
+	}
+}
+
+func (w *simulatedWire) sent(*testing.T) (frames [][]byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	frames, w.frames = w.frames, nil
+	return frames
+}
+
+// A peer is the client of an Agent.
+type peer struct{ *rpc.Client }
+
+func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
+	veth := testenv.NewPeer(t, queues)
+	agent := veth.Command(os.Args[0], agentArgument)
+	in, err := agent.StdinPipe()
+	must(t, err)
+	out, err := agent.StdoutPipe()
+	must(t, err)
+	agent.Stderr = os.Stderr
+	must(t, agent.Start())
+	p := &peer{rpc.NewClient(pipes{out, in})}
+	t.Cleanup(func() {
+		p.Close()
+		must(t, agent.Wait())
+	})
+	cfg.Interface = testenv.HostLink
+	return &site{cfg: cfg, wire: p, peer: p, veth: veth, mtu: 1500}
+}
+
+// inject sends in parts. In a guest each answer comes behind its frames on the
+// same cable, so the cable's queue cannot overflow, and all have then arrived.
+func (p *peer) inject(t *testing.T, frames ...[]byte) {
+	t.Helper()
+	for part := range slices.Chunk(frames, 1000) {
+		must(t, p.Call("Agent.Inject", part, nil))
+	}
+}
+
+func (p *peer) sent(t *testing.T) (frames [][]byte) {
+	t.Helper()
+	must(t, p.Call("Agent.Frames", true, &frames))
+	return frames
+}
+
+func (p *peer) sh(t *testing.T, command string) (output string) {
+	t.Helper()
+	must(t, p.Call("Agent.Sh", command, &output))
+	return output
+}
+
+func (p *peer) send(t *testing.T, datagrams ...Datagram) {
+	t.Helper()
+	must(t, p.Call("Agent.Send", datagrams, nil))
+}
+
+func (p *peer) receive(t *testing.T, local netip.AddrPort) (datagrams []Datagram) {
+	t.Helper()
+	must(t, p.Call("Agent.Receive", local, &datagrams))
+	return datagrams
+}
+
+// await returns the next n datagrams of a socket, and any that came with them.
+func (p *peer) await(t *testing.T, local netip.AddrPort, n int) (datagrams []Datagram) {
+	t.Helper()
+	testenv.Eventually(t, "datagrams at "+local.String(), func() bool {
+		datagrams = append(datagrams, p.receive(t, local)...)
+		return len(datagrams) >= n
+	})
+	return datagrams
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,92 @@
+// Package conformance is one suite that every back end must pass: mlx5 on the
+// software NIC and under real kernels, AF_XDP on veth, and sockets.
+package conformance
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+// A need is what a case asks of a site.
+type need int
+
+const (
+	kernel need = 1 << iota // a real network stack at both ends
+	bypass
+)
+
+var cases = []struct {
+	name  string
+	needs need
+	run   func(*testing.T, *site)
+}{
+	{"Kinds", 0, testKinds},
+	{"BadPackets", 0, testBadPackets},
+	{"RuleOptions", 0, testRuleOptions},
+	{"WholeTunnels", 0, testWholeTunnels},
+	{"Overload", 0, testOverload},
+	{"Keep", 0, testKeep},
+	{"FlowsComeAndGo", 0, testFlowsComeAndGo},
+	{"Promiscuous", bypass, testPromiscuous},
+	{"Reply", 0, testReply},
+	{"KernelKeepsTheRest", kernel, testKernelKeepsTheRest},
+	{"NoHoles", kernel, testNoHoles},
+	{"Multicast", kernel, testMulticast},
+	{"NewAddress", kernel | bypass, testNewAddress},
+	{"SecondEngine", kernel, testSecondEngine},
+	{"Send", kernel, testSend},
+	{"Rerouting", kernel, testRerouting},
+	{"Command", kernel, testCommand},
+}
+
+func (s *site) runSuite(t *testing.T) {
+	for _, c := range cases {
+		if c.needs&kernel != 0 && s.peer == nil || c.needs&bypass != 0 && !s.bypasses() {
+			continue
+		}
+		t.Run(c.name, func(t *testing.T) {
+			testenv.NoLeaks(t)
+			s.wire.sent(t)
+			c.run(t, s)
+		})
+	}
+}
+
+func TestMain(m *testing.M) {
+	if slices.Contains(os.Args, agentArgument) {
+		if err := serveAgent(); err != nil {
+			fmt.Fprintln(os.Stderr, "agent:", err)
+			os.Exit(1)
+		}
+		return
+	}
+	os.Exit(m.Run())
+}
+
+func TestSoftwareNIC(t *testing.T) {
+	for name, cfg := range map[string]softnic.Config{"default": {}, "old": {InlineL2: true, NoGRE: true, NoChecksums: true, NoNetlink: true}} {
+		t.Run(name, func(t *testing.T) { simulatedSite(t, cfg).runSuite(t) })
+	}
+}
+
+func TestSockets(t *testing.T) { onVeth(t, 1, engine.Config{Backend: engine.Socket, Tiles: 3}) }
+
+func TestAFXDPOneQueue(t *testing.T) { onVeth(t, 1, engine.Config{Backend: engine.AFXDP, Tiles: 1}) }
+
+func TestAFXDPFourQueues(t *testing.T) { onVeth(t, 4, engine.Config{Backend: engine.AFXDP, Tiles: 3}) }
+
+func TestAFXDPGeneric(t *testing.T) {
+	onVeth(t, 1, engine.Config{Backend: engine.AFXDP, Tiles: 2, XDP: engine.XDPOptions{Mode: "generic"}})
+}
+
+func onVeth(t *testing.T, queues int, cfg engine.Config) {
+	if testenv.Isolate(t) {
+		vethSite(t, queues, cfg).runSuite(t)
+	}
+}
