@@ -57,17 +57,18 @@ type Engine struct {
 	withdrawing bool // bypass has failed, and the tiles are leaving it
 	// kernel is the socket back end, or the sockets that accompany the others.
 	// It is nil on a simulated card.
-	kernel      *sockets.Device
-	router      *route.Router // for bypass, unless it is simulated
-	scope       *backend.Scope
-	carrier     bool
-	linkIndex   int
-	promiscuous undo.Stack
-	claims      *claim.Set
-	flows       []*Flow
-	flowIDs     [classify.MaxFlows]bool
-	closedDrops drop.Counts // of devices that are no longer open
-	stalled     []bool
+	kernel          *sockets.Device
+	router          *route.Router // for bypass, unless it is simulated
+	scope           *backend.Scope
+	carrier         bool
+	linkIndex       int
+	promiscuous     undo.Stack
+	claims          *claim.Set
+	flows           []*Flow
+	flowIDs         [classify.MaxFlows]bool
+	closedDrops     drop.Counts   // of devices that are no longer open
+	closedTileDrops []drop.Counts // their part of that, by tile
+	stalled         []bool
 
 	stopping   chan struct{}
 	supervised chan struct{}
@@ -83,7 +84,7 @@ func Open(cfg Config) (*Engine, error) {
 	}
 	cfg = cfg.withDefaults()
 	e := &Engine{
-		cfg: cfg, events: newEvents(), stalled: make([]bool, cfg.Tiles),
+		cfg: cfg, events: newEvents(), stalled: make([]bool, cfg.Tiles), closedTileDrops: make([]drop.Counts, cfg.Tiles),
 		stopping: make(chan struct{}), supervised: make(chan struct{}), done: make(chan struct{}),
 	}
 	e.rules.Store(classify.New(nil))
@@ -206,6 +207,9 @@ func (e *Engine) closeBypass() error {
 	}
 	e.bypass, e.withdrawing = nil, false
 	d.Drops(&e.closedDrops)
+	for id := range e.closedTileDrops {
+		addTileDrops(d, id, &e.closedTileDrops[id])
+	}
 	err := d.Close()
 	if e.router != nil {
 		err, e.router = errors.Join(err, e.router.Close()), nil

@@ -3,6 +3,7 @@ package engine
 import (
 	"time"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/loop"
 	"github.com/millrace-io/millrace/internal/send"
@@ -87,6 +88,8 @@ func (e *Engine) Stats() Stats {
 		}
 		c, gap := t.Snapshot(sinks, flows)
 		drops.Add(&c.Drops)
+		c.Drops.Add(&e.closedTileDrops[id])
+		addTileDrops(e.bypass, id, &c.Drops)
 		refused := e.senders[id].Inbox.Refused()
 		sends.Add(&refused)
 		sends.Add(&c.Send)
@@ -110,6 +113,12 @@ func (e *Engine) addDeviceDrops(total *drop.Counts) {
 	}
 	if e.kernel != nil {
 		e.kernel.Drops(total)
+	}
+}
+
+func addTileDrops(d backend.Device, tile int, total *drop.Counts) {
+	if counter, ok := d.(backend.TileCounter); ok {
+		counter.TileDrops(tile, total)
 	}
 }
 

@@ -110,20 +110,23 @@ func (e *Engine) mend() {
 
 // repair resets a tile's queues in place. If that fails, the whole device is reopened.
 func (e *Engine) repair(id int) {
-	e.mu.Lock()
-	device, ok := e.bypass.(backend.Repairer)
-	e.mu.Unlock()
-	err := errors.New("the device cannot reset it")
-	if ok {
-		<-e.tiles[id].Do(func() {
-			e.tiles[id].Drain()
-			err = device.Repair(id)
-			e.events.rearm(id)
-			e.mu.Lock()
-			defer e.mu.Unlock()
-			e.connect(id, e.bypass)()
-		})
-	}
+	t, err := e.tiles[id], errors.New("the device cannot reset it")
+	<-t.Do(func() {
+		t.Drain()
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		drain := func() {
+			e.mu.Unlock() // handlers may want it
+			defer e.mu.Lock()
+			t.Drain()
+		}
+		if device, ok := e.bypass.(backend.Repairer); ok {
+			err = device.Repair(id, drain)
+			if e.events.rearm(id); err == nil { // what failed meanwhile was not reported
+				err = device.Repair(id, drain)
+			}
+		}
+	})
 	if err != nil {
 		e.events.report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("repairing a queue of tile %d: %w", id, err)})
 	} else {

@@ -18,6 +18,22 @@ type Options struct {
 	NoChecksumOffload bool
 	// NoRelaxedOrdering keeps the card's PCIe writes to packet memory in order.
 	NoRelaxedOrdering bool
+	// NoDEVX counts full rings on the port's shared counter, rather than on one
+	// for each tile.
+	NoDEVX bool
+	// NoVector checks received packets without AVX-512.
+	NoVector bool
+
+	// InlineSend copies frames of up to 220 bytes into their send entries. That
+	// costs CPU time and saves the card a read for each, which helps once many
+	// tiles reach its limit.
+	InlineSend bool
+	// CQECompression lets the card shrink its completions when PCIe is busy.
+	// Packets then get the host's time rather than the card's.
+	CQECompression bool
+	// StridingRQ packs received packets into large buffers, which saves the card
+	// a descriptor read for each. Keeping a packet then copies it.
+	StridingRQ bool
 }
 
 // A Device is one port of a ConnectX card.

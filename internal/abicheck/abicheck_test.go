@@ -108,14 +108,15 @@ var wordStart = regexp.MustCompile(`([a-z0-9])([A-Z])|([A-Z])([A-Z][a-z])`)
 
 func (a *assertions) addStruct(object types.Object, cName func(types.Object) string) {
 	s := object.Type().Underlying().(*types.Struct)
-	cType := "struct " + cName(object)
+	tag, inKernel := strings.CutPrefix(cName(object), "kernel: ")
+	cType, where := "struct "+tag, map[bool]string{true: "kernel: "}[inKernel]
 	var fields []*types.Var
 	for f := range s.Fields() {
 		fields = append(fields, f)
 	}
 	for _, arch := range []string{"amd64", "arm64"} {
 		sizes := types.SizesFor("gc", arch)
-		a.add(object.Name(), "sizeof("+cType+")", fmt.Sprint(sizes.Sizeof(s)))
+		a.add(object.Name(), where+"sizeof("+cType+")", fmt.Sprint(sizes.Sizeof(s)))
 		for i, offset := range sizes.Offsetsof(fields) {
 			f, member := fields[i], cName(fields[i])
 			if f.Name() == "_" {
@@ -125,8 +126,8 @@ func (a *assertions) addStruct(object types.Object, cName func(types.Object) str
 				member = strings.ToLower(wordStart.ReplaceAllString(f.Name(), "${1}${3}_${2}${4}"))
 			}
 			name := object.Name() + "." + f.Name()
-			a.add(name, fmt.Sprintf("offsetof(%s, %s)", cType, member), fmt.Sprint(offset))
-			a.add(name, fmt.Sprintf("sizeof(((%s *)0)->%s)", cType, member), fmt.Sprint(sizes.Sizeof(f.Type())))
+			a.add(name, where+fmt.Sprintf("offsetof(%s, %s)", cType, member), fmt.Sprint(offset))
+			a.add(name, where+fmt.Sprintf("sizeof(((%s *)0)->%s)", cType, member), fmt.Sprint(sizes.Sizeof(f.Type())))
 		}
 	}
 }

@@ -26,6 +26,8 @@ type Config struct {
 	Spares    int // packets that a program may keep from a queue
 	Key       rss.Key
 	Trust     packet.Trust
+	// Loopback has an mlx5 device receive what it sends to its own address.
+	Loopback bool
 	// Report takes events. It never blocks, so tiles may call it.
 	Report func(Event)
 }
@@ -59,9 +61,16 @@ type Device interface {
 
 // A Repairer is a Device that can mend a failed queue in place.
 type Repairer interface {
-	// Repair resets a tile's failed queues. Only that tile calls it, between
-	// batches, and then asks for its Queues again.
-	Repair(tile int) error
+	// Repair mends a tile's failed queues. Only that tile calls it, between
+	// batches. It may call drain, which polls them; other calls on the device
+	// can come in meanwhile.
+	Repair(tile int, drain func()) error
+}
+
+// A TileCounter is a Device that knows whose some of its drops are.
+type TileCounter interface {
+	// TileDrops adds a tile's part of what the last call of Drops gave.
+	TileDrops(tile int, total *drop.Counts)
 }
 
 // A Queue is a source of packets. Only its tile calls it.

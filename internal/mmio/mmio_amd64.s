@@ -23,6 +23,33 @@ TEXT ·Owned(SB), NOSPLIT, $0-32
 	MOVQ n+8(FP), CX
 	MOVL owner+16(FP), DX
 	XORL AX, AX
+	LEAL 0x20(DX), BX // nearly all are plain received packets: take those by eights
+	LEAQ -8(CX), DI
+	JMP  test8
+
+next8:
+	CMPB 63(SI), BX
+	JNE  test
+	CMPB 127(SI), BX
+	JNE  test
+	CMPB 191(SI), BX
+	JNE  test
+	CMPB 255(SI), BX
+	JNE  test
+	CMPB 319(SI), BX
+	JNE  test
+	CMPB 383(SI), BX
+	JNE  test
+	CMPB 447(SI), BX
+	JNE  test
+	CMPB 511(SI), BX
+	JNE  test
+	ADDQ $512, SI
+	ADDQ $8, AX
+
+test8:
+	CMPQ AX, DI
+	JLE  next8
 	JMP  test
 
 next:

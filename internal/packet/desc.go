@@ -66,7 +66,8 @@ func (d *Desc) Tail() []byte {
 	return mem.Slice[byte](d.Frame+uintptr(d.PayloadAt), int(d.PayloadLen)+int(d.Trailer))
 }
 
-// Bytes returns the frame of a tunnelled packet, which is always in one piece.
+// Bytes returns the frame, if it is in one piece, as all are but those that a
+// UDP socket coalesced.
 func (d *Desc) Bytes() []byte {
 	return mem.Slice[byte](d.Frame, int(d.PayloadAt)+int(d.PayloadLen)+int(d.Trailer))
 }

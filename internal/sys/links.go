@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -8,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/jsimonetti/rtnetlink/v2"
-	"github.com/jsimonetti/rtnetlink/v2/driver"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -19,7 +19,7 @@ func (Linux) Links() ([]Link, error) {
 		return nil, fmt.Errorf("listing interfaces: %w", err)
 	}
 	defer conn.Close()
-	messages, err := conn.Link.List()
+	messages, err := dumpLinks()
 	if err != nil {
 		return nil, fmt.Errorf("listing interfaces: %w", err)
 	}
@@ -35,9 +35,12 @@ func (Linux) Links() ([]Link, error) {
 	}
 	var links []Link
 	for _, m := range messages {
-		if m.Attributes != nil {
-			links = append(links, linkOf(m, prefixes[m.Index]))
+		l, err := parseLink(m.Data)
+		if err != nil {
+			return nil, fmt.Errorf("listing interfaces: %w", err)
 		}
+		l.Addrs = prefixes[uint32(l.Index)]
+		links = append(links, l)
 	}
 	return links, nil
 }
@@ -54,24 +57,73 @@ func prefixOf(m rtnetlink.AddressMessage) (netip.Prefix, bool) {
 	return netip.PrefixFrom(addr.Unmap(), int(m.PrefixLength)), ok
 }
 
-func linkOf(m rtnetlink.LinkMessage, addrs []netip.Prefix) Link {
-	a := m.Attributes
-	l := Link{
-		Index: int(m.Index), Name: a.Name, MTU: int(a.MTU), Addrs: addrs,
-		Up: m.Flags&unix.IFF_UP != 0, Carrier: m.Flags&unix.IFF_LOWER_UP != 0,
-		Ethernet: m.Type == unix.ARPHRD_ETHER, Loopback: m.Flags&unix.IFF_LOOPBACK != 0,
+func dumpLinks() ([]netlink.Message, error) {
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
+	if err != nil {
+		return nil, err
 	}
-	copy(l.MAC[:], a.Address)
-	if a.Master != nil {
-		l.Master = int(*a.Master)
+	defer conn.Close()
+	return conn.Execute(netlink.Message{
+		Header: netlink.Header{Type: unix.RTM_GETLINK, Flags: netlink.Request | netlink.Dump}, Data: make([]byte, unix.SizeofIfInfomsg),
+	})
+}
+
+// parseLink does not use package rtnetlink, which stumbles over a VLAN's flags
+// and does not say when a parent's index is another namespace's.
+func parseLink(data []byte) (l Link, err error) {
+	if len(data) < unix.SizeofIfInfomsg {
+		return l, errors.New("a link's message is too short")
 	}
-	if a.Info != nil {
-		l.Kind = a.Info.Kind
-		if vlan, ok := a.Info.Data.(*driver.Vlan); ok && vlan.ID != nil {
-			l.VLAN, l.Parent = *vlan.ID, int(a.Type) // the library's name for IFLA_LINK
+	kind, flags := binary.NativeEndian.Uint16(data[2:]), binary.NativeEndian.Uint32(data[8:])
+	l = Link{
+		Index: int(binary.NativeEndian.Uint32(data[4:])), Ethernet: kind == unix.ARPHRD_ETHER,
+		Up: flags&unix.IFF_UP != 0, Carrier: flags&unix.IFF_LOWER_UP != 0, Loopback: flags&unix.IFF_LOOPBACK != 0,
+	}
+	d, err := netlink.NewAttributeDecoder(data[unix.SizeofIfInfomsg:])
+	if err != nil {
+		return l, err
+	}
+	parentIsHere := true
+	for d.Next() {
+		switch d.Type() {
+		case unix.IFLA_IFNAME:
+			l.Name = d.String()
+		case unix.IFLA_ADDRESS:
+			copy(l.MAC[:], d.Bytes())
+		case unix.IFLA_MTU:
+			l.MTU = int(d.Uint32())
+		case unix.IFLA_MASTER:
+			l.Master = int(d.Uint32())
+		case unix.IFLA_LINK:
+			l.Parent = int(d.Uint32())
+		case unix.IFLA_LINK_NETNSID:
+			parentIsHere = false
+		case unix.IFLA_LINKINFO:
+			d.Nested(l.parseKind)
 		}
 	}
-	return l
+	if l.Kind != "vlan" || !parentIsHere {
+		l.Parent = 0
+	}
+	return l, d.Err()
+}
+
+func (l *Link) parseKind(d *netlink.AttributeDecoder) error {
+	for d.Next() {
+		if d.Type() == unix.IFLA_INFO_KIND {
+			l.Kind = d.String()
+		} else if d.Type() == unix.IFLA_INFO_DATA && l.Kind == "vlan" {
+			d.Nested(func(d *netlink.AttributeDecoder) error {
+				for d.Next() {
+					if d.Type() == unix.IFLA_VLAN_ID {
+						l.VLAN = d.Uint16()
+					}
+				}
+				return d.Err()
+			})
+		}
+	}
+	return d.Err()
 }
 
 func (Linux) WatchLinks(changed func()) (io.Closer, error) {

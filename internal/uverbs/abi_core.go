@@ -32,6 +32,7 @@ const (
 	cmdCreateCQ      = 18 // IB_USER_VERBS_CMD_CREATE_CQ
 	cmdDestroyCQ     = 20 // IB_USER_VERBS_CMD_DESTROY_CQ
 	cmdCreateQP      = 24 // IB_USER_VERBS_CMD_CREATE_QP
+	cmdQueryQP       = 25 // IB_USER_VERBS_CMD_QUERY_QP
 	cmdModifyQP      = 26 // IB_USER_VERBS_CMD_MODIFY_QP
 	cmdDestroyQP     = 27 // IB_USER_VERBS_CMD_DESTROY_QP
 	cmdCreateFlow    = 50 // IB_USER_VERBS_EX_CMD_CREATE_FLOW
@@ -52,6 +53,7 @@ const (
 	qpHasTable     = 1    // IB_UVERBS_CREATE_QP_MASK_IND_TABLE
 	qpAttrState    = 1    // IBV_QP_STATE
 	qpAttrPort     = 0x20 // IBV_QP_PORT
+	qpReset        = 0    // IBV_QPS_RESET
 	qpInit         = 1    // IBV_QPS_INIT
 	qpReadyToRecv  = 2    // IBV_QPS_RTR
 	qpReadyToSend  = 3    // IBV_QPS_RTS
@@ -63,6 +65,7 @@ const (
 const (
 	WQReset = 0 // IBV_WQS_RESET
 	WQReady = 1 // IBV_WQS_RDY
+	WQError = 2 // IBV_WQS_ERR
 )
 
 // The asynchronous events that matter to raw Ethernet.
@@ -215,6 +218,15 @@ type createQPResp struct { // ib_uverbs_ex_create_qp_resp
 	qpHandle uint32 // base.qp_handle
 	qpn      uint32 // base.qpn
 	_        [8]uint32
+}
+
+type queryQP struct { // ib_uverbs_query_qp
+	_                  uint64
+	qpHandle, attrMask uint32
+}
+
+type queryQPResp struct { // ib_uverbs_query_qp_resp
+	_ [128]byte
 }
 
 type modifyQP struct { // ib_uverbs_modify_qp

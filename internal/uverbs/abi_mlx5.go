@@ -32,6 +32,20 @@ const (
 	attrUARToDestroy = 0x1000 // MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE
 	uarNonCached     = 1      // MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC
 
+	contextDEVX       = 1      // MLX5_IB_ALLOC_UCTX_DEVX
+	objectDEVX        = 0x1001 // MLX5_IB_OBJECT_DEVX_OBJ
+	methodDEVXCreate  = 0x1000 // MLX5_IB_METHOD_DEVX_OBJ_CREATE
+	methodDEVXDestroy = 0x1001 // MLX5_IB_METHOD_DEVX_OBJ_DESTROY
+	methodDEVXModify  = 0x1002 // MLX5_IB_METHOD_DEVX_OBJ_MODIFY
+	methodDEVXQuery   = 0x1003 // MLX5_IB_METHOD_DEVX_OBJ_QUERY
+	attrDEVXHandle    = 0x1000 // MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE | MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE | MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE | MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE
+	attrDEVXIn        = 0x1001 // MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN | MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN | MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN
+	attrDEVXOut       = 0x1002 // MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT | MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT | MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT
+
+	miniHasHash  = 1    // MLX5_IB_CQE_RES_FORMAT_HASH
+	wqStriding   = 1    // MLX5_IB_CREATE_WQ_STRIDING_RQ
+	selfLoopback = 0x40 // MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_UC
+
 	clockVersion1 = 1     // 1 << MLX5_IB_CLOCK_INFO_V1
 	clockPage     = 0x700 // MLX5_IB_MMAP_CLOCK_INFO << 8
 	clockUpdating = 1     // MLX5_IB_CLOCK_INFO_KERNEL_UPDATING
@@ -47,7 +61,8 @@ const (
 
 type mlx5Context struct { // mlx5_ib_alloc_ucontext_req_v2
 	totalNumBfregs, numLowLatencyBfregs uint32
-	_                                   [2]uint32
+	flags                               uint32
+	_                                   uint32
 	maxCQEVersion                       uint8
 	_                                   [7]byte
 	libCaps                             uint64
@@ -71,9 +86,18 @@ type mlx5QueryDeviceResp struct { // mlx5_ib_query_device_resp
 	_                  [2]uint64
 	hashFields         uint64 // rss_caps.rx_hash_fields_mask
 	hashFunctions      uint8  // rss_caps.rx_hash_function
-	_                  [31]byte
+	_                  [7]byte
+	maxCompressed      uint32 // cqe_comp_caps.max_num
+	miniFormats        uint32 // cqe_comp_caps.supported_format
+	_                  [16]byte
 	multiPacket        uint32 // mlx5_ib_support_multi_pkt_send_wqes
-	_                  [36]byte
+	_                  [12]byte
+	minLogStride       uint32 // striding_rq_caps.min_single_stride_log_num_of_bytes
+	maxLogStride       uint32 // striding_rq_caps.max_single_stride_log_num_of_bytes
+	minLogStrides      uint32 // striding_rq_caps.min_single_wqe_log_num_of_strides
+	maxLogStrides      uint32 // striding_rq_caps.max_single_wqe_log_num_of_strides
+	stridingQPTypes    uint32 // striding_rq_caps.supported_qpts
+	_                  uint32
 	tunnelOffloadsCaps uint32
 	_                  uint32
 }
@@ -83,11 +107,11 @@ type mlx5AllocPDResp struct { // mlx5_ib_alloc_pd_resp
 }
 
 type mlx5CreateCQ struct { // mlx5_ib_create_cq
-	bufAddr, dbAddr     uint64
-	cqeSize             uint32
-	_                   [2]uint8
-	flags, uarPageIndex uint16
-	_                   [6]byte
+	bufAddr, dbAddr             uint64
+	cqeSize                     uint32
+	cqeCompEn, cqeCompResFormat uint8
+	flags, uarPageIndex         uint16
+	_                           [6]byte
 }
 
 type mlx5CreateCQResp struct { // mlx5_ib_create_cq_resp
@@ -123,7 +147,11 @@ type mlx5CreateQPResp struct { // mlx5_ib_create_qp_resp
 type mlx5CreateWQ struct { // mlx5_ib_create_wq
 	bufAddr, dbAddr        uint64
 	rqWQECount, rqWQEShift uint32
-	_                      [6]uint32
+	_                      [2]uint32
+	compMask               uint32
+	logStride              uint32 // single_stride_log_num_of_bytes
+	logStrides             uint32 // single_wqe_log_num_of_strides
+	_                      uint32
 }
 
 type mlx5CreateWQResp struct { // mlx5_ib_create_wq_resp

@@ -25,6 +25,9 @@ type Caps struct {
 	Checksums   bool
 	MultiPacket bool // enhanced multi-packet sends
 	Clock       bool
+	Compression bool // of completions
+	Striding    bool // with LogStride and LogStrides
+	DEVX        bool // this context may send firmware commands
 
 	// MinInline is how many leading bytes of a frame must be copied into its
 	// send entry.
@@ -46,8 +49,9 @@ type Context struct {
 	port   uint8
 }
 
-// Open opens a device node, which must have deviceNumber unless that is 0.
-func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8) (*Context, error) {
+// Open opens a device node, which must have deviceNumber unless that is 0. It
+// does without DEVX if that is asked for and refused.
+func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8, devx bool) (*Context, error) {
 	fd, found, err := k.Open(path)
 	if err != nil {
 		return nil, &Error{"opening " + path, err}
@@ -56,7 +60,7 @@ func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8) (*Context,
 	if deviceNumber != 0 && found != deviceNumber {
 		err = fmt.Errorf("%s is device %d:%d, but the kernel says %d:%d; pass the host's /dev/infiniband through unchanged",
 			path, unix.Major(found), unix.Minor(found), unix.Major(deviceNumber), unix.Minor(deviceNumber))
-	} else if err = c.getContext(); err == nil {
+	} else if err = c.getContext(devx); err == nil {
 		err = c.query()
 	}
 	if err != nil {
@@ -72,18 +76,24 @@ func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8) (*Context,
 // long as any mapping of it does.
 func (c *Context) Close() error { return c.kernel.Close(c.fd) }
 
-func (c *Context) getContext() error {
+func (c *Context) getContext(devx bool) error {
 	var resp getContextResp
 	var m mlx5ContextResp
 	req := mlx5Context{totalNumBfregs: 16, numLowLatencyBfregs: 4, maxCQEVersion: 1, libCaps: libCap4KUAR | libCapDynamicUAR}
+	if devx {
+		req.flags = contextDEVX
+	}
 	if err := c.invoke("creating a context", command{cmdGetContext, raw(&getContext{}), raw(&resp), raw(&req), raw(&m)}); err != nil {
+		if devx {
+			return c.getContext(false)
+		}
 		return err
 	}
 	c.AsyncFD = int(resp.asyncFD)
 	c.Caps = Caps{
 		DynamicUAR: m.totBfregs == 0, CQEVersion1: m.cqeVersion == 1, Clock: m.clockInfoVersions&clockVersion1 != 0,
 		MaxSendEntry: int(m.maxSQDescSz), MaxSendBlocks: int(m.maxSendWqebb), MaxReceive: int(m.maxRecvWR),
-		CompletionVectors: int(resp.numCompVectors),
+		DEVX: devx, CompletionVectors: int(resp.numCompVectors),
 	}
 	switch m.ethMinInline {
 	case inlineNone:
@@ -117,6 +127,9 @@ func (c *Context) query() error {
 	c.GRE = m.tunnelOffloadsCaps&offloadsGRE != 0
 	c.Checksums = resp.rawPacketCaps&rawPacketChecksum != 0
 	c.MultiPacket = m.multiPacket&supportsEMPW != 0 && c.MinInline == 0
+	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasHash != 0
+	c.Striding = m.stridingQPTypes&(1<<qpRawPacket) != 0 && m.minLogStride <= LogStride && LogStride <= m.maxLogStride &&
+		m.minLogStrides <= LogStrides && LogStrides <= m.maxLogStrides
 
 	var port queryPortResp
 	err := c.invoke("querying the port", command{number: cmdQueryPort, in: raw(&queryPort{portNum: c.port}), out: raw(&port)})

@@ -14,6 +14,12 @@ import (
 // NoChannel stands for no completion channel; 0 would be a descriptor.
 const NoChannel = -1
 
+// An entry of a striding receive queue has 512 strides of 256 bytes.
+const (
+	LogStride  = 8
+	LogStrides = 9
+)
+
 // A Ring describes the memory of a queue.
 type Ring struct {
 	Entries uintptr // page-aligned
@@ -43,10 +49,13 @@ func (c *Context) CreateChannel() (fd int, err error) {
 }
 
 // CreateCQ makes a completion queue of 64-byte entries.
-func (c *Context) CreateCQ(r Ring, uar *UAR, channel, vector int) (Queue, error) {
+func (c *Context) CreateCQ(r Ring, uar *UAR, channel, vector int, compress bool) (Queue, error) {
 	// The kernel adds one and rounds up, so asking for Size would double the ring.
 	req := createCQ{userHandle: r.EventID, cqe: uint32(r.Size - 1), compVector: uint32(vector), compChannel: int32(channel)}
 	m := mlx5CreateCQ{bufAddr: uint64(r.Entries), dbAddr: uint64(r.Record), cqeSize: 64, flags: cqHasUARPage, uarPageIndex: uint16(uar.page)}
+	if compress {
+		m.cqeCompEn, m.cqeCompResFormat = 1, miniHasHash
+	}
 	var resp createCQResp
 	var mResp mlx5CreateCQResp
 	if err := c.invoke("creating a completion queue", command{cmdCreateCQ, raw(&req), raw(&resp), raw(&m), raw(&mResp)}); err != nil {
@@ -66,9 +75,12 @@ func (c *Context) DestroyCQ(q Queue) error {
 }
 
 // CreateWQ makes a receive queue with one data segment an entry, in WQReset.
-func (c *Context) CreateWQ(r Ring, pd Handle, cq Queue) (Queue, error) {
+func (c *Context) CreateWQ(r Ring, pd Handle, cq Queue, striding bool) (Queue, error) {
 	req := createWQ{userHandle: r.EventID, pdHandle: uint32(pd), cqHandle: uint32(cq.Handle), maxWR: uint32(r.Size), maxSGE: 1}
 	m := mlx5CreateWQ{bufAddr: uint64(r.Entries), dbAddr: uint64(r.Record), rqWQECount: uint32(r.Size), rqWQEShift: 4}
+	if striding {
+		m.rqWQEShift, m.compMask, m.logStride, m.logStrides = 5, wqStriding, LogStride, LogStrides
+	}
 	var resp createWQResp
 	if err := c.invoke("creating a receive queue", command{extended | cmdCreateWQ, raw(&req), raw(&resp), raw(&m), raw(&mlx5CreateWQResp{})}); err != nil {
 		return Queue{}, err
@@ -124,6 +136,18 @@ func (c *Context) StartQP(q Queue) error {
 	return nil
 }
 
+// ResetQP takes a send queue pair from any state to reset.
+func (c *Context) ResetQP(q Queue) error {
+	// The kernel tells firmware the state that it last saw, and only a query
+	// refreshes that (query_raw_packet_qp_sq_state).
+	query := queryQP{qpHandle: uint32(q.Handle), attrMask: qpAttrState}
+	if err := c.invoke("querying a send queue", command{number: cmdQueryQP, in: raw(&query), out: raw(&queryQPResp{})}); err != nil {
+		return err
+	}
+	req := modifyQP{qpHandle: uint32(q.Handle), qpState: qpReset, attrMask: qpAttrState}
+	return c.invoke("resetting a send queue", command{number: cmdModifyQP, in: raw(&req)})
+}
+
 // DestroyQP undoes CreateSendQP or CreateRSS.
 func (c *Context) DestroyQP(q Queue) error {
 	return c.invoke("destroying a queue pair",
@@ -147,11 +171,15 @@ func (c *Context) DestroyTable(table Handle) error {
 }
 
 // CreateRSS makes a queue pair that hashes the given Hash fields into a table.
-func (c *Context) CreateRSS(pd, table Handle, key *rss.Key, fields uint64) (Queue, error) {
+// With loopback it also takes what this context sends to the port's own address.
+func (c *Context) CreateRSS(pd, table Handle, key *rss.Key, fields uint64, loopback bool) (Queue, error) {
 	m := mlx5CreateRSS{rxHashFieldsMask: fields, rxHashFunction: hashToeplitz, rxKeyLen: uint8(len(key))}
 	copy(m.rxHashKey[:], key[:])
 	if fields&HashInner != 0 {
 		m.flags = qpTunnelOffload
+	}
+	if loopback {
+		m.flags |= selfLoopback
 	}
 	req := createQP{pdHandle: uint32(pd), qpType: qpRawPacket, compMask: qpHasTable, table: uint32(table)}
 	return c.createQP("creating an RSS queue pair", &req, raw(&m))

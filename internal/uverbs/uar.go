@@ -50,10 +50,14 @@ func (c *Context) FreeUAR(u *UAR) error {
 func (c *Context) destroyUAR(u *UAR) error {
 	r := newRequest(objectUAR, methodDestroyUAR)
 	r.handle(attrUARToDestroy, u.handle)
-	// A removed device has freed its pages, and taken this method with it
-	// (uverbs_disassociate_api_pre).
-	if err := c.send("freeing a doorbell page", r); !errors.Is(err, unix.EIO) {
-		return err
+	return goneIsDone(c.send("freeing a doorbell page", r))
+}
+
+// goneIsDone is for the provider's own ways to destroy. A removed device has
+// freed its objects, and taken those methods with it (uverbs_disassociate_api_pre).
+func goneIsDone(err error) error {
+	if errors.Is(err, unix.EIO) {
+		return nil
 	}
-	return nil
+	return err
 }

@@ -31,7 +31,7 @@ func TestCaps(t *testing.T) {
 	bare := full
 	bare.GRE, bare.Checksums, bare.MultiPacket, bare.Clock, bare.MinInline = false, false, false, false, 18
 	for want, cfg := range map[Caps]softnic.Config{full: {}, bare: {NoGRE: true, NoChecksums: true, NoClock: true, InlineL2: true}} {
-		c, err := Open(newCard(t, cfg).Kernel(), node, unix.Mkdev(231, 192), 1)
+		c, err := Open(newCard(t, cfg).Kernel(), node, unix.Mkdev(231, 192), 1, false)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -17,7 +17,7 @@ import (
 // Probe reads a card's capabilities without changing anything. The error, if
 // any, says why the driver could not run on it.
 func Probe(k sys.Kernel, card *discover.Card) (uverbs.Caps, error) {
-	verbs, err := openVerbs(&backend.Config{Kernel: k}, card)
+	verbs, err := openVerbs(&backend.Config{Kernel: k}, card, false)
 	if err != nil {
 		return uverbs.Caps{}, withFix(err)
 	}
@@ -43,13 +43,26 @@ func (d *Device) checkCaps() error {
 	if err := missing(c); err != nil {
 		return err
 	}
+	o := &d.opts
+	o.NoMultiPacket = o.NoMultiPacket || !c.MultiPacket
+	d.offered(&o.InlineSend, !o.NoMultiPacket, "inline sends, which need multi-packet sends")
+	d.offered(&o.CQECompression, c.Compression, "CQE compression")
+	d.offered(&o.StridingRQ, c.Striding && d.card.Physical.MTU < ring.StridingBuffer/4, "striding receive queues")
 	if most := min(c.MaxReceive, c.MaxCQ); d.cfg.RingSize > most {
 		return fmt.Errorf("a ring of %d frames is more than the card's %d; use a smaller one", d.cfg.RingSize, most)
 	}
-	if most := min(c.MaxSendBlocks/ring.BlocksPerFrame(c.MinInline), c.MaxCQ); d.cfg.SendSize > most {
+	if most := min(c.MaxSendBlocks/ring.BlocksPerFrame(c.MinInline, o.InlineSend), c.MaxCQ); d.cfg.SendSize > most {
 		return fmt.Errorf("a send ring of %d frames is more than the card's %d; use a smaller one", d.cfg.SendSize, most)
 	}
 	return nil
+}
+
+// offered turns off an option that the card lacks.
+func (d *Device) offered(option *bool, has bool, name string) {
+	if *option && !has {
+		*option = false
+		d.info.Warnings = append(d.info.Warnings, "the card does not offer "+name)
+	}
 }
 
 // withFix adds the usual cure to the kernel's refusal of a command.

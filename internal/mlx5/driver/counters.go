@@ -11,6 +11,7 @@ import (
 	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/rdmanl"
 	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/uverbs"
 )
 
 const outOfBuffer = "out_of_buffer"
@@ -40,18 +41,96 @@ func (c *dropCounter) update() uint64 {
 	return c.total
 }
 
-// openCounters finds the port's default set, at which mlx5_ib_modify_wq points
-// every work queue. A set bound to a queue pair would stay at 0.
-func (d *Device) openCounters() {
-	var netlinkErr, err error
-	if d.drops, netlinkErr = d.netlinkCounter(); netlinkErr == nil {
-		d.info.Features["drop_counter"] = "port"
-	} else if d.drops, err = newDropCounter(func() (uint32, error) { return readSysfsCounter(d.cfg.Kernel, d.card) }); err == nil {
-		d.info.Features["drop_counter"] = "port-sysfs"
-	} else {
-		d.info.Features["drop_counter"] = "none"
-		d.warn("packets that find a ring full are not counted: %v", errors.Join(netlinkErr, err))
+// A portCounter reads the port's default set, at which mlx5_ib_modify_wq points
+// every work queue; a set bound to a queue pair would stay at 0. All verbs users
+// of the port share it, so it counts only while one of our queues is on it.
+type portCounter struct {
+	*dropCounter // nil if it cannot be read
+	source       string
+	err          error
+	queues       int
+	ours         uint64
+}
+
+func (c *portCounter) update() uint64 {
+	if c.dropCounter != nil {
+		if before := c.total; c.dropCounter.update() != before && c.queues > 0 {
+			c.ours += c.total - before
+		}
 	}
+	return c.ours
+}
+
+func (c *portCounter) addQueues(n int) {
+	c.update()
+	c.queues += n
+}
+
+func (d *Device) openPortCounter() error {
+	c := &d.port
+	c.source = "port"
+	if c.dropCounter, c.err = d.netlinkCounter(); c.err != nil {
+		var err error
+		c.source = "port-sysfs"
+		c.dropCounter, err = newDropCounter(func() (uint32, error) { return readSysfsCounter(d.cfg.Kernel, d.card) })
+		c.err = errors.Join(c.err, err)
+	}
+	return nil
+}
+
+func (d *Device) describeCounters() {
+	switch c := &d.port; {
+	case c.queues == 0:
+		d.info.Features["drop_counter"] = "tile"
+	case c.dropCounter != nil:
+		d.info.Features["drop_counter"] = c.source
+	default:
+		d.info.Features["drop_counter"] = "none"
+		d.warn("packets that find a ring full are not counted: %v", c.err)
+	}
+}
+
+// A tileCounter is a counter set of one tile's own.
+type tileCounter struct {
+	*dropCounter
+	set      uverbs.CounterSet
+	attached bool
+}
+
+// openCounter leaves the tile on the port's set after any error.
+func (t *tileQueues) openCounter() error {
+	t.port.addQueues(1)
+	if !t.verbs.DEVX {
+		return nil
+	}
+	set, err := t.verbs.AllocCounters()
+	if err != nil {
+		return nil
+	}
+	t.objects.Push(func() error { return t.verbs.FreeCounters(set) })
+	if c, err := newDropCounter(func() (uint32, error) { return t.verbs.OutOfBuffer(set) }); err == nil {
+		t.counter = &tileCounter{dropCounter: c, set: set}
+	}
+	return nil
+}
+
+// startWQ takes the work queue from reset to ready, which puts it on the port's
+// set, and then moves it to its own. It is on one set at a time, so no drop is
+// counted twice.
+func (t *tileQueues) startWQ() error {
+	c := t.counter
+	if c != nil && c.attached {
+		c.attached = false
+		t.port.addQueues(1)
+	}
+	if err := t.verbs.ModifyWQ(t.receiver.Queue, uverbs.WQReset, uverbs.WQReady); err != nil {
+		return err
+	}
+	if c != nil && t.verbs.AttachCounters(t.receiver.Queue, c.set) == nil {
+		c.attached = true
+		t.port.addQueues(-1)
+	}
+	return nil
 }
 
 func (d *Device) dialCounters() (*rdmanl.Conn, error) {
@@ -91,8 +170,21 @@ func readSysfsCounter(k sys.Kernel, card *discover.Card) (uint32, error) {
 
 // Drops implements [backend.Device].
 func (d *Device) Drops(total *drop.Counts) {
-	if d.drops != nil {
-		total[drop.OutOfBuffer] += d.drops.update()
+	if d.port.queues > 0 {
+		d.port.update()
+	}
+	total[drop.OutOfBuffer] += d.port.ours
+	for _, t := range d.tiles {
+		if t.counter != nil {
+			total[drop.OutOfBuffer] += t.counter.update()
+		}
+	}
+}
+
+// TileDrops implements [backend.TileCounter].
+func (d *Device) TileDrops(tile int, total *drop.Counts) {
+	if c := d.tiles[tile].counter; c != nil {
+		total[drop.OutOfBuffer] += c.total
 	}
 }
 
@@ -103,5 +195,5 @@ func (d *Device) BindCounters(tile int) (*rdmanl.QPCounters, error) {
 	if err != nil {
 		return nil, err
 	}
-	return conn.BindQP(d.card.Port, d.tiles[tile].qp.Number)
+	return conn.BindQP(d.card.Port, d.tiles[tile].sender.Number)
 }

@@ -17,14 +17,18 @@ import (
 	"github.com/millrace-io/millrace/internal/discover"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/uverbs"
-	"github.com/millrace-io/millrace/rss"
 )
 
-// Options switch the card's optional features.
+// Options are those that package mlx5 documents.
 type Options struct {
 	NoMultiPacket     bool
 	NoChecksumOffload bool
 	NoRelaxedOrdering bool
+	NoDEVX            bool
+	NoVector          bool
+	InlineSend        bool
+	CQECompression    bool
+	StridingRQ        bool
 }
 
 // A Device is an open port.
@@ -38,10 +42,10 @@ type Device struct {
 	clock *uverbs.Clock
 	tiles []*tileQueues
 
-	hashers map[uint64]uverbs.Queue // RSS queue pairs, by the fields they hash
-	rules   map[rule]uverbs.Handle
-	tag     uint32
-	drops   *dropCounter
+	troubles [][2]trouble // by tile and direction
+	spread   spread
+	tag      uint32
+	port     portCounter
 
 	// The card may write to memory until its objects are gone, so it goes last.
 	objects, memory undo.Stack
@@ -60,27 +64,27 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 	}
 	d := &Device{
 		cfg: cfg, opts: opts, card: card,
-		info:    backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
-		hashers: map[uint64]uverbs.Queue{}, rules: map[rule]uverbs.Handle{},
+		info:     backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
+		troubles: make([][2]trouble, cfg.Tiles),
 		// With a tag of our own, the kernel refuses another process's equal
 		// rule, where it would otherwise deliver to both.
 		tag: 1 + rand.Uint32N(1<<24-1),
 	}
-	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openTiles, d.openRSS} {
+	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS} {
 		if err := step(); err != nil {
 			return nil, errors.Join(fmt.Errorf("%s: %w", card.Port.Device, withFix(err)), d.Close())
 		}
 	}
-	d.openCounters()
+	d.describeCounters()
 	return d, nil
 }
 
-func openVerbs(cfg *backend.Config, card *discover.Card) (*uverbs.Context, error) {
-	return uverbs.Open(cfg.Kernel, "/dev/infiniband/"+card.Node.Name, card.Node.DeviceNumber, uint8(card.Port.Number))
+func openVerbs(cfg *backend.Config, card *discover.Card, devx bool) (*uverbs.Context, error) {
+	return uverbs.Open(cfg.Kernel, "/dev/infiniband/"+card.Node.Name, card.Node.DeviceNumber, uint8(card.Port.Number), devx)
 }
 
 func (d *Device) openContext() (err error) {
-	if d.verbs, err = openVerbs(&d.cfg, d.card); err != nil {
+	if d.verbs, err = openVerbs(&d.cfg, d.card, !d.opts.NoDEVX); err != nil {
 		return err
 	}
 	d.objects.Push(d.verbs.Close)
@@ -104,59 +108,7 @@ func (d *Device) openShared() (err error) {
 	}
 	d.info.Features["firmware"] = d.verbs.Firmware
 	d.info.Features["min_inline"] = strconv.Itoa(d.verbs.MinInline)
-	d.feature("timestamps", d.clock != nil)
 	return nil
-}
-
-// openRSS makes a queue pair for each kind of hash, as one can hash only one
-// family, at one depth.
-func (d *Device) openRSS() error {
-	size := min(d.verbs.MaxTable, 2048)
-	spread, err := rss.NewTable(d.cfg.Tiles, size)
-	if err != nil {
-		return err
-	}
-	wqs := make([]uverbs.Handle, size)
-	for i, tile := range spread {
-		wqs[i] = d.tiles[tile].wq.Handle
-	}
-	table, err := d.verbs.CreateTable(wqs)
-	if err != nil {
-		return err
-	}
-	d.objects.Push(func() error { return d.verbs.DestroyTable(table) })
-	for _, fields := range []uint64{uverbs.HashUDP, 0} {
-		if err := d.openHashers(table, fields); err != nil {
-			return err
-		}
-	}
-	if d.verbs.GRE {
-		if err := d.openHashers(table, innerHash); err != nil {
-			d.warn("GRE is spread by its outer addresses only: %v", err)
-		}
-	}
-	d.feature("gre_offload", d.seesInsideGRE())
-	return nil
-}
-
-// openHashers makes the queue pairs of both families, or of neither.
-func (d *Device) openHashers(table uverbs.Handle, fields uint64) error {
-	v4, err := d.verbs.CreateRSS(d.pd, table, &d.cfg.Key, fields|uverbs.HashIPv4)
-	if err != nil {
-		return err
-	}
-	v6, err := d.verbs.CreateRSS(d.pd, table, &d.cfg.Key, fields|uverbs.HashIPv6)
-	if err != nil {
-		return errors.Join(err, d.verbs.DestroyQP(v4))
-	}
-	d.hashers[fields|uverbs.HashIPv4], d.hashers[fields|uverbs.HashIPv6] = v4, v6
-	d.objects.Push(func() error { return errors.Join(d.verbs.DestroyQP(v6), d.verbs.DestroyQP(v4)) })
-	return nil
-}
-
-func (d *Device) seesInsideGRE() bool {
-	_, ok := d.hashers[innerHash|uverbs.HashIPv4]
-	return ok
 }
 
 func (d *Device) feature(name string, on bool) { d.info.Features[name] = strconv.FormatBool(on) }
@@ -175,8 +127,4 @@ func (d *Device) Queues(tile int) []backend.Queue { return []backend.Queue{d.til
 func (d *Device) SendRing(tile int) *backend.SendRing { return d.tiles[tile].send }
 
 // Close implements [backend.Device].
-func (d *Device) Close() error {
-	err := d.removeRules(nil)
-	clear(d.rules) // any that are left go with the context
-	return errors.Join(err, d.objects.Run(), d.memory.Run())
-}
+func (d *Device) Close() error { return errors.Join(d.objects.Run(), d.memory.Run()) }

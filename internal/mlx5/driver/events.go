@@ -51,11 +51,20 @@ func (d *Device) watchEvents(file *os.File) (stop func() error) {
 // handleEvent ignores link events: the engine hears of those from rtnetlink,
 // for every back end and for the interface that the user named.
 func (d *Device) handleEvent(e uverbs.Event) {
-	tile, of := int(e.Element>>1), direction(e.Element&1)
+	tile, of := e.Element>>1, direction(e.Element&1)
+	if tile >= uint64(len(d.troubles)) {
+		return
+	}
 	switch e.Type {
 	case uverbs.EventCQError:
-		d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: fmt.Errorf("the %v completion queue overran", of)})
+		d.troubles[tile][of].overran.Store(true)
+		d.reportFailure(int(tile), of, fmt.Errorf("the %v completion queue overran", of))
 	case uverbs.EventQPFatal, uverbs.EventQPRequest, uverbs.EventQPAccess, uverbs.EventWorkQueueDead:
-		d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: fmt.Errorf("the card stopped the %v queue", of)})
+		d.reportFailure(int(tile), of, fmt.Errorf("the card stopped the %v queue", of))
 	}
+}
+
+func (d *Device) reportFailure(tile int, of direction, err error) {
+	d.troubles[tile][of].failed.Store(true)
+	d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: err})
 }

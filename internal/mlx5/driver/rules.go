@@ -16,6 +16,7 @@ const innerHash = uverbs.HashInner | uverbs.HashUDP
 const (
 	priorityExact    = 0
 	priorityCatchAll = 1
+	priorities       = 2
 )
 
 // A rule is one of the card's. A flow needs several, and flows may share one.
@@ -34,7 +35,7 @@ func familyHash(v6 bool) uint64 {
 
 // Steer implements [backend.Device]. New rules go in before old ones come out.
 func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
-	wanted, before := map[rule]bool{}, map[rule]bool{}
+	wanted, before := map[rule]bool{}, d.spread.installed()
 	for _, f := range flows {
 		for _, target := range scope.Targets(f) {
 			for _, r := range d.rulesFor(f, target) {
@@ -42,38 +43,39 @@ func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
 			}
 		}
 	}
-	for r := range d.rules {
-		before[r] = true
-	}
-	err := d.setRules(wanted)
+	err := d.setRules(&d.spread, wanted)
 	if err != nil {
-		err = errors.Join(err, d.setRules(before))
+		err = errors.Join(err, d.setRules(&d.spread, before))
 	}
 	return err
 }
 
-func (d *Device) setRules(wanted map[rule]bool) error {
+func (s *spread) installed() map[rule]bool {
+	rules := make(map[rule]bool, len(s.rules))
+	for r := range s.rules {
+		rules[r] = true
+	}
+	return rules
+}
+
+// setRules goes on removing after a failure to remove, and returns the first error.
+func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
 	for r := range wanted {
-		if _, installed := d.rules[r]; installed {
+		if _, installed := s.rules[r]; installed {
 			continue
 		}
-		handle, err := d.verbs.CreateFlow(d.hashers[r.hash], r.match, r.priority, d.tag)
+		handle, err := d.verbs.CreateFlow(s.hashers[r.hash], r.match, s.firstPriority+r.priority, d.tag)
 		if err != nil {
 			return withFix(err)
 		}
-		d.rules[r] = handle
+		s.rules[r] = handle
 	}
-	return d.removeRules(wanted)
-}
-
-func (d *Device) removeRules(keep map[rule]bool) error {
-	var first error
-	for r, handle := range d.rules {
-		if keep[r] {
+	for r, handle := range s.rules {
+		if wanted[r] {
 			continue
 		}
 		if err := d.verbs.DestroyFlow(handle); err == nil {
-			delete(d.rules, r)
+			delete(s.rules, r)
 		} else if first == nil {
 			first = withFix(err)
 		}

@@ -1,35 +1,53 @@
 package driver
 
 import (
+	"errors"
+	"math/bits"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/mem"
 	"github.com/millrace-io/millrace/internal/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/uverbs"
 )
 
 // tileQueues is everything on the card that belongs to one tile.
 type tileQueues struct {
 	*Device
-	id   int
-	uar  *uverbs.UAR
-	pool *mem.Pool
-	lkey uint32
-	room int
+	id      int
+	uar     *uverbs.UAR
+	pool    *mem.Pool
+	lkey    uint32
+	room    int
+	channel int
 
-	wq, qp uverbs.Queue
-	rx     *ring.RX
-	send   *backend.SendRing
+	receiver, sender queuePair
+	rx               *ring.RX
+	tx               *ring.TX
+	send             *backend.SendRing
+	counter          *tileCounter // nil without DEVX
 }
+
+// A queuePair is a work queue or a send queue, and its completion queue.
+type queuePair struct {
+	uverbs.Queue
+	memory ring.Memory
+	cq     *ring.CQ
+	close  undo.Stack
+}
+
+// trouble is set from the event goroutine, and cleared by Repair.
+type trouble struct{ failed, overran atomic.Bool }
 
 func (d *Device) openTiles() error {
 	for id := range d.cfg.Tiles {
 		t := &tileQueues{Device: d, id: id, room: backend.FrameRoom(d.card.Physical.MTU)}
 		d.tiles = append(d.tiles, t)
-		for _, step := range []func() error{t.openUAR, t.openFrames, t.openRX, t.openTX} {
+		for _, step := range []func() error{t.openUAR, t.openFrames, t.openChannel, t.openCounter, t.openRX, t.openTX} {
 			if err := step(); err != nil {
 				return err
 			}
@@ -45,17 +63,28 @@ func (t *tileQueues) openUAR() (err error) {
 	return err
 }
 
+// stridingEntries fills the ring's usual memory as nearly as a power of two can.
+func (t *tileQueues) stridingEntries() int {
+	fit := min(t.cfg.RingSize*backend.FrameStride(t.room)/ring.StridingBuffer, t.verbs.MaxCQ/ring.Strides)
+	return 1 << (bits.Len(uint(max(fit, 2))) - 1)
+}
+
 // openFrames lays out one region as receive frames, spares, then send frames.
 func (t *tileQueues) openFrames() error {
-	stride, pooled := backend.FrameStride(t.room), t.cfg.RingSize+t.cfg.Spares
-	region, err := mem.MapHuge(t.cfg.Kernel, stride*(pooled+t.cfg.SendSize))
+	stride, queued := backend.FrameStride(t.room), t.cfg.RingSize
+	if t.opts.StridingRQ {
+		queued = max(queued, t.stridingEntries()*ring.StridingBuffer/stride+1)
+	}
+	region, err := mem.MapHuge(t.cfg.Kernel, stride*(queued+t.cfg.Spares+t.cfg.SendSize))
 	if err != nil {
 		return err
 	}
-	t.pool = mem.NewPool(region, stride, t.cfg.RingSize, t.cfg.Spares)
+	t.pool = mem.NewPool(region, stride, queued, t.cfg.Spares)
 	t.memory.Push(t.pool.Close)
 	t.info.Features["pages"] = string(region.Pages)
-	t.send = &backend.SendRing{Base: t.pool.Frame(pooled), Stride: uintptr(stride), Room: t.room, Frames: make([]backend.Outgoing, t.cfg.SendSize)}
+	t.send = &backend.SendRing{
+		Base: t.pool.Frame(queued + t.cfg.Spares), Stride: uintptr(stride), Room: t.room, Frames: make([]backend.Outgoing, t.cfg.SendSize),
+	}
 
 	mr, lkey, err := t.verbs.Register(t.pd, region.Bytes, !t.opts.NoRelaxedOrdering)
 	if err != nil && !t.opts.NoRelaxedOrdering {
@@ -71,14 +100,23 @@ func (t *tileQueues) openFrames() error {
 	return nil
 }
 
+func (t *tileQueues) openChannel() (err error) {
+	if t.channel, err = t.verbs.CreateChannel(); err != nil {
+		t.warn("an idle tile wakes every millisecond rather than on a packet: %v", err)
+	} else {
+		t.objects.Push(func() error { return unix.Close(t.channel) })
+	}
+	return nil
+}
+
 // mapRing maps a queue's entries, and after them a page for its doorbell record.
-func (t *tileQueues) mapRing(size, entrySize int) (ring.Memory, error) {
+func (t *tileQueues) mapRing(p *queuePair, size, entrySize int) (ring.Memory, error) {
 	bytes := mem.RoundUp(size*entrySize, os.Getpagesize())
 	region, err := mem.Map(t.cfg.Kernel, bytes+os.Getpagesize())
 	if err != nil {
 		return ring.Memory{}, err
 	}
-	t.memory.Push(region.Close)
+	p.close.Push(region.Close)
 	return ring.Memory{Entries: mem.Addr(region.Bytes), Size: size, Record: mem.Addr(region.Bytes[bytes:])}, nil
 }
 
@@ -86,81 +124,125 @@ func (t *tileQueues) describe(m ring.Memory, of direction) uverbs.Ring {
 	return uverbs.Ring{Entries: m.Entries, Size: m.Size, Record: m.Record, EventID: eventID(t.id, of)}
 }
 
-func (t *tileQueues) openCQ(size, channel int, of direction) (*ring.CQ, uverbs.Queue, error) {
-	m, err := t.mapRing(size, ring.CQESize)
+func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uverbs.Queue, error) {
+	m, err := t.mapRing(p, size, ring.CQESize)
 	if err != nil {
-		return nil, uverbs.Queue{}, err
+		return uverbs.Queue{}, err
 	}
-	cq := ring.NewCQ(m, t.uar.Addr())
-	q, err := t.verbs.CreateCQ(t.describe(m, of), t.uar, channel, t.id%max(1, t.verbs.CompletionVectors))
-	if err != nil {
-		return nil, q, err
+	p.cq = ring.NewCQ(m, t.uar.Addr())
+	q, err := t.verbs.CreateCQ(t.describe(m, of), t.uar, channel, t.id%max(1, t.verbs.CompletionVectors), of == receiving && t.opts.CQECompression)
+	if err == nil {
+		p.cq.Number = q.Number
+		p.close.Push(func() error { return t.verbs.DestroyCQ(q) })
 	}
-	cq.Number = q.Number
-	t.objects.Push(func() error { return t.verbs.DestroyCQ(q) })
-	return cq, q, nil
+	return q, err
 }
 
-func (t *tileQueues) openRX() error {
-	channel, err := t.verbs.CreateChannel()
+// newReceiver makes a work queue in its reset state, or nothing.
+func (t *tileQueues) newReceiver() (p queuePair, err error) {
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, p.close.Run())
+		}
+	}()
+	entries, completions := t.cfg.RingSize, t.cfg.RingSize
+	if t.opts.StridingRQ {
+		entries, completions = t.stridingEntries(), t.stridingEntries()*ring.Strides
+	}
+	cq, err := t.openCQ(&p, completions, t.channel, receiving)
 	if err != nil {
-		t.warn("an idle tile wakes every millisecond rather than on a packet: %v", err)
-	} else {
-		t.objects.Push(func() error { return unix.Close(channel) })
+		return p, err
 	}
-	cq, cqQueue, err := t.openCQ(t.cfg.RingSize, channel, receiving)
+	if p.memory, err = t.mapRing(&p, entries, ring.EntrySize(t.opts.StridingRQ)); err != nil {
+		return p, err
+	}
+	wq, err := t.verbs.CreateWQ(t.describe(p.memory, receiving), t.pd, cq, t.opts.StridingRQ)
+	if err == nil {
+		p.Queue = wq
+		p.close.Push(func() error { return t.verbs.DestroyWQ(wq) })
+	}
+	return p, err
+}
+
+// openRX tries each optional feature on the first tile, and gives it up for all
+// if the kernel refuses what its capabilities promised.
+func (t *tileQueues) openRX() (err error) {
+	t.objects.Push(t.receiver.close.Run)
+	t.receiver, err = t.newReceiver()
+	for _, optional := range []*bool{&t.opts.StridingRQ, &t.opts.CQECompression} {
+		if err != nil && *optional && t.id == 0 {
+			t.warn("a receive feature was refused, and is off: %v", err)
+			*optional = false
+			t.receiver, err = t.newReceiver()
+		}
+	}
+	if err == nil {
+		err = t.startWQ()
+	}
 	if err != nil {
 		return err
 	}
-	m, err := t.mapRing(t.cfg.RingSize, ring.SegmentSize)
-	if err != nil {
-		return err
+	cfg := ring.RXConfig{
+		WQ: t.receiver.memory, CQ: t.receiver.cq, Pool: t.pool, Room: t.room, LKey: t.lkey, Channel: t.channel, Trust: t.cfg.Trust,
+		Striding: t.opts.StridingRQ, Compressed: t.opts.CQECompression, NoVector: t.opts.NoVector,
+		Failed: func(err error) { t.reportFailure(t.id, receiving, err) },
 	}
-	if t.wq, err = t.verbs.CreateWQ(t.describe(m, receiving), t.pd, cqQueue); err != nil {
-		return err
+	if !cfg.Compressed { // which leaves out the packets' times
+		cfg.Clock = t.clock
 	}
-	t.objects.Push(func() error { return t.verbs.DestroyWQ(t.wq) })
-	if err := t.verbs.ModifyWQ(t.wq, uverbs.WQReset, uverbs.WQReady); err != nil {
-		return err
-	}
-	t.rx = ring.NewRX(ring.RXConfig{
-		WQ: m, CQ: cq, Pool: t.pool, Room: t.room, LKey: t.lkey, Channel: channel, Clock: t.clock, Trust: t.cfg.Trust, Failed: t.reportFailure,
-	}, t.cfg.RingSize+t.cfg.Spares)
+	t.rx = ring.NewRX(cfg, t.cfg.RingSize+t.cfg.Spares)
+	t.feature("timestamps", cfg.Clock != nil)
+	t.feature("striding_rq", cfg.Striding)
+	t.feature("cqe_compression", cfg.Compressed)
+	t.feature("vector", t.rx.UsesVector())
 	return nil
 }
 
 func (t *tileQueues) openTX() error {
-	caps := &t.verbs.Caps
-	cq, cqQueue, err := t.openCQ(t.cfg.SendSize, uverbs.NoChannel, sending)
-	if err != nil {
-		return err
-	}
-	m, err := t.mapRing(t.cfg.SendSize*ring.BlocksPerFrame(caps.MinInline), ring.BlockSize)
-	if err != nil {
-		return err
-	}
-	if t.qp, err = t.verbs.CreateSendQP(t.describe(m, sending), t.pd, cqQueue, t.uar); err != nil {
-		return err
-	}
-	t.objects.Push(func() error { return t.verbs.DestroyQP(t.qp) })
-	if err := t.verbs.StartQP(t.qp); err != nil {
-		return err
-	}
-	cfg := ring.TXConfig{SQ: m, CQ: cq, Number: t.qp.Number, UAR: t.uar.Addr(), LKey: t.lkey, MinInline: caps.MinInline, Failed: t.reportFailure}
-	if caps.MultiPacket && !t.opts.NoMultiPacket {
-		cfg.MultiPacketSize = caps.MaxSendEntry
-	}
-	if caps.Checksums && !t.opts.NoChecksumOffload {
-		if t.send.Offloads = backend.OffloadPlain; caps.GRE {
+	t.objects.Push(t.sender.close.Run)
+	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
+		if t.send.Offloads = backend.OffloadPlain; t.verbs.GRE {
 			t.send.Offloads = backend.OffloadTunnel
 		}
 	}
-	t.feature("multi_packet_send", cfg.MultiPacketSize > 0)
+	if err := t.openSender(); err != nil {
+		return err
+	}
+	t.feature("multi_packet_send", t.tx.MultiPacketSize > 0)
+	t.feature("inline_send", t.tx.InlineFrames)
 	t.feature("checksum_offload", t.send.Offloads != backend.NoOffload)
-	ring.NewTX(cfg, t.send)
 	return nil
 }
 
-func (t *tileQueues) reportFailure(err error) {
-	t.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: t.id, Err: err})
+func (t *tileQueues) openSender() error {
+	p := &t.sender
+	cq, err := t.openCQ(p, t.cfg.SendSize, uverbs.NoChannel, sending)
+	if err != nil {
+		return err
+	}
+	if p.memory, err = t.mapRing(p, t.cfg.SendSize*ring.BlocksPerFrame(t.verbs.MinInline, t.opts.InlineSend), ring.BlockSize); err != nil {
+		return err
+	}
+	if p.Queue, err = t.verbs.CreateSendQP(t.describe(p.memory, sending), t.pd, cq, t.uar); err != nil {
+		return err
+	}
+	qp := p.Queue
+	p.close.Push(func() error { return t.verbs.DestroyQP(qp) })
+	return t.startSender()
+}
+
+func (t *tileQueues) startSender() error {
+	if err := t.verbs.StartQP(t.sender.Queue); err != nil {
+		return err
+	}
+	cfg := ring.TXConfig{
+		SQ: t.sender.memory, CQ: t.sender.cq, Number: t.sender.Number, UAR: t.uar.Addr(), LKey: t.lkey,
+		MinInline: t.verbs.MinInline, InlineFrames: t.opts.InlineSend,
+		Failed: func(err error) { t.reportFailure(t.id, sending, err) },
+	}
+	if !t.opts.NoMultiPacket {
+		cfg.MultiPacketSize = t.verbs.MaxSendEntry
+	}
+	t.tx = ring.NewTX(cfg, t.send)
+	return nil
 }

@@ -17,6 +17,10 @@ const (
 	cqeReceiveError = 14 // MLX5_CQE_RESP_ERR
 	cqeInvalid      = 15 // MLX5_CQE_INVALID
 
+	cqeCompressed = 3          // kernel: MLX5_COMPRESSED
+	minisPerSlot  = 8          // kernel: MLX5_MINI_CQE_ARRAY_SIZE
+	inlineBit     = 0x80000000 // MLX5_INLINE_SEG
+
 	cqeL3OK = 2 // MLX5_CQE_L3_OK
 	cqeL4OK = 4 // MLX5_CQE_L4_OK
 
@@ -75,4 +79,9 @@ type controlSegment struct { // mlx5_wqe_ctrl_seg
 	_                     [3]byte
 	flags                 uint8 // fm_ce_se
 	_                     uint32
+}
+
+type miniCQE struct { // kernel: mlx5_mini_cqe8
+	_       uint32
+	byteCnt uint32
 }

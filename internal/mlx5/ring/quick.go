@@ -70,12 +70,17 @@ func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr
 		bytes += payloadLen
 		allFlows, anyFlows = allFlows&id, anyFlows|id
 	}
-	if i > 0 {
+	addRun(b, i, bytes, anyFlows, allFlows)
+	return i
+}
+
+// addRun adds n packets that have been described, given their flows ORed and ANDed.
+func addRun(b *backend.Burst, n int, bytes uint64, anyFlows, allFlows classify.Shortcut) {
+	if n > 0 {
 		b.Mixed |= uint16(allFlows^anyFlows) | (uint16(anyFlows) ^ b.Descs[0].Flow)
-		b.N += i
+		b.N += n
 		b.Bytes += bytes
 	}
-	return i
 }
 
 func headerSumHolds(ip *[28]byte) bool {

@@ -27,15 +27,28 @@ func mapped(t testing.TB, size int) []byte {
 	return region.Bytes
 }
 
-// A judge compares the two receive paths.
+// A judge compares a fast receive path with the slow one.
 type judge struct {
+	fast   func(*backend.Burst, *classify.Table, []cqe, []uintptr) int
 	tables []*classify.Table
 	buffer []byte
 	first  []byte // a packet of a flow of its own, to go before the one on trial
 }
 
-func newJudge(t testing.TB) *judge {
-	j := &judge{buffer: mapped(t, 4096), first: mapped(t, 4096)}
+// newJudges returns one for quick and, where the processor has it, one for the
+// vector path.
+func newJudges(t testing.TB) []*judge {
+	judges := []*judge{newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
+		return quick(b, rules, cqes, frames, testRoom)
+	})}
+	if hasVector {
+		judges = append(judges, newJudge(t, newShapes(testRoom).take))
+	}
+	return judges
+}
+
+func newJudge(t testing.TB, fast func(*backend.Burst, *classify.Table, []cqe, []uintptr) int) *judge {
+	j := &judge{fast: fast, buffer: mapped(t, 4096), first: mapped(t, 4096)}
 	copy(j.first, testframe.Spec{Dst: netip.MustParseAddrPort("198.18.0.2:7")}.Build())
 	for _, texts := range [][]string{
 		{"udp:7", "udp:9000", "gre/udp:9000"},
@@ -81,7 +94,7 @@ func (j *judge) agree(t testing.TB, e cqe, frame []byte, setting uint8) bool {
 		q.slow(&fast, rules, &cqes[0], frames[0])
 		n = 1
 	}
-	n += quick(&fast, rules, cqes[n:], frames[n:], q.Room)
+	n += j.fast(&fast, rules, cqes[n:], frames[n:])
 	for i := range n {
 		q.slow(&slow, rules, &cqes[i], frames[i])
 	}
@@ -99,9 +112,13 @@ var commonKinds = []testframe.Spec{
 	{}, {Payload: make([]byte, 100)}, {Tunnel: testframe.GRE}, {Tunnel: testframe.GRE, Key: 7, Payload: make([]byte, 33)},
 }
 
+var host6 = netip.MustParseAddrPort("[fd00::2]:9000")
+
+var vectorKinds = []testframe.Spec{{VLANs: []uint16{5}}, {Dst: host6, Payload: []byte{1}}, {Dst: host6, VLANs: []uint16{5}}}
+
 func FuzzQuickAgreesWithSlow(f *testing.F) {
-	j := newJudge(f)
-	for i, s := range append(commonKinds, testframe.Spec{Options: true}, testframe.Spec{Tunnel: testframe.GRE, Checksum: true}) {
+	judges := newJudges(f)
+	for i, s := range append(slices.Concat(commonKinds, vectorKinds), testframe.Spec{Options: true}, testframe.Spec{Tunnel: testframe.GRE, Checksum: true}) {
 		frame := s.Build()
 		e := completion(len(frame), s.Tunnel != testframe.None)
 		f.Add(slices.Clone(mem.BytesOf(&e)), frame, uint8(i<<6), true)
@@ -112,7 +129,9 @@ func FuzzQuickAgreesWithSlow(f *testing.F) {
 		if mend {
 			frame = withHeaderSum(frame)
 		}
-		j.agree(t, e, frame, setting)
+		for _, j := range judges {
+			j.agree(t, e, frame, setting)
+		}
 	})
 }
 
@@ -126,8 +145,16 @@ func withHeaderSum(frame []byte) []byte {
 }
 
 func TestQuickAgreesWithSlow(t *testing.T) {
-	j, random := newJudge(t), rand.New(rand.NewPCG(5, 6))
-	for _, s := range commonKinds {
+	judges := newJudges(t)
+	judges[0].tryVariants(t, commonKinds)
+	for _, j := range judges[1:] {
+		j.tryVariants(t, slices.Concat(commonKinds, vectorKinds))
+	}
+}
+
+func (j *judge) tryVariants(t *testing.T, kinds []testframe.Spec) {
+	random := rand.New(rand.NewPCG(5, 6))
+	for _, s := range kinds {
 		whole := s.Build()
 		good, taken := completion(len(whole), s.Tunnel != testframe.None), 0
 		if !j.agree(t, good, whole, 0) {
@@ -141,7 +168,7 @@ func TestQuickAgreesWithSlow(t *testing.T) {
 			if random.IntN(2) == 0 {
 				mem.BytesOf(&e)[random.IntN(CQESize)] ^= 1 << random.IntN(8)
 			}
-			if random.IntN(4) > 0 {
+			if random.IntN(4) > 0 && s.VLANs == nil && !s.Dst.IsValid() {
 				frame = withHeaderSum(frame)
 			}
 			if j.agree(t, e, frame, uint8(random.Uint32())) {

@@ -98,7 +98,7 @@ func TestLongInlineHeadersWrapAroundTheQueue(t *testing.T) {
 	for _, minInline := range []int{58, 78} {
 		frames, uar := mapped(t, 4096), mapped(t, 4096)
 		r := &backend.SendRing{Base: mem.Addr(frames), Stride: 1024, Room: 1024, Frames: make([]backend.Outgoing, 2)}
-		sq := queueMemory(t, 2*BlocksPerFrame(minInline), BlockSize)
+		sq := queueMemory(t, 2*BlocksPerFrame(minInline, false), BlockSize)
 		q := NewTX(TXConfig{SQ: sq, Number: 0x123, UAR: mem.Addr(uar), LKey: 9, MinInline: minInline}, r)
 		q.blocks = 0xffff // the queue's last block, and the counter's
 		frame := testframe.Spec{Payload: bytes.Repeat([]byte("payload"), 20)}.Build()

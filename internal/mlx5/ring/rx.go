@@ -15,7 +15,7 @@ import (
 // RXConfig describes a receive queue.
 type RXConfig struct {
 	WQ      Memory
-	CQ      *CQ // of the same size
+	CQ      *CQ // with room for all that the work queue can complete
 	Pool    *mem.Pool
 	Room    int // bytes a frame
 	LKey    uint32
@@ -23,17 +23,25 @@ type RXConfig struct {
 	Clock   *uverbs.Clock // or nil
 	Trust   packet.Trust
 	Failed  func(error) // called once, on the tile
+
+	Striding   bool // each entry is a buffer for many packets
+	Compressed bool // the card may compress completions
+	NoVector   bool
 }
 
 // An RX is a receive queue, and implements [backend.Queue].
 //
-// The card fills entries in order, and gives each one completion. So an entry
-// keeps its frame from lap to lap, and reposting a burst is one store to the
-// doorbell record. Only Keep rewrites an entry.
+// The card fills entries in order. So an entry keeps its frame from lap to lap,
+// and reposting a burst is one store to the doorbell record. Only Keep rewrites
+// an entry.
 type RX struct {
 	RXConfig
-	frames []uintptr              // by slot
-	slots  []uint16               // by frame
+	frames   []uintptr // by slot; with striding, the buffers
+	slots    []uint16  // by frame
+	finished uint32    // entries that the card and we are done with
+	unpacker *unpacker // nil unless completions are compressed or strided
+	shapes   *shapes   // nil without the vector instructions
+
 	event  uverbs.CompletionEvent // a local one would escape under the race detector
 	armed  bool
 	failed bool
@@ -43,34 +51,80 @@ type RX struct {
 func NewRX(cfg RXConfig, poolSize int) *RX {
 	q := &RX{RXConfig: cfg, frames: make([]uintptr, cfg.WQ.Size), slots: make([]uint16, poolSize)}
 	for slot := range q.frames {
-		q.place(slot, q.Pool.Frame(slot))
+		if q.frames[slot] = q.Pool.Frame(0) + uintptr(slot)*StridingBuffer; !q.Striding {
+			q.frames[slot] = q.Pool.Frame(slot)
+		}
 	}
-	q.Recycle()
+	if hasVector && !cfg.NoVector {
+		q.shapes = newShapes(cfg.Room)
+	}
+	q.Restart(cfg.WQ, cfg.CQ)
 	return q
 }
 
+// Restart posts every frame to a work queue that is new or has been reset, and
+// is now ready.
+func (q *RX) Restart(wq Memory, cq *CQ) {
+	q.armed = q.armed && cq == q.CQ
+	q.WQ, q.CQ, q.finished, q.failed = wq, cq, 0, false
+	if q.Striding || q.Compressed {
+		q.unpacker = newUnpacker(cq.Size)
+	}
+	for slot, frame := range q.frames {
+		q.place(slot, frame)
+	}
+	q.Recycle()
+}
+
+// Stop posts nothing more, and has drain poll until the completions are gone.
+// The work queue must have been reset, which also wants its record at zero.
+func (q *RX) Stop(drain func()) {
+	q.failed = true
+	for laps := q.CQ.Size; laps > 0 && q.CQ.ready(1) > 0; laps-- {
+		drain()
+	}
+	mmio.Publish(q.WQ.record(recordReceive), 0)
+}
+
 func (q *RX) place(slot int, frame uintptr) {
+	segments := mem.Slice[dataSegment](q.WQ.Entries, q.WQ.Size*EntrySize(q.Striding)/SegmentSize)
+	if q.Striding { // the first segment is an unused link
+		segments[2*slot+1] = dataSegment{be32(StridingBuffer), be32(q.LKey), be64(uint64(frame))}
+		return
+	}
 	q.frames[slot], q.slots[q.Pool.Index(frame)] = frame, uint16(slot)
-	mem.Slice[dataSegment](q.WQ.Entries, q.WQ.Size)[slot] = dataSegment{be32(uint32(q.Room)), be32(q.LKey), be64(uint64(frame))}
+	segments[slot] = dataSegment{be32(uint32(q.Room)), be32(q.LKey), be64(uint64(frame))}
 }
 
 // Poll implements [backend.Queue].
 func (q *RX) Poll(b *backend.Burst) int {
-	n := q.CQ.ready(backend.BurstSize)
-	if n == 0 {
+	var cqes []cqe
+	var frames []uintptr
+	if q.unpacker != nil {
+		cqes, frames = q.unpack()
+	} else {
+		frames = q.frames[int(q.finished)&(len(q.frames)-1):]
+		n := q.CQ.ready(min(backend.BurstSize, len(frames)))
+		cqes, frames = mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), n), frames[:n]
+		q.CQ.consumed += uint32(n)
+		q.finished += uint32(n)
+	}
+	if len(cqes) == 0 {
 		return 0
 	}
-	frames := q.frames[q.CQ.slot(q.CQ.consumed):][:n]
-	mmio.Prefetch(frames)
-	cqes := mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), n)
 	rules := b.Rules.Load()
-	taken := n
-	for i := 0; i < n; i++ {
-		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < n && !q.slow(b, rules, &cqes[i], frames[i]) {
+	taken, i := len(cqes), 0
+	if q.shapes != nil {
+		if i = q.shapes.take(b, rules, cqes, frames); i == taken {
+			return taken
+		}
+	}
+	mmio.Prefetch(frames[i:])
+	for ; i < len(cqes); i++ {
+		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < len(cqes) && !q.slow(b, rules, &cqes[i], frames[i]) {
 			taken--
 		}
 	}
-	q.CQ.consumed += uint32(n)
 	if taken == 0 {
 		q.Recycle()
 	}
@@ -113,15 +167,22 @@ func (q *RX) slow(b *backend.Burst, rules *classify.Table, e *cqe, frame uintptr
 func (q *RX) Recycle() {
 	q.CQ.publish()
 	if !q.failed {
-		mmio.Publish(q.WQ.record(recordReceive), be32(uint32(uint16(q.CQ.consumed+uint32(q.WQ.Size)))))
+		mmio.Publish(q.WQ.record(recordReceive), be32(uint32(uint16(q.finished+uint32(q.WQ.Size)))))
 	}
 }
 
-// Keep implements [backend.Queue] by giving the packet's entry a spare frame.
+// Keep implements [backend.Queue] by giving the packet's entry a spare frame. With
+// striding, where one packet would hold a whole buffer, it copies instead.
 func (q *RX) Keep(d *packet.Desc) (backend.Held, bool) {
 	spare, ok := q.Pool.Spare()
 	if !ok {
 		return backend.Held{}, false
+	}
+	if q.Striding {
+		held := backend.Held{Desc: *d, Pool: q.Pool, Ticket: q.Pool.Hold(spare)}
+		held.Desc.Frame = spare
+		copy(held.Desc.Bytes(), d.Bytes())
+		return held, true
 	}
 	q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)
 	return backend.Held{Desc: *d, Pool: q.Pool, Ticket: q.Pool.Hold(d.Frame)}, true
@@ -157,4 +218,4 @@ func (q *RX) Woken() {
 }
 
 // Fill implements [backend.Queue].
-func (q *RX) Fill() (waiting, size int) { return q.CQ.waiting(), q.WQ.Size }
+func (q *RX) Fill() (waiting, size int) { return q.CQ.waiting(), q.CQ.Size }

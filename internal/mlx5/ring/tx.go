@@ -12,6 +12,9 @@ const (
 	headerSegments   = 2 // control and Ethernet
 	// maxSegments keeps an entry's size within its 6-bit field, in whole blocks.
 	maxSegments = 60
+
+	inlineHeader   = 4
+	maxInlineFrame = 220 // an entry with one such frame is four blocks
 )
 
 // TXConfig describes a send queue.
@@ -24,11 +27,16 @@ type TXConfig struct {
 	MinInline int // leading bytes of each frame that go in its entry
 	// MultiPacketSize is the largest multi-packet entry in bytes; 0 for none.
 	MultiPacketSize int
-	Failed          func(error) // called once, on the tile
+	// InlineFrames copies small frames into multi-packet entries.
+	InlineFrames bool
+	Failed       func(error) // called once, on the tile
 }
 
 // BlocksPerFrame returns the most blocks that sending one frame can take.
-func BlocksPerFrame(minInline int) int {
+func BlocksPerFrame(minInline int, inlineFrames bool) int {
+	if inlineFrames {
+		return (headerSegments*SegmentSize + inlineHeader + maxInlineFrame) / BlockSize
+	}
 	if minInline > 0 {
 		return 2
 	}
@@ -54,6 +62,7 @@ type span struct{ first, end uint32 }
 func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
 	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size)}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
+	q.InlineFrames = q.InlineFrames && int(q.perEntry)*SegmentSize >= inlineHeader+maxInlineFrame
 	ring.Transmitter = q
 	return q
 }
@@ -86,6 +95,8 @@ func (q *TX) Flush() {
 		opcode, segments := uint32(opSend), uint32(0)
 		if q.MinInline > 0 {
 			segments = q.putInlined(ethernet)
+		} else if q.InlineFrames {
+			opcode, segments = opMultiPacket, q.putFrames()
 		} else if segments = q.putPointers(); r.Flushed-first > 1 {
 			opcode = opMultiPacket
 		}
@@ -111,6 +122,34 @@ func (q *TX) putPointers() (segments uint32) {
 		*mem.At[dataSegment](q.segment(segments)) = dataSegment{be32(frame.Len), lkey, be64(uint64(r.Addr(n)))}
 	}
 	r.Flushed = n
+	return segments
+}
+
+// putFrames is putPointers, but copies small frames into the entry, which spares
+// the card a read for each.
+func (q *TX) putFrames() (segments uint32) {
+	r := q.ring
+	offload := r.Frames[r.Slot(r.Flushed)].Offload
+	for segments = headerSegments; r.Flushed != r.Posted; r.Flushed++ {
+		frame, addr, need := r.Frames[r.Slot(r.Flushed)], r.Addr(r.Flushed), uint32(1)
+		if frame.Len <= maxInlineFrame {
+			need = (inlineHeader + frame.Len + SegmentSize - 1) / SegmentSize
+		}
+		if frame.Offload != offload || segments+need > headerSegments+q.perEntry {
+			break
+		}
+		if frame.Len > maxInlineFrame {
+			*mem.At[dataSegment](q.segment(segments)) = dataSegment{be32(frame.Len), be32(q.LKey), be64(uint64(addr))}
+		} else { // whole segments: a frame's buffer is longer than any of these
+			first := mem.At[[SegmentSize]byte](q.segment(segments))
+			le.PutUint32(first[:], be32(inlineBit|frame.Len))
+			*(*[SegmentSize - inlineHeader]byte)(first[inlineHeader:]) = *mem.At[[SegmentSize - inlineHeader]byte](addr)
+			for i := uint32(1); i < need; i++ {
+				*mem.At[[SegmentSize]byte](q.segment(segments + i)) = *mem.At[[SegmentSize]byte](addr + uintptr(i*SegmentSize-inlineHeader))
+			}
+		}
+		segments += need
+	}
 	return segments
 }
 
@@ -185,4 +224,17 @@ func (q *TX) abandon() {
 		r.Failed += uint64(r.Posted - r.Flushed)
 		r.Flushed, r.Done = r.Posted, r.Posted
 	}
+}
+
+// Stop counts all that a queue has not sent as failed. The queue pair must have
+// been reset or destroyed. It leaves the memory as a new TX needs it.
+func (q *TX) Stop() {
+	q.Failed = func(error) {} // its cause is being dealt with
+	for q.CQ.ready(1) > 0 {
+		q.Reap()
+	}
+	r := q.ring
+	r.Failed += uint64(r.Flushed - r.Done)
+	r.Done, q.failed = r.Flushed, true
+	mmio.Publish(q.SQ.record(recordSend), 0)
 }

@@ -1,0 +1,84 @@
+package driver
+
+import (
+	"errors"
+
+	"github.com/millrace-io/millrace/internal/uverbs"
+)
+
+// Repair implements [backend.Repairer]. A failed queue is reset; one whose
+// completion queue overran is built anew. After an error the device must be closed.
+func (d *Device) Repair(tile int, drain func()) error {
+	t, troubles := d.tiles[tile], &d.troubles[tile]
+	var errs []error
+	for of, steps := range [...]struct{ rebuild, reset func() error }{
+		receiving: {t.rebuildRX, func() error { return t.resetRX(drain) }},
+		sending:   {t.rebuildTX, t.resetTX},
+	} {
+		switch trouble := &troubles[of]; {
+		case trouble.overran.Load():
+			errs = append(errs, steps.rebuild())
+		case trouble.failed.Load():
+			errs = append(errs, steps.reset())
+		default:
+			continue
+		}
+		// Clearing last also forgets the other signs of the same failure.
+		troubles[of].overran.Store(false)
+		troubles[of].failed.Store(false)
+	}
+	return withFix(errors.Join(errs...))
+}
+
+func (t *tileQueues) resetRX(drain func()) error {
+	if t.verbs.ModifyWQ(t.receiver.Queue, uverbs.WQError, uverbs.WQReset) != nil {
+		if err := t.verbs.ModifyWQ(t.receiver.Queue, uverbs.WQReady, uverbs.WQReset); err != nil {
+			return err
+		}
+	}
+	t.rx.Stop(drain)
+	if err := t.startWQ(); err != nil {
+		return err
+	}
+	t.rx.Restart(t.receiver.memory, t.receiver.cq)
+	return nil
+}
+
+// rebuildRX posts the frames last, when the old queue can no longer write to them.
+func (t *tileQueues) rebuildRX() (err error) {
+	old := t.receiver
+	if t.receiver, err = t.newReceiver(); err == nil {
+		if err = t.startWQ(); err == nil {
+			err = t.respread()
+		}
+	}
+	if err != nil { // the tile still polls the old one, until Close frees both
+		t.receiver.close = append(old.close, t.receiver.close...)
+		return err
+	}
+	err = old.close.Run()
+	t.rx.Restart(t.receiver.memory, t.receiver.cq)
+	return err
+}
+
+func (t *tileQueues) resetTX() error {
+	if err := t.verbs.ResetQP(t.sender.Queue); err != nil {
+		return err
+	}
+	t.tx.Stop()
+	return t.startSender()
+}
+
+func (t *tileQueues) rebuildTX() error {
+	if err := t.verbs.ResetQP(t.sender.Queue); err != nil {
+		return err
+	}
+	t.tx.Stop()
+	old := t.sender
+	t.sender = queuePair{}
+	if err := t.openSender(); err != nil {
+		t.sender.close = append(old.close, t.sender.close...)
+		return err
+	}
+	return old.close.Run()
+}

@@ -1,0 +1,14 @@
+//go:build !amd64
+
+package ring
+
+import (
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+const hasVector = false
+
+func takeVector(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
+	return 0, 0, 0, 0
+}
