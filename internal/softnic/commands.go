@@ -135,7 +135,7 @@ func (r *request) getContext() (err error) {
 	case in.u32(8)&^devx != 0 || in.u32(12) != 0 || !zero(in[17:24]):
 		return refuse(unix.EOPNOTSUPP, "flags or reserved fields are set")
 	case in.u32(8) == devx:
-		return refuse(unix.EINVAL, "this card has no DEVX")
+		return unix.EINVAL // asking is no mistake (mlx5_ib_devx_create)
 	case in.u32(4) > (in.u32(0)+1)&^1-1:
 		return refuse(unix.EINVAL, "too many low-latency registers")
 	case in.u64(24)&dynamicUAR == 0:

@@ -85,7 +85,7 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 			t.Error(err)
 		}
 	})
-	b.Context = must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1))
+	b.Context = must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1, false))
 	b.undo.Push(func() error { return errors.Join(unix.Close(b.AsyncFD), b.Context.Close()) })
 	b.pd = must(b.AllocPD())
 	b.undo.Push(func() error { return b.DeallocPD(b.pd) })
@@ -101,11 +101,11 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 		for i := range depth {
 			cq.entries[64*i+63] = 0xf0
 		}
-		cq.Queue = must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0))
+		cq.Queue = must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0, false))
 		b.undo.Push(func() error { return b.DestroyCQ(cq.Queue) })
 	}
 	b.rq, b.sq = b.ring(), b.ring()
-	b.rq.Queue = must(b.CreateWQ(b.rq.Ring, b.pd, b.rxCQ.Queue))
+	b.rq.Queue = must(b.CreateWQ(b.rq.Ring, b.pd, b.rxCQ.Queue, false))
 	b.undo.Push(func() error { return b.DestroyWQ(b.rq.Queue) })
 	b.sq.Queue = must(b.CreateSendQP(b.sq.Ring, b.pd, b.txCQ.Queue, b.uar))
 	b.undo.Push(func() error { return b.DestroyQP(b.sq.Queue) })
@@ -136,7 +136,7 @@ func (b *rig) ring() queue {
 }
 
 func (b *rig) hasher() uverbs.Queue {
-	q := must(b.CreateRSS(b.pd, b.table, &rss.Key{1}, uverbs.HashIPv4|uverbs.HashInner))
+	q := must(b.CreateRSS(b.pd, b.table, &rss.Key{1}, uverbs.HashIPv4|uverbs.HashInner, false))
 	b.undo.Push(func() error { return b.DestroyQP(q) })
 	return q
 }

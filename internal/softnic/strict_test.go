@@ -18,7 +18,7 @@ import (
 func TestWrongCommandsAreRefused(t *testing.T) {
 	allocPD := func(b *rig) error { return second(b.AllocPD()) }
 	newRule := func(b *rig) error { return b.rule(b.rss, uverbs.Match{}.UDP(1), 1) }
-	newCQ := func(b *rig) error { return second(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0)) }
+	newCQ := func(b *rig) error { return second(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0, false)) }
 	for fault, c := range map[string]struct {
 		errno  unix.Errno
 		do     func(*rig) error
@@ -47,7 +47,7 @@ func TestWrongCommandsAreRefused(t *testing.T) {
 		"from state 3 to 1": {errno: unix.EINVAL, do: func(b *rig) error { return b.StartQP(b.sq.Queue) }},
 		"from state 0 to 1": {errno: unix.EINVAL, do: func(b *rig) error { return b.ModifyWQ(b.rq.Queue, 0, 1) }},
 		"over fields": {errno: unix.EINVAL, do: func(b *rig) error {
-			return second(b.CreateRSS(b.pd, b.table, &rss.Key{}, uverbs.HashIPv4|uverbs.HashIPv6))
+			return second(b.CreateRSS(b.pd, b.table, &rss.Key{}, uverbs.HashIPv4|uverbs.HashIPv6, false))
 		}},
 	} {
 		t.Run(fault, func(t *testing.T) {
@@ -103,7 +103,7 @@ func TestMisuseIsAFault(t *testing.T) {
 		"does not cover":     func(b *rig) { b.ringBell(b.sq, 1, 0, 0x800, b.entry()) },
 		"not on its page":    func(b *rig) { b.entry()[4]++; b.send() },
 		"pseudo-header":      func(b *rig) { b.entry()[20] = 0xc0; b.send() },
-		"not marked invalid": func(b *rig) { check(b.DestroyCQ(must(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0)))) },
+		"not marked invalid": func(b *rig) { check(b.DestroyCQ(must(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0, false)))) },
 		"delivered twice": func(b *rig) {
 			check(b.rule(b.hasher(), anyUDP, 1))
 			b.receive(1)
@@ -125,7 +125,7 @@ func TestMisuseIsAFault(t *testing.T) {
 
 func TestAMappingKeepsTheContextAlive(t *testing.T) {
 	card := softnic.New(softnic.Config{})
-	verbs := must(uverbs.Open(card.Kernel(), "/dev/infiniband/uverbs0", 0, 1))
+	verbs := must(uverbs.Open(card.Kernel(), "/dev/infiniband/uverbs0", 0, 1, false))
 	clock := must(verbs.MapClock())
 	must(verbs.AllocPD())
 	check(verbs.Close())

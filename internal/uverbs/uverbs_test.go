@@ -44,7 +44,7 @@ func TestCaps(t *testing.T) {
 }
 
 func TestAnotherDevicesNodeIsRefused(t *testing.T) {
-	_, err := Open(newCard(t, softnic.Config{}).Kernel(), node, unix.Mkdev(231, 193), 1)
+	_, err := Open(newCard(t, softnic.Config{}).Kernel(), node, unix.Mkdev(231, 193), 1, false)
 	if err == nil || !strings.Contains(err.Error(), "is device 231:192, but the kernel says 231:193") {
 		t.Errorf("got %v", err)
 	}

@@ -37,7 +37,7 @@ func handRX(t *testing.T, size int, failed func(error)) (*RX, *backend.Burst) {
 	}
 	cq := NewCQ(queueMemory(t, size, CQESize), mem.Addr(mapped(t, 4096)))
 	b := &backend.Burst{Rules: new(atomic.Pointer[classify.Table]), Drops: new(drop.Counts)}
-	b.Rules.Store(newJudge(t).tables[0])
+	b.Rules.Store(newJudge(t, nil).tables[0])
 	return NewRX(RXConfig{WQ: queueMemory(t, size, SegmentSize), CQ: cq, Pool: pool, Room: testRoom, Failed: failed}, size), b
 }
 
