@@ -31,7 +31,9 @@ func forward(s *session) (r result, err error) {
 		return r, err
 	}
 	defer peer.kill()
-	err = peer.await("forward", func() bool { return sendDatagrams(sink, port+1, 1) == nil && discardFor(sink, 100*time.Millisecond) > 0 })
+	err = peer.await("forward", func() bool {
+		return sendDatagrams(sink, port+1, 1) == nil && discardFor(sink, 100*time.Millisecond) > 0
+	})
 	if err = errors.Join(err, ours.freeze(), peer.freeze()); err != nil {
 		return r, err
 	}

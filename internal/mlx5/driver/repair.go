@@ -53,10 +53,10 @@ func (t *tileQueues) rebuildRX() (err error) {
 		}
 	}
 	if err != nil { // the tile still polls the old one, until Close frees both
-		t.receiver.close = append(old.close, t.receiver.close...)
+		t.receiver.inherit(&old)
 		return err
 	}
-	err = old.close.Run()
+	err = t.closePair(&old)
 	t.rx.Restart(t.receiver.memory, t.receiver.cq)
 	return err
 }
@@ -77,8 +77,13 @@ func (t *tileQueues) rebuildTX() error {
 	old := t.sender
 	t.sender = queuePair{}
 	if err := t.openSender(); err != nil {
-		t.sender.close = append(old.close, t.sender.close...)
+		t.sender.inherit(&old)
 		return err
 	}
-	return old.close.Run()
+	return t.closePair(&old)
+}
+
+// inherit makes p's closing close old as well.
+func (p *queuePair) inherit(old *queuePair) {
+	p.objects, p.mappings = append(old.objects, p.objects...), append(old.mappings, p.mappings...)
 }

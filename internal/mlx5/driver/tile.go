@@ -37,7 +37,18 @@ type queuePair struct {
 	uverbs.Queue
 	memory ring.Memory
 	cq     *ring.CQ
-	close  undo.Stack
+
+	objects, mappings undo.Stack
+}
+
+// closePair leaves the rings of an object that it could not destroy mapped
+// until the context is gone.
+func (t *tileQueues) closePair(p *queuePair) error {
+	if err := p.objects.Run(); err != nil {
+		t.memory.Push(p.mappings.Run)
+		return err
+	}
+	return p.mappings.Run()
 }
 
 // trouble is set from the event goroutine, and cleared by Repair.
@@ -116,7 +127,7 @@ func (t *tileQueues) mapRing(p *queuePair, size, entrySize int) (ring.Memory, er
 	if err != nil {
 		return ring.Memory{}, err
 	}
-	p.close.Push(region.Close)
+	p.mappings.Push(region.Close)
 	return ring.Memory{Entries: mem.Addr(region.Bytes), Size: size, Record: mem.Addr(region.Bytes[bytes:])}, nil
 }
 
@@ -133,7 +144,7 @@ func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uver
 	q, err := t.verbs.CreateCQ(t.describe(m, of), t.uar, channel, t.id%max(1, t.verbs.CompletionVectors), of == receiving && t.opts.CQECompression)
 	if err == nil {
 		p.cq.Number = q.Number
-		p.close.Push(func() error { return t.verbs.DestroyCQ(q) })
+		p.objects.Push(func() error { return t.verbs.DestroyCQ(q) })
 	}
 	return q, err
 }
@@ -142,7 +153,7 @@ func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uver
 func (t *tileQueues) newReceiver() (p queuePair, err error) {
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, p.close.Run())
+			err = errors.Join(err, t.closePair(&p))
 		}
 	}()
 	entries, completions := t.cfg.RingSize, t.cfg.RingSize
@@ -159,7 +170,7 @@ func (t *tileQueues) newReceiver() (p queuePair, err error) {
 	wq, err := t.verbs.CreateWQ(t.describe(p.memory, receiving), t.pd, cq, t.opts.StridingRQ)
 	if err == nil {
 		p.Queue = wq
-		p.close.Push(func() error { return t.verbs.DestroyWQ(wq) })
+		p.objects.Push(func() error { return t.verbs.DestroyWQ(wq) })
 	}
 	return p, err
 }
@@ -167,7 +178,7 @@ func (t *tileQueues) newReceiver() (p queuePair, err error) {
 // openRX tries each optional feature on the first tile, and gives it up for all
 // if the kernel refuses what its capabilities promised.
 func (t *tileQueues) openRX() (err error) {
-	t.objects.Push(t.receiver.close.Run)
+	t.objects.Push(func() error { return t.closePair(&t.receiver) })
 	t.receiver, err = t.newReceiver()
 	for _, optional := range []*bool{&t.opts.StridingRQ, &t.opts.CQECompression} {
 		if err != nil && *optional && t.id == 0 {
@@ -199,7 +210,7 @@ func (t *tileQueues) openRX() (err error) {
 }
 
 func (t *tileQueues) openTX() error {
-	t.objects.Push(t.sender.close.Run)
+	t.objects.Push(func() error { return t.closePair(&t.sender) })
 	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
 		if t.send.Offloads = backend.OffloadPlain; t.verbs.GRE {
 			t.send.Offloads = backend.OffloadTunnel
@@ -227,7 +238,7 @@ func (t *tileQueues) openSender() error {
 		return err
 	}
 	qp := p.Queue
-	p.close.Push(func() error { return t.verbs.DestroyQP(qp) })
+	p.objects.Push(func() error { return t.verbs.DestroyQP(qp) })
 	return t.startSender()
 }
 

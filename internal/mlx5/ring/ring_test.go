@@ -46,7 +46,7 @@ func TestReceiveCountersWrap(t *testing.T) {
 	for _, wrap := range []uint64{1 << 16, 1 << 24, 1 << 32} {
 		q, b := handRX(t, size, nil)
 		produced := uint32(wrap - 2*size)
-		q.CQ.consumed = produced
+		q.CQ.consumed, q.finished = produced, produced
 		for range 12 {
 			for range 3 {
 				write(q.CQ, produced, completion(60, false))

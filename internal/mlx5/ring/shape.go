@@ -100,7 +100,7 @@ func newShape(room, tags, gre int, v6 bool) shape {
 		ipSize, etherType = packet.IPv6Size, packet.TypeIPv6
 	}
 	udpAt := ipAt + ipSize
-	if b.portAt = uintptr(udpAt + 2); udpAt+packet.UDPSize-2 > 64 {
+	if b.portAt = uintptr(udpAt + 2); udpAt+6 > 64 || v6 && udpAt+8 > 64 { // only IPv6 needs the checksum field
 		b.window = 12
 	}
 
