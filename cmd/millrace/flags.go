@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/affinity"
+	"github.com/millrace-io/millrace/internal/config"
 	"github.com/millrace-io/millrace/internal/daemon"
 	"github.com/millrace-io/millrace/internal/output"
 	"github.com/millrace-io/millrace/rss"
@@ -26,20 +27,31 @@ type flowFlags struct {
 func (f *flowFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.rules, "flow", nil,
 		"take the traffic of a `rule` (repeatable): [gre/|erspan/]udp:[ADDR:]PORT, gre or erspan,\nthen any of ,src=PREFIX ,vlan=N ,key=N; PORT may be *")
-	flags.StringArrayVar(&f.outputs, "output", nil, "send every flow to an `output` (repeatable): count (the default) or json[:FILE]")
+	flags.StringArrayVar(&f.outputs, "output", nil, output.Help)
 	flags.StringVar(&f.checksums, "checksums", "verify", "`verify` drops and counts packets with wrong checksums; ignore delivers them")
 }
 
+// apply is for a command without a file.
 func (f *flowFlags) apply(cfg *daemon.Config) error {
+	if _, err := f.parse(cfg); err != nil {
+		return err
+	}
+	if err := daemon.Check(cfg.Flows); err != nil {
+		return usageError{err}
+	}
+	return nil
+}
+
+// parse adds the flows to cfg, and returns their outputs.
+func (f *flowFlags) parse(cfg *daemon.Config) (outputs []output.Spec, err error) {
 	if f.checksums != "verify" && f.checksums != "ignore" {
-		return usagef("--checksums %q must be verify or ignore", f.checksums)
+		return nil, usagef("--checksums %q must be verify or ignore", f.checksums)
 	}
 	cfg.Engine.IgnoreChecksums = f.checksums == "ignore"
-	var outputs []output.Spec
 	for _, text := range f.outputs {
 		spec, err := output.Parse(text)
 		if err != nil {
-			return usageError{err}
+			return nil, usageError{err}
 		}
 		if !slices.Contains(outputs, spec) {
 			outputs = append(outputs, spec)
@@ -48,23 +60,23 @@ func (f *flowFlags) apply(cfg *daemon.Config) error {
 	for _, text := range f.rules {
 		rule, err := flow.Parse(text)
 		if err != nil {
-			return usageError{err}
+			return nil, usageError{err}
 		}
 		for _, other := range cfg.Flows {
 			if other.Rule.Overlaps(rule) {
-				return usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
+				return nil, usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
 			}
 		}
 		cfg.Flows = append(cfg.Flows, daemon.Flow{Name: rule.String(), Rule: rule, Outputs: outputs})
 	}
-	return nil
+	return outputs, nil
 }
 
 // engineFlags choose and tune a back end.
 type engineFlags struct {
-	flags        *pflag.FlagSet
-	cfg          engine.Config
-	cpus, rssKey string
+	flags                       *pflag.FlagSet
+	cfg                         engine.Config
+	cpus, rssKey, receiveBuffer string
 }
 
 func (f *engineFlags) register(flags *pflag.FlagSet) {
@@ -74,6 +86,7 @@ func (f *engineFlags) register(flags *pflag.FlagSet) {
 	flags.IntVar(&f.cfg.Tiles, "tiles", 0, "`number` of polling threads (default 1, or one for each of --cpus)")
 	flags.StringVar(&f.cpus, "cpus", "", "`list` of CPUs to pin the tiles to, such as 2,4-7 (default: near the card)")
 	flags.IntVar(&f.cfg.RingSize, "ring-size", 4096, "`frames` in each receive ring: a power of two from 64 to 32768")
+	flags.StringVar(&f.receiveBuffer, "receive-buffer", "", "`size` of each kernel socket's receive buffer (default 16MiB)")
 	flags.BoolVar(&f.cfg.AlwaysSpin, "always-spin", false, "never let an idle tile sleep")
 	flags.BoolVar(&f.cfg.Promiscuous, "promiscuous", false, "also take traffic addressed to other hosts, as on a mirror port")
 	flags.StringVar(&f.rssKey, "rss-key", "", "mlx5 Toeplitz key, as 40 bytes in `hex` (default: random)")
@@ -81,7 +94,16 @@ func (f *engineFlags) register(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.cfg.XDP.BusyPoll, "busy-poll", false, "AF_XDP: run the driver from the tiles rather than from interrupts")
 }
 
-func (f *engineFlags) config() (cfg engine.Config, err error) {
+func (f *engineFlags) config() (engine.Config, error) {
+	cfg, err := f.parse()
+	if err != nil {
+		return cfg, err
+	}
+	return cfg, cfg.Validate()
+}
+
+// parse leaves out the checks between flags, which a file may yet satisfy.
+func (f *engineFlags) parse() (cfg engine.Config, err error) {
 	cfg = f.cfg
 	if f.flags.Changed("tiles") && cfg.Tiles < 1 {
 		return cfg, usagef("--tiles is %d and must be at least 1", cfg.Tiles)
@@ -97,7 +119,12 @@ func (f *engineFlags) config() (cfg engine.Config, err error) {
 			return cfg, usagef("--rss-key: %w", err)
 		}
 	}
-	return cfg, cfg.Validate()
+	if f.receiveBuffer != "" {
+		if cfg.ReceiveBuffer, err = config.ParseBuffer(f.receiveBuffer); err != nil {
+			return cfg, usagef("--receive-buffer: %w", err)
+		}
+	}
+	return cfg, nil
 }
 
 // serviceFlags are those of the commands that run for a while.

@@ -29,6 +29,9 @@ func (e usageError) Unwrap() error { return e.error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
+// packagingCommands are those of the build that makes the manual pages.
+var packagingCommands []*cobra.Command
+
 // An app is what every subcommand shares.
 type app struct {
 	stdout, stderr io.Writer
@@ -57,11 +60,14 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	root.AddCommand(
 		a.demoCommand(),
 		a.runCommand(),
+		a.checkCommand(),
+		a.topCommand(),
 		a.replayCommand(),
 		a.genCommand(),
 		a.doctorCommand(),
 		a.versionCommand(),
 	)
+	root.AddCommand(packagingCommands...)
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -2,9 +2,10 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -13,8 +14,8 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/privilege"
 	"github.com/millrace-io/millrace/internal/undo"
-	"github.com/millrace-io/millrace/tile"
 )
 
 // Config describes a daemon.
@@ -23,29 +24,58 @@ type Config struct {
 	Flows  []Flow
 	// Metrics is the HTTP listener's address; empty for none.
 	Metrics string
-	Env     output.Env
+	// Pprof also serves Go's profiles there.
+	Pprof bool
+	// User, if set, is who the whole process becomes before it opens any output.
+	User *privilege.User
+	// Reloadable makes that user keep the capabilities that Reload needs.
+	Reloadable bool
+	Env        output.Env
 }
 
 // A Flow is a rule and where its packets go. Flows may share outputs.
 type Flow struct {
+	// Name defaults to the rule's text.
 	Name    string
 	Rule    flow.Rule
 	Outputs []output.Spec
 }
 
-// A Daemon is a running engine with outputs.
+// Label returns the name under which the flow is counted.
+func (f Flow) Label() string { return cmp.Or(f.Name, f.Rule.String()) }
+
+// Check refuses flows that would feed themselves, and outputs that share a file.
+func Check(flows []Flow) error {
+	all := make([]output.FlowOutputs, len(flows))
+	for i, f := range flows {
+		all[i] = output.FlowOutputs{Name: f.Label(), Rule: f.Rule, Outputs: f.Outputs}
+	}
+	return output.Check(all)
+}
+
+// A Daemon is a running engine with outputs. Reload and Stop must be called
+// from one goroutine.
 type Daemon struct {
 	Engine *engine.Engine
 
 	log     *zap.Logger
-	outputs map[output.Spec]output.Output
+	routes  map[flow.Rule]*route
+	outputs outputSet
 	ready   atomic.Bool
 	cleanup undo.Stack
+
+	unprivileged bool
+
+	mu      sync.Mutex // guards what scrapes read
+	flows   []Flow
+	tallies map[string]tallies // of every name that a flow has had
+	reloads reloadCounts
 }
 
 // Start returns once the rules are installed. The daemon must be stopped.
 func Start(cfg Config) (*Daemon, error) {
-	d := &Daemon{log: cfg.Env.Log, outputs: map[output.Spec]output.Output{}}
+	d := &Daemon{log: cfg.Env.Log, routes: map[flow.Rule]*route{}, tallies: map[string]tallies{}}
+	d.outputs = outputSet{env: cfg.Env, inUse: map[output.Spec]*openOutput{}, ended: map[string]output.Stats{}}
 	if err := d.start(cfg); err != nil {
 		return nil, errors.Join(err, d.Stop())
 	}
@@ -57,70 +87,27 @@ func (d *Daemon) start(cfg Config) (err error) {
 	if d.Engine, err = engine.Open(cfg.Engine); err != nil {
 		return err
 	}
-	for _, f := range cfg.Flows {
-		if err := d.openOutputs(f, cfg.Env); err != nil {
-			return err
-		}
-	}
 	if cfg.Metrics != "" {
-		if err := d.serve(cfg.Metrics); err != nil {
+		if err := d.serve(cfg.Metrics, cfg.Pprof); err != nil {
 			return err
 		}
 	}
 	if err := d.Engine.Start(); err != nil {
 		return err
 	}
-	for _, f := range cfg.Flows {
-		if _, err := d.Engine.AddFlow(engine.FlowConfig{Name: f.Name, Rule: f.Rule, NewHandler: d.handlerMaker(f)}); err != nil {
-			return err
-		}
+	if err := d.asUser(cfg, func() error { return d.apply(cfg.Flows) }); err != nil {
+		return err
 	}
 	d.ready.Store(true)
 	d.log.Info("ready", zap.Int("flows", len(cfg.Flows)))
 	return nil
 }
 
-func (d *Daemon) openOutputs(f Flow, env output.Env) error {
-	for _, spec := range f.Outputs {
-		if d.outputs[spec] != nil {
-			continue
-		}
-		out, err := spec.Open(env)
-		if err != nil {
-			return fmt.Errorf("output %v: %w", spec, err)
-		}
-		d.outputs[spec] = out
-	}
-	return nil
-}
-
-func (d *Daemon) handlerMaker(f Flow) func(tileID int) tile.Handler {
-	return func(tileID int) tile.Handler {
-		var handlers []tile.Handler
-		for _, spec := range f.Outputs {
-			if h := d.outputs[spec].NewHandler(f.Name, tileID); h != nil {
-				handlers = append(handlers, h)
-			}
-		}
-		return func(b *tile.Batch) {
-			for _, h := range handlers {
-				h(b)
-			}
-		}
-	}
-}
-
 // Stop drains the engine, then the outputs. The listener answers until the end.
-func (d *Daemon) Stop() error {
+func (d *Daemon) Stop() (err error) {
 	d.ready.Store(false)
-	var errs []error
 	if d.Engine != nil {
-		errs = append(errs, d.Engine.Close())
+		err = d.Engine.Close()
 	}
-	for spec, out := range d.outputs {
-		if err := out.Close(); err != nil {
-			errs = append(errs, fmt.Errorf("output %v: %w", spec, err))
-		}
-	}
-	return errors.Join(append(errs, d.cleanup.Run())...)
+	return errors.Join(err, d.outputs.close(), d.cleanup.Run())
 }

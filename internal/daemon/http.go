@@ -5,15 +5,12 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"strings"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
-
-	"github.com/millrace-io/millrace/metrics"
 )
 
 // ListenAddress checks the listener's address, and puts it on loopback if it
@@ -35,17 +32,20 @@ func ListenAddress(text string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
-func (d *Daemon) serve(address string) error {
+func (d *Daemon) serve(address string, profiles bool) error {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return fmt.Errorf("serving metrics: %w; choose another address with --metrics", err)
 	}
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.NewCollector(d.Engine), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(d.gatherer(), promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	mux.Handle("GET /healthz", probe(d.Engine.Health))
 	mux.Handle("GET /readyz", probe(d.readiness))
+	if profiles {
+		mux.HandleFunc("GET /debug/pprof/", pprof.Index)
+		mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	}
 	server := &http.Server{
 		Handler: mux, ErrorLog: zap.NewStdLog(d.log), MaxHeaderBytes: 16 << 10,
 		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,

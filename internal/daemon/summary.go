@@ -1,6 +1,9 @@
 package daemon
 
 import (
+	"maps"
+	"slices"
+
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/output"
 )
@@ -55,11 +58,24 @@ func Summarize(e *engine.Engine) Summary {
 // Summary returns the daemon's counts so far; after Stop they are final.
 func (d *Daemon) Summary() Summary {
 	s := Summarize(d.Engine)
-	s.Outputs = map[string]output.Stats{}
-	for spec, out := range d.outputs {
-		if stats := out.Stats(); stats.Drops != nil {
-			s.Outputs[spec.String()] = stats
+	s.Flows, s.Outputs = d.flowCounts(true), d.outputs.stats(true)
+	return s
+}
+
+// flowCounts lists the flows in force, then any that a reload has removed.
+func (d *Daemon) flowCounts(withRemoved bool) (counts []FlowSummary) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	removed := maps.Clone(d.tallies)
+	for _, f := range d.flows {
+		packets, bytes := d.tallies[f.Label()].sum()
+		counts = append(counts, FlowSummary{f.Label(), packets, bytes})
+		delete(removed, f.Label())
+	}
+	for _, name := range slices.Sorted(maps.Keys(removed)) {
+		if packets, bytes := removed[name].sum(); withRemoved && packets > 0 {
+			counts = append(counts, FlowSummary{name, packets, bytes})
 		}
 	}
-	return s
+	return counts
 }

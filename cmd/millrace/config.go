@@ -1,0 +1,54 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/spf13/pflag"
+
+	"github.com/millrace-io/millrace/internal/config"
+	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/privilege"
+)
+
+// configFlags name a file, and override it.
+type configFlags struct {
+	path, user string
+	pprof      bool
+	engine     engineFlags
+	flows      flowFlags
+	service    serviceFlags
+}
+
+func (f *configFlags) register(flags *pflag.FlagSet) {
+	flags.StringVar(&f.path, "config", "", "read this TOML `file`, and again on SIGHUP; other flags override it")
+	flags.StringVar(&f.user, "user", "", "after start, become this `user` (or UID:GID) and drop capabilities")
+	flags.BoolVar(&f.pprof, "pprof", false, "also serve Go's profiles under /debug/pprof/, on the --metrics address")
+	f.engine.register(flags)
+	f.flows.register(flags)
+	f.service.register(flags, 0)
+}
+
+// load reads the file anew each time.
+func (f *configFlags) load() (cfg daemon.Config, err error) {
+	flags := config.Flags{Given: f.engine.flags.Changed, Values: daemon.Config{Pprof: f.pprof}}
+	if flags.Given("config") && f.path == "" {
+		return cfg, usagef("--config is empty; name a file")
+	}
+	if flags.Values.Engine, err = f.engine.parse(); err != nil {
+		return cfg, err
+	}
+	if f.user != "" {
+		if flags.Values.User, err = privilege.Lookup(f.user); err != nil {
+			return cfg, usagef("--user: %w", err)
+		}
+	}
+	flags.Outputs, err = f.flows.parse(&flags.Values)
+	if err = errors.Join(err, f.service.apply(&flags.Values)); err != nil {
+		return cfg, err
+	}
+	if cfg, err = config.Load(f.path, flags); err != nil {
+		return cfg, usageError{err}
+	}
+	cfg.Reloadable = f.path != ""
+	return cfg, nil
+}

@@ -1,0 +1,70 @@
+package config
+
+import (
+	"reflect"
+	"time"
+
+	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/privilege"
+	"github.com/millrace-io/millrace/rss"
+)
+
+type settings = daemon.Config
+
+// keys are all but version and the flows. Their names never change. A key comes
+// after those it depends on, so that a conflict is blamed on the right one.
+var keys = []key{
+	newKey("interface", "interface", text, func(s *settings) *string { return &s.Engine.Interface }),
+	newKey("backend", "backend", oneOf[engine.Backend]("auto", "mlx5", "afxdp", "socket"), func(s *settings) *engine.Backend { return &s.Engine.Backend }),
+	newKey("tiles", "tiles", positive, func(s *settings) *int { return &s.Engine.Tiles }),
+	newKey("cpus", "cpus", cpuList, func(s *settings) *[]int { return &s.Engine.CPUs }),
+	newKey("ring_size", "ring-size", positive, func(s *settings) *int { return &s.Engine.RingSize }),
+	newKey("send_ring_size", "", positive, func(s *settings) *int { return &s.Engine.SendRingSize }),
+	newKey("receive_buffer", "receive-buffer", parsed(ParseBuffer), func(s *settings) *int { return &s.Engine.ReceiveBuffer }),
+	newKey("spin", "", parsed(duration), func(s *settings) *time.Duration { return &s.Engine.Spin }),
+	newKey("always_spin", "always-spin", boolean, func(s *settings) *bool { return &s.Engine.AlwaysSpin }),
+	newKey("in_order", "", boolean, func(s *settings) *bool { return &s.Engine.InOrder }),
+	newKey("checksums", "checksums", ignoresChecksums, func(s *settings) *bool { return &s.Engine.IgnoreChecksums }),
+	newKey("promiscuous", "promiscuous", boolean, func(s *settings) *bool { return &s.Engine.Promiscuous }),
+	newKey("rss_key", "rss-key", parsed(rssKey), func(s *settings) **rss.Key { return &s.Engine.RSSKey }),
+	newKey("metrics", "metrics", parsed(daemon.ListenAddress), func(s *settings) *string { return &s.Metrics }),
+	newKey("pprof", "pprof", boolean, func(s *settings) *bool { return &s.Pprof }),
+	newKey("user", "user", parsed(privilege.Lookup), func(s *settings) **privilege.User { return &s.User }),
+
+	newKey("xdp.mode", "xdp-mode", oneOf[string]("zerocopy", "copy", "generic"), func(s *settings) *string { return &s.Engine.XDP.Mode }),
+	newKey("xdp.busy_poll", "busy-poll", boolean, func(s *settings) *bool { return &s.Engine.XDP.BusyPoll }),
+
+	newKey("mlx5.multi_packet", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoMultiPacket }),
+	newKey("mlx5.checksum_offload", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoChecksumOffload }),
+	newKey("mlx5.relaxed_ordering", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoRelaxedOrdering }),
+}
+
+var tables = []string{"xdp", "mlx5"}
+
+type key struct {
+	name    string
+	flag    string // that overrides it, if any
+	read    func(*settings, value) error
+	copy    func(to, from *settings)
+	differs func(a, b *settings) bool
+}
+
+func newKey[T any](name, flag string, read func(value) (T, error), field func(*settings) *T) key {
+	return key{
+		name: name, flag: flag,
+		read:    func(s *settings, v value) (err error) { *field(s), err = read(v); return err },
+		copy:    func(to, from *settings) { *field(to) = *field(from) },
+		differs: func(a, b *settings) bool { return !reflect.DeepEqual(field(a), field(b)) },
+	}
+}
+
+// NeedRestart lists the keys in which two configurations differ, flows apart.
+func NeedRestart(running, loaded daemon.Config) (names []string) {
+	for _, k := range keys {
+		if k.differs(&running, &loaded) {
+			names = append(names, k.name)
+		}
+	}
+	return names
+}

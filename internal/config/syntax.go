@@ -1,0 +1,111 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
+)
+
+// A value is a TOML value that remembers where it was written, which the
+// library's decoder forgets.
+type value struct {
+	key    string // in full, as in "xdp.mode"
+	offset int
+	kind   unstable.Kind
+	text   string
+	items  []value // an array's elements, or a table's entries
+}
+
+// parse returns the file's entries. Those of a table are listed under dotted
+// keys, after the table itself; those of an array's tables are their items.
+func (f *file) parse() (entries []value) {
+	if err := toml.Unmarshal(f.data, new(map[string]any)); err != nil {
+		f.errs = append(f.errs, f.syntaxError(err))
+		return nil
+	}
+	var p unstable.Parser
+	p.Reset(f.data)
+	for prefix, into := "", &entries; p.NextExpression(); {
+		switch n := p.Expression(); n.Kind {
+		case unstable.KeyValue:
+			*into = appendEntry(*into, prefix, n)
+		case unstable.Table:
+			table := keyed("", n)
+			prefix, into, entries = table.key+".", &entries, append(entries, table)
+		case unstable.ArrayTable:
+			array := keyed("", n)
+			array.kind, array.items = unstable.Array, []value{{key: array.key, offset: array.offset, kind: unstable.Table}}
+			prefix, into, entries = array.key+".", &array.items[0].items, append(entries, array)
+		}
+	}
+	return entries
+}
+
+// keyed returns a table named by n's key.
+func keyed(prefix string, n *unstable.Node) value {
+	v := value{kind: unstable.Table}
+	var parts []string
+	for it := n.Key(); it.Next(); {
+		parts, v.offset = append(parts, string(it.Node().Data)), int(it.Node().Raw.Offset)
+	}
+	v.key = prefix + strings.Join(parts, ".")
+	return v
+}
+
+func appendEntry(entries []value, prefix string, n *unstable.Node) []value {
+	v := keyed(prefix, n).holding(n.Value())
+	if entries = append(entries, v); v.kind == unstable.Table {
+		entries = append(entries, v.items...)
+	}
+	return entries
+}
+
+func (v value) holding(n *unstable.Node) value {
+	v.kind, v.text, v.items = n.Kind, string(n.Data), nil
+	v.offset = max(v.offset, int(n.Raw.Offset))
+	switch n.Kind {
+	case unstable.InlineTable:
+		v.kind = unstable.Table
+		for it := n.Children(); it.Next(); {
+			v.items = appendEntry(v.items, v.key+".", it.Node())
+		}
+	case unstable.Array:
+		for it := n.Children(); it.Next(); {
+			v.items = append(v.items, v.holding(it.Node()))
+		}
+	}
+	return v
+}
+
+func (f *file) syntaxError(err error) error {
+	var decodeErr *toml.DecodeError
+	if !errors.As(err, &decodeErr) {
+		return fmt.Errorf("%s: %w", f.name, err)
+	}
+	number, _ := decodeErr.Position()
+	lines := bytes.Split(f.data, []byte("\n"))
+	line := strings.TrimSpace(string(lines[min(max(number, 1), len(lines))-1]))
+	message := strings.TrimPrefix(err.Error(), "toml: ")
+	key, text, isEntry := strings.Cut(line, "=")
+	key, text = strings.TrimSpace(key), strings.TrimSpace(text)
+	isEntry = isEntry && key != "" && !strings.ContainsAny(key, `#"[{`)
+	switch {
+	case !utf8.ValidString(line):
+		message = "this line is not UTF-8; save the file as UTF-8"
+	case strings.ContainsAny(line, "“”‘’"):
+		message += `; use straight quotes (")`
+	case strings.Contains(line, "\u00a0"):
+		message += "; replace the no-break spaces with plain ones"
+	case isEntry && text != "" && !strings.ContainsAny(text, `"'[{`) && !strings.Contains(message, "already"):
+		message += "; text, sizes and times need quotes, and true and false are in lower case"
+	}
+	if isEntry {
+		message = printable(key) + ": " + message
+	}
+	return fmt.Errorf("%s:%d: %s", f.name, number, message)
+}

@@ -1,0 +1,79 @@
+package daemon
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	dto "github.com/prometheus/client_model/go"
+
+	"github.com/millrace-io/millrace/metrics"
+)
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("millrace_"+name, help, labels, nil)
+}
+
+var (
+	flowPackets = describe("flow_packets_total", "Packets that the flow's outputs were given.", "flow")
+	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's outputs were given.", "flow")
+
+	outputPackets = describe("output_packets_total", "Packets that the output sent or wrote.", "output")
+	outputDrops   = describe("output_drops_total", "Packets given to the output and lost, by reason.", "output", "reason")
+	outputQueued  = describe("output_queued_packets", "Packets waiting in the output's queue.", "output")
+	poolPackets   = describe("pool_packets_total", "One destination's part of millrace_output_packets_total.", "output", "destination")
+	poolDrops     = describe("pool_drops_total", "One destination's part of millrace_output_drops_total.", "output", "destination", "reason")
+
+	configReloads = describe("config_reloads_total", "Reloads, by result: applied or failed.", "result")
+	configStale   = describe("config_stale", "1 if the last reload failed, or found keys that need a restart.")
+)
+
+// gatherer has the daemon's flow counts in place of the engine's, which know
+// rules rather than names.
+func (d *Daemon) gatherer() prometheus.Gatherer {
+	own, engines := prometheus.NewRegistry(), prometheus.NewRegistry()
+	own.MustRegister(prometheus.CollectorFunc(d.collect), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	engines.MustRegister(metrics.NewCollector(d.Engine))
+	return prometheus.Gatherers{own, prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+		families, err := engines.Gather()
+		return slices.DeleteFunc(families, func(f *dto.MetricFamily) bool { return strings.HasPrefix(f.GetName(), "millrace_flow_") }), err
+	})}
+}
+
+func (d *Daemon) collect(ch chan<- prometheus.Metric) {
+	put := func(desc *prometheus.Desc, kind prometheus.ValueType, n uint64, labels ...string) {
+		for i := range labels {
+			labels[i] = strings.ToValidUTF8(labels[i], "\uFFFD") // a file's name need not be UTF-8
+		}
+		ch <- prometheus.MustNewConstMetric(desc, kind, float64(n), labels...)
+	}
+	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+	for _, f := range d.flowCounts(false) {
+		put(flowPackets, counter, f.Delivered, f.Name)
+		put(flowBytes, counter, f.Bytes, f.Name)
+	}
+	for name, stats := range d.outputs.stats(false) {
+		put(outputPackets, counter, stats.Sent, name)
+		put(outputQueued, gauge, stats.Queued, name)
+		for reason, n := range stats.Drops {
+			put(outputDrops, counter, n, name, reason)
+		}
+		for destination, part := range stats.Parts {
+			put(poolPackets, counter, part.Sent, name, destination)
+			for reason, n := range part.Drops {
+				put(poolDrops, counter, n, name, destination, reason)
+			}
+		}
+	}
+	d.mu.Lock()
+	reloads := d.reloads
+	d.mu.Unlock()
+	put(configReloads, counter, reloads.applied, "applied")
+	put(configReloads, counter, reloads.failed, "failed")
+	var stale uint64
+	if reloads.stale {
+		stale = 1
+	}
+	put(configStale, gauge, stale)
+}

@@ -1,0 +1,165 @@
+package top
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// A table has a name in its first column, and figures in the others.
+type table struct {
+	heads []string
+	rows  []row
+}
+
+type row struct {
+	name    string
+	figures []float64
+	weight  float64 // the heaviest rows are shown when not all fit
+}
+
+// newTable has a row for each key of the first column. Names sort by length
+// first if they are numbers.
+func newTable(heads string, weights map[string]float64, columns ...map[string]float64) table {
+	t := table{heads: strings.Fields(heads)}
+	for _, name := range slices.SortedFunc(maps.Keys(columns[0]), func(a, b string) int {
+		x, _ := strconv.Atoi(a)
+		y, _ := strconv.Atoi(b)
+		return cmp.Or(x-y, strings.Compare(a, b))
+	}) {
+		r := row{name: name, weight: weights[name]}
+		for _, c := range columns {
+			r.figures = append(r.figures, c[name])
+		}
+		t.rows = append(t.rows, r)
+	}
+	return t
+}
+
+func scaled(values map[string]float64, factor float64) map[string]float64 {
+	for key := range values {
+		values[key] *= factor
+	}
+	return values
+}
+
+func (p period) tables() []table {
+	tiles, flows := p.rates("rx_packets_total", "tile"), p.rates("flow_packets_total", "flow")
+	ring, size := p.now.by("rx_ring_occupancy", "tile"), p.now.by("rx_ring_size", "tile")
+	for id := range ring {
+		ring[id] *= 100 / max(size[id], 1)
+	}
+	drops, lost := p.rates("rx_drops_total", "reason"), p.now.by("rx_drops_total", "reason")
+	sendDrops := p.rates("tx_drops_total", "reason")
+	for reason, n := range p.now.by("tx_drops_total", "reason") {
+		drops["send:"+reason], lost["send:"+reason] = sendDrops[reason], n
+	}
+	maps.DeleteFunc(drops, func(reason string, _ float64) bool { return lost[reason] == 0 })
+	outputDrops := p.rates("output_drops_total", "output")
+	return []table{
+		newTable("TILE pkt/s bit/s drop/s busy% ring% gap_ms", tiles, tiles, scaled(p.rates("rx_bytes_total", "tile"), 8), p.rates("tile_drops_total", "tile"),
+			scaled(p.rates("tile_busy_seconds_total", "tile"), 100), ring, scaled(p.now.by("tile_longest_poll_gap_seconds", "tile"), 1000)),
+		newTable("FLOW pkt/s bit/s total", flows, flows, scaled(p.rates("flow_bytes_total", "flow"), 8), p.now.by("flow_packets_total", "flow")),
+		newTable("OUTPUT pkt/s drop/s dropped queued", outputDrops, p.rates("output_packets_total", "output"), outputDrops,
+			p.now.by("output_drops_total", "output"), p.now.by("output_queued_packets", "output")),
+		newTable("DROPS pkt/s total", drops, drops, lost),
+	}
+}
+
+// state names the back end, and whatever is amiss.
+func (p period) state() []string {
+	info := p.now.metrics["backend_info"][0]
+	words := []string{label(info, "backend")}
+	for _, w := range []struct {
+		on   bool
+		word string
+	}{
+		{label(info, "interface") != "" && label(info, "simulated") != "true", "on " + label(info, "interface")},
+		{label(info, "simulated") == "true", "(simulated card)"},
+		{p.restarted, "RESTARTED"},
+		{p.now.total("degraded") > 0, "DEGRADED"},
+		{p.now.total("tile_stalled") > 0, "STALLED"},
+		{p.now.total("config_stale") > 0, "STALE-CONFIG"},
+	} {
+		if w.on {
+			words = append(words, w.word)
+		}
+	}
+	return words
+}
+
+// screen returns at most height lines, none wider than width.
+func (p period) screen(address string, width, height int) []string {
+	lines := []string{
+		fmt.Sprintf("millrace %s  %s  %s", address, p.now.time.Format("15:04:05"), strings.Join(p.state(), " ")),
+		fmt.Sprintf("received %s/s  delivered %s/s  dropped %s/s  sent %s/s  imbalance %.2f", short(p.rate("rx_packets_total")),
+			short(p.rate("rx_delivered_total")), short(p.rate("rx_drops_total")), short(p.rate("tx_packets_total")), p.imbalance()),
+	}
+	tables := slices.DeleteFunc(p.tables(), func(t table) bool { return len(t.rows) == 0 })
+	for i, rows := range share(tables, height-len(lines)-2*len(tables)) {
+		lines = append(append(lines, ""), tables[i].lines(min(width, 100), rows)...)
+	}
+	for i := range lines {
+		lines[i] = strings.TrimRight(fit(lines[i], width), " ")
+	}
+	return lines[:min(len(lines), height)]
+}
+
+// share deals lines out to the tables in turn, so that a long one hides no other.
+func share(tables []table, room int) []int {
+	shares := make([]int, len(tables))
+	for dealt := true; dealt; {
+		dealt = false
+		for i, t := range tables {
+			if shares[i] == 0 || room > 0 && shares[i] < len(t.rows) {
+				shares[i], room, dealt = shares[i]+1, room-1, true
+			}
+		}
+	}
+	return shares
+}
+
+func (t table) lines(width, room int) []string {
+	const figureWidth = 9
+	line := func(cells []string) string {
+		text := fit(cells[0], max(width-1-figureWidth*(len(cells)-1), 6))
+		for _, c := range cells[1:] {
+			text += fmt.Sprintf("%*s", figureWidth, c)
+		}
+		return text
+	}
+	heads := slices.Clone(t.heads)
+	if room < len(t.rows) {
+		heads[0] += fmt.Sprintf(" (%d of %d)", room, len(t.rows))
+		slices.SortStableFunc(t.rows, func(a, b row) int { return cmp.Compare(b.weight, a.weight) })
+	}
+	lines := []string{line(heads)}
+	for _, r := range t.rows[:room] {
+		cells := []string{r.name}
+		for _, figure := range r.figures {
+			cells = append(cells, short(figure))
+		}
+		lines = append(lines, line(cells))
+	}
+	return lines
+}
+
+// plain returns a line for the whole and one for each row, as key=value pairs.
+func (p period) plain() []string {
+	stamp := p.now.time.UTC().Format(stampLayout)
+	lines := []string{fmt.Sprintf("%s state=%q received/s=%.0f delivered/s=%.0f dropped/s=%.0f sent/s=%.0f imbalance=%.2f", stamp, strings.Join(p.state(), " "),
+		p.rate("rx_packets_total"), p.rate("rx_delivered_total"), p.rate("rx_drops_total"), p.rate("tx_packets_total"), p.imbalance())}
+	for _, t := range p.tables() {
+		for _, r := range t.rows {
+			line := fmt.Sprintf("%s %s=%q", stamp, strings.ToLower(t.heads[0]), r.name)
+			for i, figure := range r.figures {
+				line += fmt.Sprintf(" %s=%s", t.heads[i+1], strings.TrimSuffix(fmt.Sprintf("%.1f", figure), ".0"))
+			}
+			lines = append(lines, line)
+		}
+	}
+	return lines
+}
