@@ -1,0 +1,32 @@
+# For ./build, which makes the files and sets the variables.
+name: millrace
+version: ${VERSION}
+version_schema: none
+arch: ${ARCH}
+section: net
+priority: optional
+maintainer: The millrace authors <millrace-io@users.noreply.github.com>
+homepage: https://github.com/millrace-io/millrace
+license: Apache-2.0
+description: |
+  Kernel-bypass receiver for UDP and GRE
+  Forwards, replicates and records high-rate feeds, and counts every packet
+  that it loses.
+depends: [passwd]
+scripts:
+  postinstall: configs/package/postinst
+  preremove: configs/package/prerm
+  postremove: configs/package/postrm
+contents:
+  - {src: millrace, dst: /usr/bin/millrace}
+  - {src: configs/millrace.toml, dst: /etc/millrace/millrace.toml, type: config|noreplace}
+  - {src: configs/systemd/millrace.service, dst: /usr/lib/systemd/system/millrace.service}
+  - {src: man/*, dst: /usr/share/man/man1/}
+  - {src: millrace.bash, dst: /usr/share/bash-completion/completions/millrace}
+  - {src: millrace.zsh, dst: /usr/share/zsh/vendor-completions/_millrace}
+  - {src: millrace.fish, dst: /usr/share/fish/vendor_completions.d/millrace.fish}
+  - {src: LICENSE, dst: /usr/share/doc/millrace/copyright}
+  - {src: docs/*.md, dst: /usr/share/doc/millrace/}
+  - {src: configs/*.toml, dst: /usr/share/doc/millrace/examples/}
+  - {src: configs/prometheus/alerts.yml, dst: /usr/share/doc/millrace/examples/alerts.yml}
+  - {src: configs/grafana/dashboard.json, dst: /usr/share/doc/millrace/examples/dashboard.json}

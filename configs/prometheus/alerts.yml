@@ -1,0 +1,60 @@
+# docs/metrics.md says what to do about each reason. MillraceDown expects the
+# scrape job to be named millrace.
+groups:
+  - name: millrace
+    rules:
+      - alert: MillraceDropping
+        expr: increase(millrace_rx_drops_total{reason=~"out_of_buffer|xdp_ring|socket_buffer"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is losing packets to overload ({{ $labels.reason }})"
+
+      # A few bad packets are normal on an open port.
+      - alert: MillraceRejecting
+        expr: |
+          rate(millrace_rx_drops_total{reason!~"out_of_buffer|xdp_ring|socket_buffer"}[5m])
+            > ignoring (reason) group_left 0.001 * sum without (tile) (rate(millrace_rx_packets_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} rejects over 0.1% of its packets ({{ $labels.reason }})"
+
+      - alert: MillraceOutputDropping
+        expr: increase(millrace_output_drops_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is losing packets for {{ $labels.output }} ({{ $labels.reason }})"
+
+      - alert: MillraceDown
+        expr: up{job="millrace"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+
+      - alert: MillraceDegraded
+        expr: millrace_degraded == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost its device"
+
+      - alert: MillraceTileStalled
+        expr: millrace_tile_stalled == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Tile {{ $labels.tile }} of {{ $labels.instance }} has stopped polling"
+
+      - alert: MillraceTileBusy
+        expr: rate(millrace_tile_busy_seconds_total[5m]) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Tile {{ $labels.tile }} of {{ $labels.instance }} is over 90% busy"
+
+      - alert: MillraceConfigStale
+        expr: millrace_config_stale == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not running what its file says; see its log"
