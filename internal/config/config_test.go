@@ -33,7 +33,7 @@ receive_buffer = "64 MiB"
 spin = "50µs"
 always_spin = true
 in_order = true
-checksums = "ignore"
+checksums = "Ignore"
 promiscuous = true
 rss_key = "` + strings.Repeat("6d5a", 20) + `"
 metrics = 9464
@@ -132,23 +132,25 @@ func TestErrorsNameLineKeyAndFix(t *testing.T) {
 		"receive_buffer = '64 lots'\n": `:1: receive_buffer: .*64 lots`,
 		"interface = “eth0”\n":         `:1: interface: .*straight quotes`,
 		"# caf\xe9\n\n":                `:1: .*save the file as UTF-8`,
+		"```toml\n":                    `:1: .*code fence`,
+		"tiles =\u00a02\n":             `:1: tiles: .*no-break space`,
 		"spin = 200\n":                 `:1: spin: .* with a unit`,
 		"user = 'root'\n":              `:1: user: .* is root`,
-		"ring_size = 1000\ntiles = 2\nspin = '1s'\n" + oneFlow:             `:1: ring_size: .* power of two`,
-		"tiles = 2\ncpus = '1-3'\n" + oneFlow:                              `:2: cpus: .* 3 for 2 tiles`,
-		"tiles = 2\nbackend = 'mlx5'\n" + oneFlow:                          `:2: backend: .* needs an interface`,
-		"pprof = true\n" + oneFlow:                                         `:1: pprof: .* metrics`,
-		"tiles = 2\n":                                                      `: no flow to take`,
-		oneFlow + "[[flow]]\nname = 'a'\n":                                 `:3: flow: this flow has no rule`,
-		"[[flow]]\nrule = 'ersapn'\n":                                      `:2: flow.rule: .*did you mean "erspan"`,
-		"[[flow]]\nrule = 'udp:70000'\n":                                   `:2: flow.rule: .* 65535, or \*$`,
-		oneFlow + "[[flow]]\nrule = 'udp:*'\n":                             `:4: flow.rule: udp:\* overlaps udp:9000 on line 2`,
-		"flow = [\n{name='a', rule='gre'},\n{name='a', rule='udp:1'}]\n":   `:3: flow.name: .* line 2 is also named "a"`,
-		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                     `:5: flow.outputs: .*"?json"?`,
+		"ring_size = 1000\ntiles = 2\nspin = '1s'\n" + oneFlow:              `:1: ring_size: .* power of two`,
+		"tiles = 2\ncpus = '1-3'\n" + oneFlow:                               `:2: cpus: .* 3 for 2 tiles`,
+		"tiles = 2\nbackend = 'mlx5'\n" + oneFlow:                           `:2: backend: .* needs an interface`,
+		"pprof = true\n" + oneFlow:                                          `:1: pprof: .* metrics`,
+		"tiles = 2\n":                                                       `: no flow to take`,
+		oneFlow + "[[flow]]\nname = 'a'\n":                                  `:3: flow: this flow has no rule`,
+		"[[flow]]\nrule = 'ersapn'\n":                                       `:2: flow.rule: .*did you mean "erspan"`,
+		"[[flow]]\nrule = 'udp:70000'\n":                                    `:2: flow.rule: .* 65535, or \*$`,
+		oneFlow + "[[flow]]\nrule = 'udp:*'\n":                              `:4: flow.rule: udp:\* overlaps udp:9000 on line 2`,
+		"flow = [\n{name='a', rule='gre'},\n{name='a', rule='udp:1'}]\n":    `:3: flow.name: .* line 2 is also named "a"`,
+		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                      `:5: flow.outputs: .*"?json"?`,
 		oneFlow + "outputs = [\n'json',\n'udp:127.0.0.1:9000',\n'count']\n": `:5: flow.outputs: .*udp:127.0.0.1:9000`,
-		"a = 1\nb = 2\n":                                                   `:1: a: .*\nm.toml:2: b: `,
-		"a = " + strings.Repeat("[", 1<<20):                                `:1: a: `,
-		strings.Repeat("#", maxFileSize+1):                                 ` is over 4 MiB`,
+		"a = 1\nb = 2\n":                                                    `:1: a: .*\nm.toml:2: b: `,
+		"a = " + strings.Repeat("[", 1<<20):                                 `:1: a: `,
+		strings.Repeat("#", maxFileSize+1):                                  ` is over 4 MiB`,
 	} {
 		if _, err := load(t, text, Flags{}); err == nil || !regexp.MustCompile(`^m\.toml`+want).MatchString(err.Error()) {
 			t.Errorf("%.200q:\ngot  %.300v\nwant %s", text, err, want)

@@ -98,9 +98,11 @@ func (f *file) syntaxError(err error) error {
 	case !utf8.ValidString(line):
 		message = "this line is not UTF-8; save the file as UTF-8"
 	case strings.ContainsAny(line, "“”‘’"):
-		message += `; use straight quotes (")`
+		message = `the quotes are curly; use straight quotes (")`
 	case strings.Contains(line, "\u00a0"):
-		message += "; replace the no-break spaces with plain ones"
+		message = "this line has a no-break space; use a plain one"
+	case strings.HasPrefix(line, "```"):
+		message = "this is a Markdown code fence; remove it, and the one at the end"
 	case isEntry && text != "" && !strings.ContainsAny(text, `"'[{`) && !strings.Contains(message, "already"):
 		message += "; text, sizes and times need quotes, and true and false are in lower case"
 	}

@@ -66,7 +66,7 @@ func parsed[T any](parse func(string) (T, error)) func(value) (T, error) {
 
 func oneOf[T ~string](valid ...string) func(value) (T, error) {
 	return parsed(func(name string) (T, error) {
-		if !slices.Contains(valid, name) {
+		if name = strings.ToLower(name); !slices.Contains(valid, name) {
 			best, _ := nearest(name, valid)
 			return "", fmt.Errorf("%q is not one of %s; the nearest is %q", name, strings.Join(valid, ", "), best)
 		}
