@@ -30,6 +30,7 @@ cpus = [1, "4-5"]
 ring_size = 0x400
 send_ring_size = 2_048
 receive_buffer = "64 MiB"
+gro = true
 spin = "50µs"
 always_spin = true
 in_order = true

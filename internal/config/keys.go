@@ -22,6 +22,7 @@ var keys = []key{
 	newKey("ring_size", "ring-size", positive, func(s *settings) *int { return &s.Engine.RingSize }),
 	newKey("send_ring_size", "", positive, func(s *settings) *int { return &s.Engine.SendRingSize }),
 	newKey("receive_buffer", "receive-buffer", parsed(ParseBuffer), func(s *settings) *int { return &s.Engine.ReceiveBuffer }),
+	newKey("gro", "", boolean, func(s *settings) *bool { return &s.Engine.GRO }),
 	newKey("spin", "", parsed(duration), func(s *settings) *time.Duration { return &s.Engine.Spin }),
 	newKey("always_spin", "always-spin", boolean, func(s *settings) *bool { return &s.Engine.AlwaysSpin }),
 	newKey("in_order", "", boolean, func(s *settings) *bool { return &s.Engine.InOrder }),

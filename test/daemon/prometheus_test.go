@@ -79,7 +79,7 @@ global: {scrape_interval: 500ms, evaluation_interval: 500ms}
 rule_files: [%q]
 scrape_configs: [{job_name: millrace, static_configs: [{targets: [%q]}]}]
 `, source("configs/prometheus/alerts.yml"), metricsAddress))
-	server := exec.Command("prometheus", "--config.file", r.path("prometheus.yml"), "--storage.tsdb.path", r.path("data"), "--web.listen-address", prometheusAddress)
+	server := exec.Command("prometheus", "--config.file", r.path("prometheus.yml"), "--storage.tsdb.path", r.path("data"), "--log.level", "warn", "--web.listen-address", prometheusAddress)
 	server.Stderr, server.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := server.Start(); err != nil {
 		t.Fatal(err)
