@@ -23,7 +23,7 @@ type option struct {
 
 // options are in the order in which Spec.String writes them.
 var options = []option{
-	flag("keep-source", "udp", func(s *Spec) *bool { return &s.keepSource }),
+	toggle("keep-source", "udp", func(s *Spec) *bool { return &s.keepSource }),
 	{"ttl", "N", []string{"udp"}, func(s *Spec, value string) (err error) {
 		s.ttl, err = parseNumber(value, 0, 255)
 		s.hasTTL = true
@@ -34,7 +34,7 @@ var options = []option{
 		return nil
 	}, func(s *Spec) (string, bool) { return s.link, s.link != "" }},
 
-	flag("decap", "pcap", func(s *Spec) *bool { return &s.decap }),
+	toggle("decap", "pcap", func(s *Spec) *bool { return &s.decap }),
 	{"rotate-size", "SIZE", []string{"pcap"}, func(s *Spec, value string) (err error) {
 		s.rotateSize, err = parseSize(value, 1e3, 1<<50)
 		return err
@@ -49,7 +49,7 @@ var options = []option{
 		s.keep, err = parseNumber(value, 1, 1e6)
 		return err
 	}, func(s *Spec) (string, bool) { return strconv.Itoa(s.keep), s.keep != 0 }},
-	flag("overwrite", "pcap", func(s *Spec) *bool { return &s.overwrite }),
+	toggle("overwrite", "pcap", func(s *Spec) *bool { return &s.overwrite }),
 
 	{"queue", "SIZE", []string{"udp", "pcap"}, func(s *Spec, value string) (err error) {
 		if s.queueSize, err = parseSize(value, 1e6, 4<<30); s.queueSize == defaultQueueSize {
@@ -59,7 +59,7 @@ var options = []option{
 	}, func(s *Spec) (string, bool) { return units.FormatSize(s.queueSize), s.queueSize != 0 }},
 }
 
-func flag(name, kind string, field func(*Spec) *bool) option {
+func toggle(name, kind string, field func(*Spec) *bool) option {
 	set := func(s *Spec, _ string) error {
 		*field(s) = true
 		return nil

@@ -2,6 +2,7 @@ package output
 
 import (
 	"bytes"
+	"flag"
 	"io"
 	"net"
 	"net/netip"
@@ -19,6 +20,12 @@ import (
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
+
+// TestMain seeds the property tests; -rapid.seed chooses another seed.
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1") // rapid has registered it
+	m.Run()
+}
 
 func must[T any](value T, err error) T {
 	if err != nil {
