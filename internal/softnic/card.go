@@ -37,6 +37,7 @@ type Config struct {
 	NoMultiPacket bool
 	NoClock       bool
 	NoChecksums   bool
+	NoLoopback    bool // the port never loops a frame back, whatever is asked
 	NoNetRaw      bool // the process lacks CAP_NET_RAW and CAP_NET_ADMIN
 	// Memlock is the most bytes that may be pinned. 0 is no limit, and a
 	// negative number is a limit of 0.
@@ -47,7 +48,8 @@ type Config struct {
 	// Transmit takes each sent frame, padded to 60 bytes, on the card's own
 	// goroutine and before its completion. The frame is valid during the call.
 	Transmit func(frame []byte)
-	// ToKernel takes the frames that no rule took, on the goroutine that gave them.
+	// ToKernel takes the frames that no rule took, on the goroutine that gave
+	// them, or on the card's own if they were looped back.
 	ToKernel func(frame []byte)
 }
 
@@ -57,6 +59,7 @@ type Stats struct {
 	SendEntries     uint64
 	SendCompletions uint64
 	SentFrames      uint64
+	Looped          uint64 // sent frames that entered the port's own flow tables
 	Wakeups         uint64 // completion events
 }
 
@@ -90,6 +93,7 @@ type Card struct {
 	pipes       []*eventPipe
 	mappings    []*mapping
 	pinned      int
+	loopUsers   int // RSS queue pairs with a self-loopback flag
 	keys        map[uint32]*region
 	entries     []*flowEntry // by priority
 	sendQueues  []*sendQueue

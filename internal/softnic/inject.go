@@ -45,9 +45,10 @@ const (
 	CreateFlow     Call = "CREATE_FLOW"
 	DestroyFlow    Call = "DESTROY_FLOW"
 
-	// These two narrow RegMR and CreateQP, for Refuse.
-	RegRelaxedMR   Call = "REG_MR with relaxed ordering"
-	CreateInnerRSS Call = "CREATE_QP with inner hashing"
+	// These narrow another call, for Refuse.
+	RegRelaxedMR      Call = "REG_MR with relaxed ordering"
+	CreateInnerRSS    Call = "CREATE_QP with inner hashing"
+	CreateLoopbackRSS Call = "CREATE_QP with self-loopback"
 )
 
 type injection struct {

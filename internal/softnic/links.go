@@ -11,6 +11,8 @@ import (
 
 const linkIndex = 2
 
+var ownMAC = [6]byte{2, 0, 0, 0, 0, 2}
+
 // Links implements [sys.Kernel].
 func (c *Card) Links() ([]sys.Link, error) {
 	c.mu.Lock()
@@ -19,7 +21,7 @@ func (c *Card) Links() ([]sys.Link, error) {
 		return nil, err
 	}
 	return []sys.Link{{
-		Index: linkIndex, Name: c.name, MAC: [6]byte{2, 0, 0, 0, 0, 2}, MTU: c.cfg.MTU,
+		Index: linkIndex, Name: c.name, MAC: ownMAC, MTU: c.cfg.MTU,
 		Up: true, Carrier: c.carrier, Ethernet: true, Addrs: slices.Clone(c.addrs),
 	}}, nil
 }

@@ -16,13 +16,14 @@ const (
 func (f Fate) String() string { return [...]string{"queued", "dropped", "unsteered", "full"}[f] }
 
 // Receive takes a frame from the wire, now. It allocates nothing.
-func (c *Card) Receive(frame []byte) Fate { return c.receive(frame, time.Now(), false) }
+func (c *Card) Receive(frame []byte) Fate { return c.receive(frame, time.Now(), false, nil) }
 
 // Offer is Receive without loss, for a frame that arrived at a given time. Only
 // a queue that has failed still drops it.
-func (c *Card) Offer(frame []byte, at time.Time) Fate { return c.receive(frame, at, true) }
+func (c *Card) Offer(frame []byte, at time.Time) Fate { return c.receive(frame, at, true, nil) }
 
-func (c *Card) receive(frame []byte, at time.Time, lossless bool) Fate {
+// receive takes a frame from the wire, or from a sender on this port.
+func (c *Card) receive(frame []byte, at time.Time, lossless bool, sender *context) Fate {
 	var p parsed
 	p.parse(frame, !c.cfg.NoGRE)
 	if !c.cfg.NoChecksums {
@@ -30,8 +31,12 @@ func (c *Card) receive(frame []byte, at time.Time, lossless bool) Fate {
 	}
 	c.mu.Lock()
 	carrier, fate := c.carrier, Unsteered
+	if sender != nil {
+		c.stats.Looped++
+		carrier = true
+	}
 	if carrier {
-		fate = c.steer(frame, &p, uint64(at.UnixNano()), lossless)
+		fate = c.steer(frame, &p, uint64(at.UnixNano()), lossless, sender)
 	}
 	c.mu.Unlock()
 	if fate == Unsteered && carrier && c.cfg.ToKernel != nil {
@@ -42,12 +47,15 @@ func (c *Card) receive(frame []byte, at time.Time, lossless bool) Fate {
 
 // steer gives a copy to each destination of the first entry that matches. The
 // fate is that of the first copy.
-func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool) (first Fate) {
+func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sender *context) (first Fate) {
 	entry := c.match(&p.key)
 	if entry == nil {
 		return Unsteered
 	}
 	for i, h := range entry.destinations {
+		if !h.takes(frame, sender) {
+			continue
+		}
 		hash, hashType := h.hash(p)
 		q := h.table.queues[hash&uint32(len(h.table.queues)-1)]
 		fate := Dropped

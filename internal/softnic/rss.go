@@ -50,6 +50,8 @@ type hasher struct {
 	table         *table
 	fields        uint64
 	tunnelOffload bool
+	context       *context
+	hearsItself   uint32 // the kinds of its context's own frames that it takes
 	// terms holds what each value of each input byte adds to the hash.
 	terms [keySize - 4][256]uint32
 }
@@ -58,7 +60,7 @@ type hasher struct {
 func (r *request) createRSS(pd *domain) (err error) {
 	const tunnelOffloads = 4
 	in := r.driverIn
-	h := &hasher{fields: in.u64(0), tunnelOffload: in.u32(148)&tunnelOffloads != 0}
+	h := &hasher{fields: in.u64(0), tunnelOffload: in.u32(148)&tunnelOffloads != 0, context: r.context, hearsItself: in.u32(148) & (loopUnicast | loopMulticast)}
 	if h.table, err = lookup[*table](r.context, r.in.u32(56)); err != nil {
 		return err
 	}
@@ -66,7 +68,7 @@ func (r *request) createRSS(pd *domain) (err error) {
 	switch {
 	case r.driverInSize < len(in) || r.driverOutSize < 4 || !zero(r.in[24:32]) || r.in.u32(36) != 0:
 		return refuse(unix.EINVAL, "the request is short, or asks for queues of its own")
-	case in.u32(148)&^tunnelOffloads != 0 || h.tunnelOffload && r.card.cfg.NoGRE:
+	case in.u32(148)&^(tunnelOffloads|loopUnicast|loopMulticast) != 0 || h.tunnelOffload && r.card.cfg.NoGRE:
 		return refuse(unix.EINVAL, "flags %#x", in.u32(148))
 	case in.u32(144) != 0 || in[8] != toeplitz || has(hashInner) && !h.tunnelOffload:
 		return refuse(unix.EOPNOTSUPP, "wrong comp_mask or hash function, or inner hashing without tunnel offloads")
@@ -75,6 +77,9 @@ func (r *request) createRSS(pd *domain) (err error) {
 	}
 	r.tolerate(!zero(r.in[32:44]), "sizes of a send side are set")
 	if err := r.card.refusal(CreateInnerRSS); err != nil && has(hashInner) {
+		return err
+	}
+	if err := r.card.refusal(CreateLoopbackRSS); err != nil && h.hearsItself != 0 {
 		return err
 	}
 	for i := range h.terms {
@@ -86,6 +91,10 @@ func (r *request) createRSS(pd *domain) (err error) {
 				}
 			}
 		}
+	}
+	if c := r.card; h.hearsItself != 0 {
+		c.loopUsers++
+		h.onDestroy(func() { c.loopUsers-- })
 	}
 	r.out.put32(0, r.add(h, "QP", pd, h.table))
 	return nil

@@ -39,7 +39,7 @@ func (q *sendQueue) run(w *wire) (sent bool) {
 			continue
 		}
 		c.stats.SendEntries++
-		c.transmit(w)
+		c.transmit(w, q.cq.context)
 		if q.resets != resets {
 			break
 		}
@@ -55,15 +55,19 @@ func (q *sendQueue) run(w *wire) (sent bool) {
 	return sent
 }
 
-func (c *Card) transmit(w *wire) {
+func (c *Card) transmit(w *wire, sender *context) {
 	c.stats.SentFrames += uint64(len(w.starts) - 1)
-	if c.cfg.Transmit == nil || !c.carrier {
+	loops, out := c.loopsBack(), c.cfg.Transmit != nil && c.carrier
+	if !loops && !out {
 		return
 	}
 	c.mu.Unlock()
 	defer c.mu.Lock()
 	for i, end := range w.starts[1:] {
-		c.cfg.Transmit(w.bytes[w.starts[i]:end:end])
+		frame := w.bytes[w.starts[i]:end:end]
+		if consumed := loops && c.loopBack(frame, sender); !consumed && out {
+			c.cfg.Transmit(frame)
+		}
 	}
 }
 
