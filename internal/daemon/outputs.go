@@ -30,7 +30,8 @@ type outputSet struct {
 
 type openOutput struct {
 	output.Output
-	spec output.Spec
+	spec  output.Spec
+	ended chan struct{}
 	// tentative is set while the output's file is new and no configuration that
 	// came into force has named it.
 	tentative bool
@@ -53,9 +54,9 @@ func (s *outputSet) open(flows []Flow, patience time.Duration) error {
 }
 
 func (s *outputSet) add(spec output.Spec, patience time.Duration) (err error) {
-	o := &openOutput{spec: spec}
+	o := &openOutput{spec: spec, ended: make(chan struct{})}
 	if path := filePath(spec); path != "" && path != os.DevNull {
-		if other := s.writerOf(path); other != nil {
+		if other := s.writerOf(path); other != nil && !s.endsWithin(other, patience) {
 			return fmt.Errorf("%v is still writing that file; name another, or restart", other.spec)
 		}
 		_, err := os.Lstat(path)
@@ -85,6 +86,18 @@ func (s *outputSet) writerOf(path string) *openOutput {
 		return s.unclosed[i]
 	}
 	return nil
+}
+
+func (s *outputSet) endsWithin(o *openOutput, patience time.Duration) bool {
+	if s.inUse[o.spec] == o {
+		return false
+	}
+	select {
+	case <-o.ended:
+		return true
+	case <-time.After(patience):
+		return false
+	}
 }
 
 func (s *outputSet) openWithin(spec output.Spec, patience time.Duration) (output.Output, error) {
@@ -134,6 +147,7 @@ func (s *outputSet) retain(flows []Flow) {
 }
 
 func (s *outputSet) end(o *openOutput) error {
+	defer close(o.ended)
 	err := o.Close()
 	stats := o.Stats()
 	// A recording refuses a file that exists, so a failed attempt must leave none.

@@ -56,7 +56,7 @@ func expect(t *testing.T, text string, patterns ...string) {
 func TestRates(t *testing.T) {
 	p := twoSeconds(t, exposition(1, 2, 1000, "feed"), exposition(1, 2, 5000, "feed"))
 	expect(t, strings.Join(p.screen("here", 80, 24), "\n"),
-		`afxdp on eth0$`, `received 8k/s .* dropped 200/s .* imbalance 1.50`, `^1 +6k `, `^feed +2k +0 +5k$`, `^json +2k +0 +0 +77$`, `^xdp_ring +200 +500\z`)
+		`afxdp on eth0$`, `received 8k/s  dropped 200/s  output 2k/s  lost 0/s  imbalance 1.50`, `^1 +6k `, `^feed +2k +0 +5k$`, `^json +2k +0 +0 +77$`, `^xdp_ring +200 +500\z`)
 	expect(t, strings.Join(p.plain(), "\n"), `received/s=8000 `, `flow="feed" pkt/s=2000 `, `drops="xdp_ring" pkt/s=200 total=500$`)
 }
 

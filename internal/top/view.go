@@ -53,9 +53,11 @@ func (p period) tables() []table {
 		ring[id] *= 100 / max(size[id], 1)
 	}
 	drops, lost := p.rates("rx_drops_total", "reason"), p.now.by("rx_drops_total", "reason")
-	sendDrops := p.rates("tx_drops_total", "reason")
-	for reason, n := range p.now.by("tx_drops_total", "reason") {
-		drops["send:"+reason], lost["send:"+reason] = sendDrops[reason], n
+	for prefix, name := range map[string]string{"send:": "tx_drops_total", "output:": "output_drops_total"} {
+		rates := p.rates(name, "reason")
+		for reason, n := range p.now.by(name, "reason") {
+			drops[prefix+reason], lost[prefix+reason] = rates[reason], n
+		}
 	}
 	maps.DeleteFunc(drops, func(reason string, _ float64) bool { return lost[reason] == 0 })
 	outputDrops := p.rates("output_drops_total", "output")
@@ -63,7 +65,7 @@ func (p period) tables() []table {
 		newTable("TILE pkt/s bit/s drop/s busy% ring% gap_ms", tiles, tiles, scaled(p.rates("rx_bytes_total", "tile"), 8), p.rates("tile_drops_total", "tile"),
 			scaled(p.rates("tile_busy_seconds_total", "tile"), 100), ring, scaled(p.now.by("tile_longest_poll_gap_seconds", "tile"), 1000)),
 		newTable("FLOW pkt/s bit/s total", flows, flows, scaled(p.rates("flow_bytes_total", "flow"), 8), p.now.by("flow_packets_total", "flow")),
-		newTable("OUTPUT pkt/s drop/s dropped queued", outputDrops, p.rates("output_packets_total", "output"), outputDrops,
+		newTable("OUTPUT pkt/s lost/s lost queued", outputDrops, p.rates("output_packets_total", "output"), outputDrops,
 			p.now.by("output_drops_total", "output"), p.now.by("output_queued_packets", "output")),
 		newTable("DROPS pkt/s total", drops, drops, lost),
 	}
@@ -95,8 +97,8 @@ func (p period) state() []string {
 func (p period) screen(address string, width, height int) []string {
 	lines := []string{
 		fmt.Sprintf("millrace %s  %s  %s", address, p.now.time.Format("15:04:05"), strings.Join(p.state(), " ")),
-		fmt.Sprintf("received %s/s  delivered %s/s  dropped %s/s  sent %s/s  imbalance %.2f", short(p.rate("rx_packets_total")),
-			short(p.rate("rx_delivered_total")), short(p.rate("rx_drops_total")), short(p.rate("tx_packets_total")), p.imbalance()),
+		fmt.Sprintf("received %s/s  dropped %s/s  output %s/s  lost %s/s  imbalance %.2f", short(p.rate("rx_packets_total")),
+			short(p.rate("rx_drops_total")), short(p.rate("output_packets_total")), short(p.rate("output_drops_total")), p.imbalance()),
 	}
 	tables := slices.DeleteFunc(p.tables(), func(t table) bool { return len(t.rows) == 0 })
 	for i, rows := range share(tables, height-len(lines)-2*len(tables)) {
@@ -150,8 +152,8 @@ func (t table) lines(width, room int) []string {
 // plain returns a line for the whole and one for each row, as key=value pairs.
 func (p period) plain() []string {
 	stamp := p.now.time.UTC().Format(stampLayout)
-	lines := []string{fmt.Sprintf("%s state=%q received/s=%.0f delivered/s=%.0f dropped/s=%.0f sent/s=%.0f imbalance=%.2f", stamp, strings.Join(p.state(), " "),
-		p.rate("rx_packets_total"), p.rate("rx_delivered_total"), p.rate("rx_drops_total"), p.rate("tx_packets_total"), p.imbalance())}
+	lines := []string{fmt.Sprintf("%s state=%q received/s=%.0f dropped/s=%.0f output/s=%.0f lost/s=%.0f imbalance=%.2f", stamp, strings.Join(p.state(), " "),
+		p.rate("rx_packets_total"), p.rate("rx_drops_total"), p.rate("output_packets_total"), p.rate("output_drops_total"), p.imbalance())}
 	for _, t := range p.tables() {
 		for _, r := range t.rows {
 			line := fmt.Sprintf("%s %s=%q", stamp, strings.ToLower(t.heads[0]), r.name)

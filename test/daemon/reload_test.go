@@ -155,7 +155,7 @@ func TestServiceManagerAndListener(t *testing.T) {
 		n, _, _ := manager.ReadFrom(buffer)
 		states = append(states, string(buffer[:n]))
 	}
-	expect(t, strings.Join(states, " "), `\AREADY=1 RELOADING=1\nMONOTONIC_USEC=\d+\s+READY=1 STOPPING=1\z`)
+	expect(t, strings.Join(states, " "), `^READY=1 RELOADING=1\nMONOTONIC_USEC=\d+\s+READY=1 STOPPING=1\z`)
 }
 
 func TestWithoutAFile(t *testing.T) {
