@@ -23,8 +23,8 @@ import (
 	"github.com/millrace-io/millrace/internal/sys"
 )
 
-// Config describes a card and its host. The zero value is a capable card under
-// a kernel that allows everything.
+// Config describes a card and its host. The zero value is a card with every
+// feature but DEVX, under a kernel that allows everything.
 type Config struct {
 	// MTU is 1500 by default. A longer frame still arrives, as after the MTU
 	// was raised; if it exceeds its buffer it gets a length error.
@@ -37,8 +37,18 @@ type Config struct {
 	NoMultiPacket bool
 	NoClock       bool
 	NoChecksums   bool
+	NoCompression bool
+	NoStriding    bool
 	NoLoopback    bool // the port never loops a frame back, whatever is asked
 	NoNetRaw      bool // the process lacks CAP_NET_RAW and CAP_NET_ADMIN
+	// DEVX offers contexts that may send firmware commands, as older cards do not.
+	DEVX bool
+	// CounterSets is the most that DEVX can make; 0 is the card's 254.
+	CounterSets int
+	// BlockSizes are the sizes of compressed blocks, in turn. Completions wait
+	// until their block is full, an unlike one comes, or CloseBlocks is called.
+	// Without sizes a block has up to 64, and waits for up to a millisecond.
+	BlockSizes []int
 	// Memlock is the most bytes that may be pinned. 0 is no limit, and a
 	// negative number is a limit of 0.
 	Memlock int
@@ -60,6 +70,10 @@ type Stats struct {
 	SendCompletions uint64
 	SentFrames      uint64
 	Looped          uint64 // sent frames that entered the port's own flow tables
+	InlineFrames    uint64 // sent from inside a multi-packet entry
+	Compressed      uint64 // completions in blocks
+	Strided         uint64 // frames put in a striding queue
+	Fillers         uint64
 	Wakeups         uint64 // completion events
 }
 
@@ -85,6 +99,7 @@ type Card struct {
 	deviceIndex uint32
 	removed     bool
 	outOfBuffer uint32
+	counterSets [counterSetIDs]*counterSet
 	lastNumber  uint32 // of queues, keys, pages and counter sets
 	lastFD      int
 	sockets     int

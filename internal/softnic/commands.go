@@ -134,17 +134,20 @@ func (r *request) getContext() (err error) {
 	switch {
 	case in.u32(8)&^devx != 0 || in.u32(12) != 0 || !zero(in[17:24]):
 		return refuse(unix.EOPNOTSUPP, "flags or reserved fields are set")
-	case in.u32(8) == devx:
+	case in.u32(8) == devx && !r.card.cfg.DEVX:
 		return unix.EINVAL // asking is no mistake (mlx5_ib_devx_create)
 	case in.u32(4) > (in.u32(0)+1)&^1-1:
 		return refuse(unix.EINVAL, "too many low-latency registers")
 	case in.u64(24)&dynamicUAR == 0:
 		return refuse(unix.EOPNOTSUPP, "this card has only dynamic UARs")
 	}
+	if err := r.card.refusal(GetDEVXContext); err != nil && in.u32(8) == devx {
+		return err
+	}
 	if r.async, err = r.card.newPipe(); err != nil {
 		return err
 	}
-	r.cqeVersion = min(in[16], 1)
+	r.cqeVersion, r.devx = min(in[16], 1), in.u32(8) == devx
 	r.out.put32(0, uint32(r.async.reader), vectors)
 	out.put32(0, 1<<18, 512, 0, 64, 512<<16|maxSendEntry, maxQueue, maxQueue, maxQueue, portNumber, 0, uint32(min(r.driverOutSize, len(out))))
 	out[44], out[46] = r.cqeVersion, inlineNone
@@ -179,6 +182,12 @@ func (r *request) queryDevice() error {
 	caps.put32(16, hashInner|0xff) // the inner bit is always reported
 	caps[24] = toeplitz
 	caps[56] = bit(!cfg.NoMultiPacket, 2|4)
+	if !cfg.NoCompression {
+		caps.put32(32, usualBlock, miniHash|miniChecksum)
+	}
+	if !cfg.NoStriding {
+		caps.put32(72, minLogStride, maxLogStride, minLogStrides, maxLogStrides, rawPacket)
+	}
 	caps[96] = bit(!cfg.NoGRE, 2)
 	return nil
 }

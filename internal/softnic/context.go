@@ -22,6 +22,7 @@ type context struct {
 	mappings int
 
 	cqeVersion uint8
+	devx       bool
 	closed     bool
 	released   bool
 	// excused is set once a destruction was made to fail. What is then busy or

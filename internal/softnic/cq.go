@@ -27,12 +27,13 @@ const (
 type completionQueue struct {
 	object
 	ring
-	context    *context
-	uar        *uar
-	channel    *eventPipe
-	workQueues []*workQueue
-	userHandle uint64
-	number     uint32
+	*compressor // or nil
+	context     *context
+	uar         *uar
+	channel     *eventPipe
+	workQueues  []*workQueue
+	userHandle  uint64
+	number      uint32
 
 	produced uint32
 	room     uint32 // as of the last look at the record
@@ -49,10 +50,11 @@ func (r *request) createCQ() (err error) {
 		return refuse(unix.EINVAL, "%d entries on vector %d", entries, r.in.u32(20))
 	case in.u32(16) != cqeSize || in.u16(22) != hasUARPage || !zero(in[26:]):
 		return refuse(unix.EINVAL, "wrong entry size, flags or reserved fields")
-	case in[20] != 0:
-		return refuse(unix.EOPNOTSUPP, "this card does not compress completions")
 	}
 	q := &completionQueue{context: r.context, userHandle: r.in.u64(8), number: r.card.nextNumber()}
+	if q.compressor, err = r.compressor(1 << bits.Len32(entries)); err != nil {
+		return err
+	}
 	if fd := int(int32(r.in.u32(24))); fd >= 0 {
 		i := slices.IndexFunc(r.channels, func(p *eventPipe) bool { return p.reader == fd && !p.readerClosed() })
 		if i < 0 {
@@ -73,50 +75,68 @@ func (r *request) createCQ() (err error) {
 		}
 	}
 	q.uar.cqs = append(q.uar.cqs, q)
-	q.onDestroy(func() { q.uar.cqs = without(q.uar.cqs, q) })
+	q.onDestroy(func() {
+		q.uar.cqs = without(q.uar.cqs, q)
+		q.channel.retract(mem.BytesOf(&q.userHandle))
+	})
 	r.out.put32(0, r.add(q, "CQ", q.uar), q.size-1)
 	r.driverOut.put32(0, q.number)
 	return nil
 }
 
-// next returns the next entry, blank up to its last word, or nil if the queue
-// is broken. The caller must then commit it.
-func (q *completionQueue) next() *[cqeSize]byte {
-	if q.room == 0 && !q.broken {
+// reserve reports whether n more entries fit, and breaks the queue if not.
+func (q *completionQueue) reserve(n uint32) bool {
+	if q.room < n && !q.broken {
 		consumed := q.word(0)
 		if unread := (q.produced - consumed) & indexMask; consumed > indexMask || unread > q.size {
 			q.context.card.fault("completion queue %#x: its record claims %d entries of %d written", q.number, consumed, q.produced&indexMask)
 			q.overrun()
-		} else if q.room = q.size - unread; q.room == 0 {
+		} else if q.room = q.size - unread; q.room < n {
 			q.context.card.fault("completion queue %#x overran", q.number)
 			q.overrun()
 		}
 	}
-	if q.broken {
+	return !q.broken
+}
+
+func (q *completionQueue) slot(ahead uint32) *[cqeSize]byte {
+	return (*[cqeSize]byte)(q.entries[(q.produced+ahead)&(q.size-1)*cqeSize:])
+}
+
+// next returns the next entry, blank up to its last word, or nil if the queue
+// is broken. The caller must then commit it.
+func (q *completionQueue) next() *[cqeSize]byte {
+	if q.closeBlock(); !q.reserve(1) {
 		return nil
 	}
-	e := (*[cqeSize]byte)(q.entries[q.produced&(q.size-1)*cqeSize:])
+	e := q.slot(0)
 	*(*[60]byte)(e[:]) = [60]byte{}
 	return e
 }
 
-// commit hands over an entry by writing its last word.
-func (q *completionQueue) commit(e *[cqeSize]byte, opcode uint8, counter uint16) {
+// commit hands over an entry by writing its last word. Its kind is the opcode
+// and the format, as they lie in the last byte.
+func (q *completionQueue) commit(e *[cqeSize]byte, kind uint8, counter uint16) {
+	q.commitSlots(e, kind, counter, 1)
+}
+
+func (q *completionQueue) commitSlots(e *[cqeSize]byte, kind uint8, counter uint16, slots uint32) {
 	owner := min(q.produced&q.size, 1)
-	atomic.StoreUint32(mem.At[uint32](mem.AddrOf(&e[60])), uint32(bits.ReverseBytes16(counter))|uint32(opcode)<<28|owner<<24)
-	q.produced++
-	q.room--
+	atomic.StoreUint32(mem.At[uint32](mem.AddrOf(&e[60])), uint32(bits.ReverseBytes16(counter))|(uint32(kind)|owner)<<24)
+	q.produced += slots
+	q.room -= slots
 	if q.armed {
 		q.notify()
 	}
 	q.context.card.readArm(q.uar)
 }
 
-func (q *completionQueue) commitError(opcode, syndrome uint8, number uint32, counter uint16) {
+func (q *completionQueue) commitError(opcode, syndrome uint8, number, byteCount uint32, counter uint16) {
 	if e := q.next(); e != nil {
+		be.PutUint32(e[44:], byteCount)
 		e[55] = syndrome
 		be.PutUint32(e[56:], number)
-		q.commit(e, opcode, counter)
+		q.commit(e, opcode<<4, counter)
 	}
 }
 

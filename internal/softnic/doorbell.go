@@ -150,6 +150,9 @@ func (c *Card) step(w *wire) (open, sent bool) {
 				for _, q := range cq.workQueues {
 					q.flush()
 				}
+				if len(c.cfg.BlockSizes) == 0 {
+					cq.closeBlock()
+				}
 			}
 		}
 	}

@@ -57,6 +57,25 @@ func (p *eventPipe) send(event []byte) {
 	}
 }
 
+// retract takes back the unread events of a completion queue that is being
+// destroyed, as ib_uverbs_release_ucq does.
+func (p *eventPipe) retract(event []byte) {
+	if p == nil || p.readerClosed() {
+		return
+	}
+	size, _ := unix.IoctlGetInt(p.reader, unix.TIOCINQ)
+	if size == 0 {
+		return
+	}
+	unread := make([]byte, size)
+	size, _ = unix.Read(p.reader, unread)
+	for e := range slices.Chunk(unread[:max(size, 0)], len(event)) {
+		if !slices.Equal(e, event) {
+			p.send(e)
+		}
+	}
+}
+
 func (p *eventPipe) hangUp() {
 	if p != nil {
 		unix.Close(p.writer)

@@ -44,11 +44,18 @@ const (
 	DestroyTable   Call = "DESTROY_RWQ_IND_TBL"
 	CreateFlow     Call = "CREATE_FLOW"
 	DestroyFlow    Call = "DESTROY_FLOW"
+	AllocCounters  Call = "DEVX ALLOC_Q_COUNTER"
+	FreeCounters   Call = "DEVX_OBJ_DESTROY"
+	AttachCounters Call = "DEVX MODIFY_RQ"
+	QueryCounters  Call = "DEVX QUERY_Q_COUNTER"
 
 	// These narrow another call, for Refuse.
-	RegRelaxedMR      Call = "REG_MR with relaxed ordering"
-	CreateInnerRSS    Call = "CREATE_QP with inner hashing"
-	CreateLoopbackRSS Call = "CREATE_QP with self-loopback"
+	RegRelaxedMR       Call = "REG_MR with relaxed ordering"
+	CreateInnerRSS     Call = "CREATE_QP with inner hashing"
+	CreateLoopbackRSS  Call = "CREATE_QP with self-loopback"
+	CreateCompressedCQ Call = "CREATE_CQ with compression"
+	CreateStridingWQ   Call = "CREATE_WQ with strides"
+	GetDEVXContext     Call = "GET_CONTEXT with DEVX"
 )
 
 type injection struct {
@@ -116,7 +123,7 @@ func (c *Card) HoldSends(hold bool) {
 }
 
 // FailReceiveQueue stops a tile's receive queue, with an event, and flushes its
-// entries. Until it is reset, its packets are dropped. Like the next two, it
+// entries. Until it is reset, its packets are dropped. Like the next three, it
 // panics if the tile has no such queue.
 func (c *Card) FailReceiveQueue(tile int) {
 	c.mu.Lock()
@@ -138,7 +145,16 @@ func (c *Card) FailSendQueue(tile int) {
 func (c *Card) OverrunCQ(tile int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	queueOf[*workQueue](c, tile).cq.overrun()
+	q := queueOf[*workQueue](c, tile).cq
+	q.closeBlock()
+	q.overrun()
+}
+
+// OverrunSendCQ does the same to its send completion queue.
+func (c *Card) OverrunSendCQ(tile int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	queueOf[*sendQueue](c, tile).cq.overrun()
 }
 
 // queueOf takes the nth UAR of the newest context for tile n, which stays true

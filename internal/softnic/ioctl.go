@@ -113,6 +113,11 @@ var methods = map[[2]uint16]method{
 		attrUAROffset: {8, 8, true, true}, attrUARLength: {4, 4, true, true}, attrUARPage: {4, 4, true, true},
 	}, (*context).allocUAR},
 	{0x1008, 0x1001}: {map[uint16]attrSpec{attrUARHandle: {mandatory: true}}, (*context).destroyUAR},
+
+	{objectDEVX, 0x1000}: firmwareCommand{AllocCounters, opAllocCounters, 16, 16, (*context).allocCounters}.method(),
+	{objectDEVX, 0x1001}: {map[uint16]attrSpec{attrDEVXHandle: {mandatory: true}}, (*context).freeCounters},
+	{objectDEVX, 0x1002}: firmwareCommand{AttachCounters, opModifyRQ, 272, 16, (*context).attachCounters}.method(),
+	{objectDEVX, 0x1003}: firmwareCommand{QueryCounters, opQueryCounters, 32, 256, (*context).queryCounters}.method(),
 }
 
 // Ioctl implements [sys.Kernel], after core/uverbs_ioctl.c.
@@ -139,7 +144,7 @@ func (c *Card) ioctl(ctx *context, number uint, header fields) error {
 		return refuse(unix.EINVAL, "driver %d", header.u32(16))
 	}
 	m, ok := methods[[2]uint16{header.u16(2), header.u16(4)}]
-	if !ok {
+	if !ok || header.u16(2) == objectDEVX && !c.cfg.DEVX {
 		return refuse(unix.EPROTONOSUPPORT, "object %#x has no method %#x", header.u16(2), header.u16(4))
 	}
 	attrs := map[uint16]attribute{}
@@ -173,7 +178,7 @@ func (ctx *context) call(call Call, destroys bool, run func() error) error {
 	switch {
 	case err != nil:
 		ctx.excused = ctx.excused || destroys
-	case ctx.released && (!destroys || call == DestroyUAR): // a provider's own methods go with it
+	case ctx.released && (!destroys || call == DestroyUAR || call == FreeCounters): // a provider's own methods go with it
 		err = unix.EIO
 	case (ctx.async == nil) != (call == GetContext):
 		err = refuse(unix.EINVAL, "GET_CONTEXT comes first, and once")

@@ -59,17 +59,15 @@ func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sende
 		hash, hashType := h.hash(p)
 		q := h.table.queues[hash&uint32(len(h.table.queues)-1)]
 		fate := Dropped
-		if q.state == stateReady && !q.cq.broken && q.hasEntry() {
+		if q.state == stateReady && !q.cq.broken && q.hasRoom(len(frame)) {
 			if e := q.scatter(frame); e != nil {
 				p.describe(e, h.tunnelOffload)
 				be.PutUint32(e[12:], hash)
 				e[16] = hashType
 				be.PutUint32(e[32:], q.userIndex)
-				be.PutUint32(e[44:], uint32(len(frame)))
 				be.PutUint64(e[48:], stamp)
 				be.PutUint32(e[56:], entry.tag)
-				q.cq.commit(e, opcodeReceived, q.head)
-				q.head++
+				q.complete(e, len(frame))
 			}
 			if !q.cq.broken {
 				fate = Queued
@@ -78,7 +76,7 @@ func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sende
 			return Full
 		}
 		if fate == Dropped {
-			c.outOfBuffer++
+			*q.outOfBuffer()++
 		}
 		if i == 0 {
 			first = fate
@@ -90,18 +88,38 @@ func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sende
 // scatter copies a frame into the next entry's buffer, and returns the
 // completion to fill in. After an error it returns nil.
 func (q *workQueue) scatter(frame []byte) *[cqeSize]byte {
-	buffer := q.resolve(q.cq.context.card, q.entries[uint32(q.head)&(q.size-1)*segmentSize:], true)
+	card, size := q.cq.context.card, uint32(q.entrySize())
+	buffer := q.resolve(card, q.entries[uint32(q.head)&(q.size-1)*size+size-segmentSize:], true)
+	if whole := q.strides * q.strideSize; whole > 0 && buffer != nil {
+		if len(buffer) != whole {
+			card.fault("receive queue %#x: a buffer of %d bytes for %d strides of %d", q.number, len(buffer), q.strides, q.strideSize)
+			buffer = nil
+		} else {
+			buffer = buffer[q.used*q.strideSize+q.shift:]
+		}
+	}
 	switch {
 	case buffer == nil:
 		q.reject(syndromeProtection)
 		q.fail()
-	case len(frame) > len(buffer):
+	case len(frame) > len(buffer) || q.strides > 0 && q.shift+len(frame) > 0xffff:
 		q.reject(syndromeLength)
 	default:
 		copy(buffer, frame)
-		return q.cq.next()
+		return q.cq.nextReceived()
 	}
 	return nil
+}
+
+func (q *workQueue) complete(e *[cqeSize]byte, size int) {
+	if q.strides > 0 {
+		q.cq.context.card.stats.Strided++
+		q.completeStrides(e, max(q.stridesFor(size), 1), uint32(q.shift+size))
+		return
+	}
+	be.PutUint32(e[44:], uint32(size))
+	q.cq.commitReceived(e, q.head)
+	q.advance()
 }
 
 // describe writes what the parser found into a completion (struct mlx5_cqe64).

@@ -34,7 +34,7 @@ func (q *sendQueue) run(w *wire) (sent bool) {
 		blocks, syndrome := q.fetch(w)
 		if q.head += blocks; syndrome != 0 {
 			q.fail(syndrome)
-			q.cq.commitError(opcodeSendError, syndrome, q.number, index)
+			q.cq.commitError(opcodeSendError, syndrome, q.number, 0, index)
 			q.syndrome = syndromeFlushed
 			continue
 		}
@@ -49,7 +49,7 @@ func (q *sendQueue) run(w *wire) (sent bool) {
 		if e := q.cq.next(); e != nil {
 			c.stats.SendCompletions++
 			be.PutUint32(e[56:], uint32(w.entry[3])<<24|q.number)
-			q.cq.commit(e, opcodeSent, index)
+			q.cq.commit(e, opcodeSent<<4, index)
 		}
 	}
 	return sent
@@ -130,6 +130,7 @@ func (q *sendQueue) gather(w *wire) (syndrome uint8) {
 				return q.invalid("has an inline segment of %d bytes in %d", count, len(rest))
 			}
 			data, size = rest[4:][:count], roundUp(4+int(count))
+			q.cq.context.card.stats.InlineFrames += uint64(bit(multi, 1))
 		} else if data = q.resolve(q.cq.context.card, rest, false); data == nil {
 			return syndromeProtection
 		}

@@ -20,6 +20,8 @@ type workQueue struct {
 	object
 	ring
 	translator
+	striding
+	counters          *counterSet // nil for the port's
 	cq                *completionQueue
 	userHandle        uint64
 	number, userIndex uint32
@@ -39,26 +41,34 @@ func (r *request) createWQ() (err error) {
 	switch {
 	case in.u32(28)&signature != 0 || r.driverOutSize > 0 && r.driverOutSize < len(r.driverOut):
 		return refuse(unix.EINVAL, "signed entries, or too short a response")
-	case r.in.u32(0) != 0 || r.in.u32(32)&knownFlags != 0 || in.u32(32) != 0:
-		return refuse(unix.EOPNOTSUPP, "this card has no optional receive queue features")
-	case r.in.u32(4) != 0 || r.in.u32(24) > maxQueue || count == 0 || count > maxQueue || in.u32(20) != 4:
-		return refuse(unix.EINVAL, "wrong type, size or stride")
+	case r.in.u32(0) != 0 || r.in.u32(32)&knownFlags != 0:
+		return refuse(unix.EOPNOTSUPP, "this card has none of the core's optional receive queue features")
+	case r.in.u32(4) != 0 || r.in.u32(24) > maxQueue || count == 0 || count > maxQueue:
+		return refuse(unix.EINVAL, "wrong type or size")
 	}
 	q := &workQueue{userHandle: r.in.u64(8), number: r.card.nextNumber(), userIndex: in.u32(24)}
+	if q.striding, err = r.striding(); err != nil {
+		return err
+	} else if 1<<in.u32(20) != q.entrySize() {
+		return refuse(unix.EINVAL, "entries of 2^%d bytes", in.u32(20))
+	}
 	if q.domain, err = lookup[*domain](r.context, r.in.u32(16)); err != nil {
 		return err
 	}
 	if q.cq, err = lookup[*completionQueue](r.context, r.in.u32(20)); err != nil {
 		return err
 	}
-	if q.ring, err = r.card.pinRing(&q.object, in.u64(0), in.u64(8), 1<<(bits.Len32(count)-1), segmentSize); err != nil {
+	if q.ring, err = r.card.pinRing(&q.object, in.u64(0), in.u64(8), 1<<(bits.Len32(count)-1), q.entrySize()); err != nil {
 		return err
 	}
 	if q.size != count {
 		r.card.fault("%s: %d entries are silently rounded down to %d", CreateWQ, count, q.size)
 	}
 	q.cq.workQueues = append(q.cq.workQueues, q)
-	q.onDestroy(func() { q.cq.workQueues = without(q.cq.workQueues, q) })
+	q.onDestroy(func() {
+		q.countOn(nil)
+		q.cq.workQueues = without(q.cq.workQueues, q)
+	})
 	r.out.put32(4, uint32(len(r.out)), r.add(q, "WQ", q.domain, q.cq), r.in.u32(24), r.in.u32(28), q.number)
 	return nil
 }
@@ -86,7 +96,10 @@ func (r *request) modifyWQ() error {
 		return refuse(unix.EINVAL, "the doorbell record is not 0")
 	}
 	if q.state, q.kernelState = to, to; to == stateReset {
-		q.head, q.posted = 0, 0
+		q.cq.closeBlock()
+		q.head, q.posted, q.used = 0, 0, 0
+	} else if from == stateReset {
+		q.countOn(nil) // mlx5_ib_modify_wq
 	}
 	return nil
 }
@@ -117,9 +130,11 @@ func (q *workQueue) fail() {
 
 // reject uses up an entry on an error completion.
 func (q *workQueue) reject(syndrome uint8) {
-	q.cq.commitError(opcodeReceiveError, syndrome, q.number, q.head)
-	q.head++
+	q.cq.commitError(opcodeReceiveError, syndrome, q.number, uint32(q.strides-q.used)<<16, q.head)
+	q.advance()
 }
+
+func (q *workQueue) advance() { q.head, q.used = q.head+1, 0 }
 
 // flush gives back the entries of a stopped queue.
 func (q *workQueue) flush() {
