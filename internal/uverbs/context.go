@@ -127,7 +127,7 @@ func (c *Context) query() error {
 	c.GRE = m.tunnelOffloadsCaps&offloadsGRE != 0
 	c.Checksums = resp.rawPacketCaps&rawPacketChecksum != 0
 	c.MultiPacket = m.multiPacket&supportsEMPW != 0 && c.MinInline == 0
-	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasHash != 0
+	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasSum != 0
 	c.Striding = m.stridingQPTypes&(1<<qpRawPacket) != 0 && m.minLogStride <= LogStride && LogStride <= m.maxLogStride &&
 		m.minLogStrides <= LogStrides && LogStrides <= m.maxLogStrides
 

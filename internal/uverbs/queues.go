@@ -53,8 +53,8 @@ func (c *Context) CreateCQ(r Ring, uar *UAR, channel, vector int, compress bool)
 	// The kernel adds one and rounds up, so asking for Size would double the ring.
 	req := createCQ{userHandle: r.EventID, cqe: uint32(r.Size - 1), compVector: uint32(vector), compChannel: int32(channel)}
 	m := mlx5CreateCQ{bufAddr: uint64(r.Entries), dbAddr: uint64(r.Record), cqeSize: 64, flags: cqHasUARPage, uarPageIndex: uint16(uar.page)}
-	if compress {
-		m.cqeCompEn, m.cqeCompResFormat = 1, miniHasHash
+	if compress { // the format that mlx5e_build_rx_cq_param uses for both kinds of queue
+		m.cqeCompEn, m.cqeCompResFormat = 1, miniHasSum
 	}
 	var resp createCQResp
 	var mResp mlx5CreateCQResp

@@ -12,19 +12,21 @@ func (d *Device) Repair(tile int, drain func()) error {
 	t, troubles := d.tiles[tile], &d.troubles[tile]
 	var errs []error
 	for of, steps := range [...]struct{ rebuild, reset func() error }{
-		receiving: {t.rebuildRX, func() error { return t.resetRX(drain) }},
+		receiving: {func() error { return t.rebuildRX(drain) }, func() error { return t.resetRX(drain) }},
 		sending:   {t.rebuildTX, t.resetTX},
 	} {
 		switch trouble := &troubles[of]; {
 		case trouble.overran.Load():
 			errs = append(errs, steps.rebuild())
+			trouble.overran.Store(false)
 		case trouble.failed.Load():
 			errs = append(errs, steps.reset())
 		default:
 			continue
 		}
-		// Clearing last also forgets the other signs of the same failure.
-		troubles[of].overran.Store(false)
+		// Clearing last forgets the other signs of the same failure; a new one
+		// shows again in its completions. An overrun does not, so news of one that
+		// comes during a reset stays for the next call.
 		troubles[of].failed.Store(false)
 	}
 	return withFix(errors.Join(errs...))
@@ -45,7 +47,8 @@ func (t *tileQueues) resetRX(drain func()) error {
 }
 
 // rebuildRX posts the frames last, when the old queue can no longer write to them.
-func (t *tileQueues) rebuildRX() (err error) {
+func (t *tileQueues) rebuildRX(drain func()) (err error) {
+	t.rx.Drain(drain)
 	old := t.receiver
 	if t.receiver, err = t.newReceiver(); err == nil {
 		if err = t.startWQ(); err == nil {

@@ -13,10 +13,10 @@ import (
 const innerHash = uverbs.HashInner | uverbs.HashUDP
 
 // Rules of one priority that overlap have no order, so catch-alls come second.
+// The priority after each is for its stand-ins; see respread.
 const (
 	priorityExact    = 0
-	priorityCatchAll = 1
-	priorities       = 2
+	priorityCatchAll = 2
 )
 
 // A rule is one of the card's. A flow needs several, and flows may share one.
@@ -24,6 +24,8 @@ type rule struct {
 	match    uverbs.Match
 	hash     uint64
 	priority uint16
+	// The kernel ignores a multicast rule's priority (flow_is_multicast_only).
+	multicast bool
 }
 
 func familyHash(v6 bool) uint64 {
@@ -64,7 +66,7 @@ func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
 		if _, installed := s.rules[r]; installed {
 			continue
 		}
-		handle, err := d.verbs.CreateFlow(s.hashers[r.hash], r.match, s.firstPriority+r.priority, d.tag)
+		handle, err := d.verbs.CreateFlow(s.hashers[r.hash], r.match, r.priority, d.tag)
 		if err != nil {
 			return withFix(err)
 		}
@@ -84,18 +86,18 @@ func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
 }
 
 func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
-	ethernet, outerHash := uverbs.Match{}.Ethernet(t.MAC, t.VLAN), familyHash(t.V6)
+	ethernet, outerHash, multicast := uverbs.Match{}.Ethernet(t.MAC, t.VLAN), familyHash(t.V6), t.MAC[0]&1 != 0
 	if f.Tunnel == flow.NoTunnel {
-		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, 0).UDP(f.Port), outerHash | uverbs.HashUDP, priorityExact}}
+		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, 0).UDP(f.Port), outerHash | uverbs.HashUDP, priorityExact, multicast}}
 	}
 	if !d.seesInsideGRE() {
-		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, packet.ProtoGRE), outerHash, priorityCatchAll}}
+		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, packet.ProtoGRE), outerHash, priorityCatchAll, multicast}}
 	}
 	outer := ethernet.IP(t.V6, t.Src, t.Dst, 0)
 	if f.Tunnel == flow.ERSPAN { // the card cannot see past an ERSPAN header
 		return []rule{
-			{outer.GRE(packet.TypeERSPAN, 0, false), outerHash, priorityExact},
-			{outer.GRE(packet.TypeERSPANIII, 0, false), outerHash, priorityExact},
+			{outer.GRE(packet.TypeERSPAN, 0, false), outerHash, priorityExact, multicast},
+			{outer.GRE(packet.TypeERSPANIII, 0, false), outerHash, priorityExact, multicast},
 		}
 	}
 	var rules []rule
@@ -103,14 +105,14 @@ func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
 		for _, protocol := range []uint16{etherType, packet.TypeEthernet} {
 			gre, hash := outer.GRE(protocol, f.Key, f.HasKey), innerHash|familyHash(v6)
 			if f.Everything {
-				rules = append(rules, rule{gre.IP(v6, netip.Prefix{}, netip.Addr{}, 0), hash, priorityExact})
+				rules = append(rules, rule{gre.IP(v6, netip.Prefix{}, netip.Addr{}, 0), hash, priorityExact, multicast})
 			} else if backend.InFamily(v6, f.Addr, f.Src.Addr()) {
-				rules = append(rules, rule{gre.IP(v6, f.Src, backend.Specific(f.Addr), 0).UDP(f.Port), hash, priorityExact})
+				rules = append(rules, rule{gre.IP(v6, f.Src, backend.Specific(f.Addr), 0).UDP(f.Port), hash, priorityExact, multicast})
 			}
 		}
 	}
 	if f.Everything {
-		rules = append(rules, rule{outer.GRE(0, f.Key, f.HasKey), outerHash, priorityCatchAll})
+		rules = append(rules, rule{outer.GRE(0, f.Key, f.HasKey), outerHash, priorityCatchAll, multicast})
 	}
 	return rules
 }

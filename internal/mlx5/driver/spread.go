@@ -16,10 +16,7 @@ type spread struct {
 	table   uverbs.Handle
 	hashers map[uint64]uverbs.Queue // by the fields that they hash
 	rules   map[rule]uverbs.Handle
-	// firstPriority differs between an old spread and its successor: equal rules
-	// of equal priority would both get each packet.
-	firstPriority uint16
-	close         undo.Stack
+	close   undo.Stack
 }
 
 // TableSize returns the number of entries in the indirection table.
@@ -83,20 +80,34 @@ func (d *Device) seesInsideGRE() bool {
 	return ok
 }
 
-// respread moves the rules to the tiles' present work queues, without a gap.
+// respread moves the rules to the tiles' present work queues. Equal rules of
+// equal priority would both get each packet, so stand-ins of the next priority
+// bridge the gap. Multicast can have none, and goes to the kernel meanwhile. In
+// the end the rules are where another process's equal ones collide with them.
 func (d *Device) respread() error {
-	next := spread{firstPriority: d.spread.firstPriority ^ priorities}
+	rules, standIns := d.spread.installed(), map[rule]bool{}
+	for r := range rules {
+		if r.priority++; !r.multicast {
+			standIns[r] = true
+		}
+	}
+	var next spread
 	err := d.fillSpread(&next)
 	if err == nil && d.seesInsideGRE() {
 		err = d.openHashers(&next, innerHash)
 	}
 	if err == nil {
-		err = d.setRules(&next, d.spread.installed())
+		err = d.setRules(&next, standIns)
 	}
-	if err == nil {
-		next, d.spread = d.spread, next
+	if err != nil {
+		return errors.Join(err, d.closeSpread(&next))
 	}
-	return errors.Join(err, d.closeSpread(&next))
+	old := d.spread
+	d.spread = next
+	if err := d.closeSpread(&old); err != nil {
+		return err
+	}
+	return d.setRules(&d.spread, rules)
 }
 
 func (d *Device) closeSpread(s *spread) error {

@@ -175,18 +175,33 @@ func (t *tileQueues) newReceiver() (p queuePair, err error) {
 	return p, err
 }
 
-// openRX tries each optional feature on the first tile, and gives it up for all
-// if the kernel refuses what its capabilities promised.
-func (t *tileQueues) openRX() (err error) {
-	t.objects.Push(func() error { return t.closePair(&t.receiver) })
-	t.receiver, err = t.newReceiver()
-	for _, optional := range []*bool{&t.opts.StridingRQ, &t.opts.CQECompression} {
-		if err != nil && *optional && t.id == 0 {
-			t.warn("a receive feature was refused, and is off: %v", err)
-			*optional = false
-			t.receiver, err = t.newReceiver()
+// firstReceiver gives up, for all tiles, the optional features that the kernel
+// refuses although its capabilities promised them.
+func (t *tileQueues) firstReceiver() (queuePair, error) {
+	p, refusal := t.newReceiver()
+	if refusal == nil || t.id > 0 {
+		return p, refusal
+	}
+	striding, compression := t.opts.StridingRQ, t.opts.CQECompression
+	for _, without := range []struct {
+		striding, compression bool
+		name                  string
+	}{{true, false, "striding receive queues"}, {false, true, "CQE compression"}, {true, true, "striding receive queues and CQE compression"}} {
+		if without.striding && !striding || without.compression && !compression {
+			continue
+		}
+		t.opts.StridingRQ, t.opts.CQECompression = striding && !without.striding, compression && !without.compression
+		if p, err := t.newReceiver(); err == nil {
+			t.warn("the card refused "+without.name+": %v", refusal)
+			return p, nil
 		}
 	}
+	return queuePair{}, refusal
+}
+
+func (t *tileQueues) openRX() (err error) {
+	t.objects.Push(func() error { return t.closePair(&t.receiver) })
+	t.receiver, err = t.firstReceiver()
 	if err == nil {
 		err = t.startWQ()
 	}
@@ -201,7 +216,7 @@ func (t *tileQueues) openRX() (err error) {
 	if !cfg.Compressed { // which leaves out the packets' times
 		cfg.Clock = t.clock
 	}
-	t.rx = ring.NewRX(cfg, t.cfg.RingSize+t.cfg.Spares)
+	t.rx = ring.NewRX(cfg, t.pool.Index(t.send.Base))
 	t.feature("timestamps", cfg.Clock != nil)
 	t.feature("striding_rq", cfg.Striding)
 	t.feature("cqe_compression", cfg.Compressed)

@@ -51,7 +51,9 @@ const (
 
 type cqe struct { // mlx5_cqe64
 	tunnel     uint8 // rsvd0[0]
-	_          [27]byte
+	_          uint8
+	wqeID      uint16 // wqe_id
+	_          [24]byte
 	valid      uint8 // hds_ip_ext
 	_          [15]byte
 	byteCnt    uint32

@@ -65,11 +65,13 @@ func (q *CQ) ready(most int) int {
 	return mmio.Owned(q.addr(q.consumed), min(most, q.Size-q.slot(q.consumed)), q.owner(q.consumed))
 }
 
+func (q *CQ) written(n uint32) bool { return mmio.Owned(q.addr(n), 1, q.owner(n)) == 1 }
+
 // waiting counts all written entries by bisection, as they are written in order.
 func (q *CQ) waiting() int {
 	low, high := 0, q.Size
 	for probe := 0; low < high; probe = (low + high) / 2 {
-		if n := q.consumed + uint32(probe); mmio.Owned(q.addr(n), 1, q.owner(n)) == 1 {
+		if q.written(q.consumed + uint32(probe)) {
 			low = probe + 1
 		} else {
 			high = probe

@@ -68,7 +68,7 @@ func (q *RX) Restart(wq Memory, cq *CQ) {
 	q.armed = q.armed && cq == q.CQ
 	q.WQ, q.CQ, q.finished, q.failed = wq, cq, 0, false
 	if q.Striding || q.Compressed {
-		q.unpacker = newUnpacker(cq.Size)
+		q.unpacker = newUnpacker(cq)
 	}
 	for slot, frame := range q.frames {
 		q.place(slot, frame)
@@ -79,11 +79,26 @@ func (q *RX) Restart(wq Memory, cq *CQ) {
 // Stop posts nothing more, and has drain poll until the completions are gone.
 // The work queue must have been reset, which also wants its record at zero.
 func (q *RX) Stop(drain func()) {
+	q.Drain(drain)
+	mmio.Publish(q.WQ.record(recordReceive), 0)
+}
+
+// Drain is Stop for a work queue that is to be destroyed.
+func (q *RX) Drain(drain func()) {
 	q.failed = true
-	for laps := q.CQ.Size; laps > 0 && q.CQ.ready(1) > 0; laps-- {
+	for laps := q.CQ.Size; laps > 0; laps-- {
+		if waiting, _ := q.Fill(); waiting == 0 {
+			break
+		}
 		drain()
 	}
-	mmio.Publish(q.WQ.record(recordReceive), 0)
+}
+
+func (q *RX) fail(err error) {
+	if !q.failed {
+		q.failed = true
+		q.Failed(err)
+	}
 }
 
 func (q *RX) place(slot int, frame uintptr) {
@@ -149,9 +164,8 @@ func (q *RX) slow(b *backend.Burst, rules *classify.Table, e *cqe, frame uintptr
 		case syndromeLength:
 			reason = drop.TooLong
 		case syndromeOperation, syndromeProtection, syndromeFlushed: // cqe_syndrome_needs_recover
-			if !q.failed {
-				q.failed = true
-				q.Failed(e.err("receive"))
+			if !q.failed { // spares making an error for each flushed entry
+				q.fail(e.err("receive"))
 			}
 			if syndrome == syndromeFlushed {
 				return false // an unused entry coming back
@@ -217,5 +231,10 @@ func (q *RX) Woken() {
 	}
 }
 
-// Fill implements [backend.Queue].
-func (q *RX) Fill() (waiting, size int) { return q.CQ.waiting(), q.CQ.Size }
+// Fill implements [backend.Queue]. With striding it counts strides.
+func (q *RX) Fill() (waiting, size int) {
+	if q.unpacker != nil {
+		return q.waitingPlaces(), q.CQ.Size
+	}
+	return q.CQ.waiting(), q.CQ.Size
+}
