@@ -75,7 +75,7 @@ func states(x *fixture) {
 	for state := range uint32(3) {
 		for from := range uint32(3) {
 			for to := range uint32(3) {
-				wq := must(x.CreateWQ(x.ring(2), x.pd, x.cq))
+				wq := must(x.CreateWQ(x.ring(2), x.pd, x.cq, false))
 				for s := range state {
 					check(x.t, x.ModifyWQ(wq, s, s+1))
 				}
@@ -148,7 +148,7 @@ func rules(x *fixture) {
 
 func sizes(x *fixture) {
 	for _, fields := range []uint64{0, 0x01, 0x0f, 0x33, 0xf3, 0xc0, 0x103, 0x1c3, 0x203, uverbs.HashInner} {
-		x.note(fmt.Sprintf("hashing fields %#x", fields), errorOf(x.CreateRSS(x.pd, x.table, new(rss.Key), fields)))
+		x.note(fmt.Sprintf("hashing fields %#x", fields), errorOf(x.CreateRSS(x.pd, x.table, new(rss.Key), fields, false)))
 	}
 	for _, n := range []int{1, 3, 2048, 4096, 16384 / 2} {
 		x.note(fmt.Sprint("table of ", n), errorOf(x.CreateTable(slices.Repeat([]uverbs.Handle{x.wq.Handle}, n))))
@@ -157,14 +157,14 @@ func sizes(x *fixture) {
 		r := x.ring(2)
 		r.Size = size
 		if size != 1<<16 { // the answer would depend on what is mapped beyond the ring
-			x.note(fmt.Sprint("completion queue of ", size), errorOf(x.CreateCQ(r, x.uar, uverbs.NoChannel, 0)))
+			x.note(fmt.Sprint("completion queue of ", size), errorOf(x.CreateCQ(r, x.uar, uverbs.NoChannel, 0, false)))
 		}
 		x.note(fmt.Sprint("send queue of ", size), errorOf(x.CreateSendQP(r, x.pd, x.cq, x.uar)))
 		if size < 1<<16 {
-			x.note(fmt.Sprint("receive queue of ", size), errorOf(x.CreateWQ(r, x.pd, x.cq)))
+			x.note(fmt.Sprint("receive queue of ", size), errorOf(x.CreateWQ(r, x.pd, x.cq, false)))
 		}
 	}
-	x.note("completion queue on a channel that is none", errorOf(x.CreateCQ(x.ring(2), x.uar, x.AsyncFD, 0)))
+	x.note("completion queue on a channel that is none", errorOf(x.CreateCQ(x.ring(2), x.uar, x.AsyncFD, 0, false)))
 }
 
 func mappings(x *fixture) {
@@ -200,7 +200,7 @@ func privileges(s *side) {
 	for _, limit := range []int{-1, pageSize, 8 * pageSize} {
 		s.limited(softnic.Config{Memlock: limit}, func(s *side) {
 			s.withContext(func(x *fixture) {
-				s.note(fmt.Sprintf("memlock %d: completion queue", limit), errorOf(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0)))
+				s.note(fmt.Sprintf("memlock %d: completion queue", limit), errorOf(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0, false)))
 				for _, pages := range []int{7, 6, 1} {
 					_, _, err := x.Register(x.pd, x.memory[:pages*pageSize], false)
 					s.note(fmt.Sprintf("memlock %d: %d pages", limit, pages), err)
@@ -232,6 +232,6 @@ func removal(x *fixture) {
 	x.note("removed: destroying a completion queue", x.DestroyCQ(x.cq))
 	x.note("removed: destroying a domain", x.DeallocPD(x.pd))
 	x.note("removed: destroying a UAR", x.FreeUAR(uar))
-	x.note("removed: opening", errorOf(uverbs.Open(x.side, node, 0, 1)))
+	x.note("removed: opening", errorOf(uverbs.Open(x.side, node, 0, 1, false)))
 	statistics(x.side, "removed", 1)
 }

@@ -25,7 +25,7 @@ var (
 // The answers are heard by intercepting those, so errors are of no interest here.
 var scenes = map[string]func(*fixture){
 	"context": func(x *fixture) {
-		if c, err := uverbs.Open(x.side, node, 0, 1); err == nil {
+		if c, err := uverbs.Open(x.side, node, 0, 1, false); err == nil {
 			_, _ = unix.Close(c.AsyncFD), c.Close()
 		}
 	},
@@ -42,14 +42,27 @@ var scenes = map[string]func(*fixture){
 	"completions": func(x *fixture) {
 		channel := must(x.CreateChannel())
 		defer unix.Close(channel)
-		if cq, err := x.CreateCQ(x.ring(2), x.uar, channel, 0); err == nil {
+		if cq, err := x.CreateCQ(x.ring(2), x.uar, channel, 0, false); err == nil {
 			_ = x.DestroyCQ(cq)
 		}
 	},
 	"receive": func(x *fixture) {
-		if wq, err := x.CreateWQ(x.ring(2), x.pd, x.cq); err == nil {
+		if wq, err := x.CreateWQ(x.ring(2), x.pd, x.cq, false); err == nil {
 			_, _ = x.ModifyWQ(wq, uverbs.WQReset, uverbs.WQReady), x.DestroyWQ(wq)
 		}
+	},
+	"compressed": func(x *fixture) {
+		if cq, err := x.CreateCQ(x.ring(2), x.uar, uverbs.NoChannel, 0, true); err == nil {
+			_ = x.DestroyCQ(cq)
+		}
+	},
+	"striding": func(x *fixture) {
+		if wq, err := x.CreateWQ(x.ring(2), x.pd, x.cq, true); err == nil {
+			_ = x.DestroyWQ(wq)
+		}
+	},
+	"loopback": func(x *fixture) {
+		_ = x.DestroyQP(must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4, true)))
 	},
 	"send": func(x *fixture) {
 		qp := must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
@@ -59,7 +72,7 @@ var scenes = map[string]func(*fixture){
 		_ = x.DestroyTable(must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle})))
 	},
 	"rss": func(x *fixture) {
-		_ = x.DestroyQP(must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP)))
+		_ = x.DestroyQP(must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false)))
 	},
 	"udp": func(x *fixture) { _ = x.DestroyFlow(must(x.CreateFlow(x.hasher, udpRule, 0, 1))) },
 	"gre": func(x *fixture) { _ = x.DestroyFlow(must(x.CreateFlow(x.hasher, greRule, 0, 1))) },

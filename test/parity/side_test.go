@@ -126,7 +126,7 @@ func (s *side) withContext(f func(*fixture)) {
 		x.fd = fd
 		return s.Kernel.Ioctl(fd, verbsIoctl, arg)
 	}
-	x.Context = must(uverbs.Open(s, node, 0, 1))
+	x.Context = must(uverbs.Open(s, node, 0, 1, false))
 	s.intercept = nil
 	x.pd, x.uar = must(x.AllocPD()), must(x.AllocUAR())
 	f(x)
@@ -144,13 +144,13 @@ func (s *side) withQueues(f func(*fixture)) {
 }
 
 func (x *fixture) makeTable() {
-	x.cq = must(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0))
-	x.wq = must(x.CreateWQ(x.ring(1), x.pd, x.cq))
+	x.cq = must(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0, false))
+	x.wq = must(x.CreateWQ(x.ring(1), x.pd, x.cq, false))
 	x.table = must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle}))
 }
 
 func (x *fixture) newHasher() (uverbs.Queue, error) {
-	return x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4|uverbs.HashUDP)
+	return x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4|uverbs.HashUDP, false)
 }
 
 // ring returns the nth of four, each with room to be larger than it says.

@@ -18,9 +18,14 @@ import (
 
 // A call that fails either fails Open or costs a feature. Nothing leaks either way.
 func TestEachCallFailsInTurn(t *testing.T) {
+	failEachCall(t, softnic.Config{}, driver.Options{})
+	failEachCall(t, softnic.Config{DEVX: true, BlockSizes: []int{1}}, allFeatures)
+}
+
+func failEachCall(t *testing.T, cfg softnic.Config, opts driver.Options) {
 	testenv.NoLeaks(t)
 	life := func(card *softnic.Card) (err error) {
-		r, err := tryOpen(t, card, 2, driver.Options{})
+		r, err := tryOpen(t, card, 2, opts)
 		if err != nil {
 			return err
 		}
@@ -35,11 +40,11 @@ func TestEachCallFailsInTurn(t *testing.T) {
 		check(t, r.Close())
 		return err
 	}
-	whole := newCard(t, softnic.Config{})
+	whole := newCard(t, cfg)
 	check(t, life(whole))
 	failures := 0
 	for n := 1; n <= whole.Calls(); n++ {
-		card := softnic.New(softnic.Config{})
+		card := softnic.New(cfg)
 		card.FailCall(n, unix.ENOSPC)
 		if err := life(card); err != nil {
 			wantError(t, err, unix.ENOSPC, "")

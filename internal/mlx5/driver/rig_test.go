@@ -41,6 +41,8 @@ type rig struct {
 	table  atomic.Pointer[classify.Table]
 	drops  drop.Counts
 	burst  backend.Burst
+	// received is for a test's own count.
+	received int
 }
 
 // newCard fails the test if the card ends with a fault or a leak.
@@ -57,19 +59,28 @@ func check(t testing.TB, err error) {
 	}
 }
 
-func tryOpen(t testing.TB, card *softnic.Card, tiles int, opts driver.Options) (*rig, error) {
+func tryOpen(t testing.TB, card *softnic.Card, tiles int, opts driver.Options, changes ...func(*backend.Config)) (*rig, error) {
 	r := &rig{t: t, card: card, tiles: tiles, events: make(chan backend.Event, 100)}
-	var err error
-	r.Device, err = driver.Open(backend.Config{
+	cfg := backend.Config{
 		Kernel: card.Kernel(), Interface: card.Interface(), Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
 		Key: testKey, Report: func(e backend.Event) { r.events <- e },
-	}, opts)
+	}
+	for _, change := range changes {
+		change(&cfg)
+	}
+	var err error
+	r.Device, err = driver.Open(cfg, opts)
 	return r, err
 }
 
 func open(t testing.TB, card *softnic.Card, tiles int, opts driver.Options, rules ...string) *rig {
 	t.Helper()
-	r, err := tryOpen(t, card, tiles, opts)
+	return openWith(t, card, tiles, opts, func(*backend.Config) {}, rules...)
+}
+
+func openWith(t testing.TB, card *softnic.Card, tiles int, opts driver.Options, change func(*backend.Config), rules ...string) *rig {
+	t.Helper()
+	r, err := tryOpen(t, card, tiles, opts, change)
 	check(t, err)
 	t.Cleanup(func() { check(t, r.Close()) })
 	check(t, r.steer(rules...))
