@@ -34,6 +34,7 @@ var exceptions = []exception{
 	// The software NIC lacks these features, and says so rather than ignore them.
 	{`context GET_CONTEXT driver-in( of 16 bytes|\+24 = 0)`, "ok", "ENOTSUP"}, // static UARs
 	{`(receive|striding) CREATE_WQ in\+32 = 1`, "ok", "ENOTSUP"},              // VLAN stripping
+	{`striding CREATE_WQ driver-in\+32 = 0`, "ok", "EINVAL"},                  // entries of two segments
 	{`send CREATE_QP in\+28 = 1`, "ok", "ENOTSUP"},                            // a receive side
 	{`(udp|gre) CREATE_FLOW in\+8 = 1`, "ok", "ENOTSUP"},                      // default rules
 	{`rule: GRE in GRE`, "ok", "ENOTSUP"},
