@@ -25,6 +25,11 @@ var (
 	poolPackets   = describe("pool_packets_total", "One destination's part of millrace_output_packets_total.", "output", "destination")
 	poolDrops     = describe("pool_drops_total", "One destination's part of millrace_output_drops_total.", "output", "destination", "reason")
 
+	verifyPackets   = describe("verify_packets_total", "Packets that the verify output checked, by verdict.", "verdict")
+	verifyReordered = describe("verify_reordered_total", "Unique packets that came after a newer one of their stream.")
+	verifyLost      = describe("verify_lost_packets", "Sequence numbers that have been skipped, and have not come since.")
+	verifyStreams   = describe("verify_streams", "Streams of millrace gen that the verify output follows.")
+
 	configReloads = describe("config_reloads_total", "Reloads, by result: applied or failed.", "result")
 	configStale   = describe("config_stale", "1 if the last reload failed, or found keys that need a restart.")
 )
@@ -58,6 +63,14 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 		put(outputQueued, gauge, stats.Queued, name)
 		for reason, n := range stats.Drops {
 			put(outputDrops, counter, n, name, reason)
+		}
+		if c := stats.Sequence; c != nil {
+			put(verifyStreams, gauge, c.Streams)
+			put(verifyLost, gauge, c.Lost)
+			put(verifyReordered, counter, c.Reordered)
+			for verdict, n := range c.Verdicts() {
+				put(verifyPackets, counter, n, verdict)
+			}
 		}
 		for destination, part := range stats.Parts {
 			put(poolPackets, counter, part.Sent, name, destination)

@@ -26,8 +26,9 @@ import (
 // Source ports come from this range.
 const firstPort, portCount = 32768, 32768
 
-// maxIdleListeners is the most ports to listen on when nothing requires it.
-const maxIdleListeners = 256
+// The most ports to listen on, and the most when nothing requires it. An engine
+// takes longer to add each flow than the one before.
+const maxListeners, maxIdleListeners = 4096, 256
 
 // A Generator sends one kind of traffic, in one run at a time.
 type Generator struct {
@@ -99,6 +100,9 @@ func (g *Generator) prepare(ctx context.Context) error {
 	}
 	// A plain datagram leaves the kernel only from a port that has a socket.
 	g.listening = g.cfg.Echo || g.cfg.Flows <= maxIdleListeners || !bypass && !g.cfg.GRE.IsValid()
+	if g.listening && g.cfg.Flows > maxListeners {
+		return invalid("flows is %d, and can be over %d only on mlx5 or afxdp, or in GRE, and with no echo", g.cfg.Flows, maxListeners)
+	}
 	if err := g.addStreams(ctx, port); err != nil {
 		return err
 	}

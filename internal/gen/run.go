@@ -71,6 +71,12 @@ func (g *Generator) Run(ctx context.Context, plan Plan) (r Result, err error) {
 		elapsed = max(elapsed, timeOf(made, plan.Rate))
 	}
 	r.Seconds, r.Rate = elapsed.Seconds(), float64(r.Sent)/elapsed.Seconds()
+	if plan.Duration != 0 { // so that ten seconds at one a second take ten, and not nine
+		select {
+		case <-time.After(start + min(elapsed, plan.Duration) - g.clock.now()):
+		case <-ctx.Done():
+		}
+	}
 	if g.cfg.Echo || g.listening && g.answered() > 0 {
 		r.Echo = g.collect(r.Sent, repliesBefore)
 	}

@@ -1,8 +1,11 @@
 package gen
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"os/exec"
 	"strings"
 	"syscall"
@@ -118,11 +121,20 @@ func TestLossAndDuplicatesAreReported(t *testing.T) {
 	if !isolate(t) {
 		return
 	}
-	stop := receive(t, exec.Command, "--flow udp:9000")
+	stop := receive(t, exec.Command, "--flow udp:9000 --metrics :9464")
 	spoil(t, &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 9000})
 	if e := generate(t, exec.Command, "--to 127.0.0.1:9001 --count 200 --rate 5k --latency").Echo; e.Answered != 180 || e.Lost != 20 || e.Duplicates != 2 {
 		t.Errorf("%+v", e)
 	}
+	testenv.Eventually(t, "the metrics to show it", func() bool {
+		response, err := http.Get("http://127.0.0.1:9464/metrics")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer response.Body.Close()
+		text, _ := io.ReadAll(response.Body)
+		return bytes.Contains(text, []byte("millrace_verify_lost_packets 20\n")) && bytes.Contains(text, []byte(`millrace_verify_packets_total{verdict="duplicate"} 2`))
+	})
 	if got := stop().Outputs["verify"].Sequence; got.Unique != 180 || got.Lost != 20 || got.Duplicates != 2 {
 		t.Errorf("verified %+v", got)
 	}
@@ -164,7 +176,7 @@ func TestRefusals(t *testing.T) {
 		to + "--size -1": "from 0 to 65507", to + "--size 65508": "from 0 to 65507", to + "--size 9 --imix": "leave out --size",
 		to + "--flows 0": "--flows", to + "--flows 16385": "from 1 to 16384", to + "--size 17 --latency": "from 18 bytes",
 		to + "--search": "leave out --count", to + "--gre 127.0.0.1:1": "--gre", to + "--from ::1": "same IP version",
-		to + "--duration -1s": "--duration", to + "--backend afxdp": "needs an interface",
+		to + "--flows 4097": "over 4096", to + "--duration -1s": "--duration", to + "--backend afxdp": "needs an interface",
 	} {
 		requireFailure(t, args, 2, words)
 	}

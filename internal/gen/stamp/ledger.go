@@ -27,6 +27,11 @@ type Counts struct {
 	Unstamped uint64 `json:"unstamped"`
 }
 
+// Verdicts returns, by name, the counts that together cover every packet.
+func (c *Counts) Verdicts() map[string]uint64 {
+	return map[string]uint64{"unique": c.Unique, "duplicate": c.Duplicates, "late": c.Late, "untracked": c.Untracked, "unstamped": c.Unstamped}
+}
+
 // A Ledger follows streams that any number of goroutines receive. The zero
 // value is ready.
 type Ledger struct {
