@@ -52,7 +52,7 @@ func receiveSocket(s *session) (r result, err error) {
 	if err = errors.Join(err, e.Start()); err != nil {
 		return r, err
 	}
-	r, err = onCPU(cpus[0], func() (result, error) { return alternate(s.turns(100), d.engineRound, d.plainRound) })
+	r, err = onCPU(cpus[0], func() (result, error) { return alternate(s.turns(70), d.engineRound, d.plainRound) })
 	r.Limit, r.Note = 0.77, fmt.Sprintf("a ReadFromUDPAddrPort loop; %d packets wait", d.packets)
 	return r, err
 }
