@@ -13,11 +13,12 @@ import (
 )
 
 // A slot is room for made-up headers and then the largest message. Its size is
-// an odd number of cache lines, and only the pages that packets reach are used.
+// an odd number of cache lines and of pages, which spreads the slots over the
+// sets of the cache and of the TLB. Only the pages that packets reach are used.
 const (
 	headroom    = 64
 	messageRoom = 1 << 16
-	slotSize    = headroom + messageRoom
+	slotSize    = headroom + messageRoom + 4096
 )
 
 type readerMemory struct {
