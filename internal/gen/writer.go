@@ -95,7 +95,9 @@ func (w *writer) headAt(c cursor) *head { return &w.heads[c.firstHead+w.pattern[
 func (h *head) fill(frame []byte, payloadAt int, sequence uint64, unixNano int64) {
 	if from := h.bytes; len(from) == shortHead {
 		to := (*[shortHead]byte)(frame)
-		*(*[16]byte)(to[:]), *(*[16]byte)(to[16:]), *(*[16]byte)(to[32:]) = [16]byte(from), [16]byte(from[16:]), [16]byte(from[32:])
+		*(*[16]byte)(to[:]) = [16]byte(from)
+		*(*[16]byte)(to[16:]) = [16]byte(from[16:])
+		*(*[16]byte)(to[32:]) = [16]byte(from[32:])
 	} else {
 		copy(frame, from)
 	}
