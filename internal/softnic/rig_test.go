@@ -59,6 +59,8 @@ type rig struct {
 	table uverbs.Handle
 	rss   uverbs.Queue
 
+	counters           uverbs.CounterSet // with DEVX
+	firstRule          uverbs.Handle
 	frames             *mem.Region
 	lkey               uint32
 	rxCQ, txCQ, rq, sq queue
@@ -85,8 +87,12 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 			t.Error(err)
 		}
 	})
-	b.Context = must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1, false))
+	b.Context = must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1, cfg.DEVX))
 	b.undo.Push(func() error { return errors.Join(unix.Close(b.AsyncFD), b.Context.Close()) })
+	if cfg.DEVX {
+		b.counters = must(b.AllocCounters())
+		b.undo.Push(func() error { return b.FreeCounters(b.counters) })
+	}
 	b.pd = must(b.AllocPD())
 	b.undo.Push(func() error { return b.DeallocPD(b.pd) })
 	b.uar = must(b.AllocUAR())
@@ -117,7 +123,8 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 	b.table = must(b.CreateTable([]uverbs.Handle{b.rq.Handle}))
 	b.undo.Push(func() error { return b.DestroyTable(b.table) })
 	b.rss = b.hasher()
-	check(b.rule(b.rss, anyUDP, 1))
+	b.firstRule = must(b.CreateFlow(b.rss, anyUDP, 0, 1))
+	b.undo.Push(func() error { return b.DestroyFlow(b.firstRule) })
 	return b
 }
 
