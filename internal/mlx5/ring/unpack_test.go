@@ -3,8 +3,11 @@ package ring
 import (
 	"bytes"
 	"math/rand/v2"
+	"os"
 	"sync/atomic"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
@@ -28,7 +31,10 @@ func newUnpackRig(t testing.TB, striding bool) *unpackRig {
 	if striding {
 		entries, size = 2, 2*StridingBuffer
 	}
-	region, err := mem.Map(sys.Linux{}, size)
+	region, err := mem.Map(sys.Linux{}, size+os.Getpagesize())
+	if err == nil { // so that a read past the last buffer is a fault
+		err = unix.Mprotect(region.Bytes[size:], unix.PROT_NONE)
+	}
 	if err != nil {
 		t.Fatal(err)
 	}
