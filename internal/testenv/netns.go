@@ -75,6 +75,15 @@ func NewPeer(t testing.TB, queues int) *Peer {
 	if os.Getenv(isolatedVariable) == "" {
 		t.Fatal("NewPeer needs Isolate")
 	}
+	p := NewNamespace(t)
+	t.Cleanup(func() { _ = exec.Command("ip", "link", "delete", HostLink).Run() }) // the test may have done so
+	p.Connect(queues)
+	return p
+}
+
+// NewNamespace returns a peer that is joined to nothing.
+func NewNamespace(t testing.TB) *Peer {
+	t.Helper()
 	holder := exec.Command("cat")
 	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
 	stdin, err := holder.StdinPipe()
@@ -85,13 +94,10 @@ func NewPeer(t testing.TB, queues int) *Peer {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
-		_ = exec.Command("ip", "link", "delete", HostLink).Run() // the test may have done so
 		stdin.Close()
 		_ = holder.Wait()
 	})
-	p := &Peer{t, fmt.Sprintf("/proc/%d/ns/net", holder.Process.Pid)}
-	p.Connect(queues)
-	return p
+	return &Peer{t, fmt.Sprintf("/proc/%d/ns/net", holder.Process.Pid)}
 }
 
 // Connect makes the veth pair; again, if the test has deleted it.

@@ -73,8 +73,10 @@ func bigSocket(domain, kind int) (int, error) {
 }
 
 // Reopen attaches to the cable, which may have been replaced.
-func (a *Agent) Reopen(_ bool, _ *bool) error {
-	link, err := net.InterfaceByName(testenv.PeerLink)
+func (a *Agent) Reopen(_ bool, _ *bool) error { return a.attach(testenv.PeerLink) }
+
+func (a *Agent) attach(name string) error {
+	link, err := net.InterfaceByName(name)
 	if err != nil {
 		return err
 	}

@@ -26,12 +26,13 @@ var (
 
 // A site is a back end and the far end of its cable.
 type site struct {
-	cfg  engine.Config
-	wire wire
-	peer *peer // nil for the software NIC
-	card *softnic.Card
-	veth *testenv.Peer
-	mtu  int
+	cfg    engine.Config
+	wire   wire
+	peer   *peer // nil for the software NIC
+	card   *softnic.Card
+	veth   *testenv.Peer
+	queues int // of veth
+	mtu    int
 }
 
 func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket }
@@ -101,7 +102,7 @@ func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
 		must(t, agent.Wait())
 	})
 	cfg.Interface = testenv.HostLink
-	return &site{cfg: cfg, wire: p, peer: p, veth: veth, mtu: 1500}
+	return &site{cfg: cfg, wire: p, peer: p, veth: veth, queues: queues, mtu: 1500}
 }
 
 // inject sends in parts. In a guest each answer comes behind its frames on the

@@ -19,6 +19,7 @@ type need int
 const (
 	kernel need = 1 << iota // a real network stack at both ends
 	bypass
+	card // mlx5
 )
 
 var cases = []struct {
@@ -43,11 +44,14 @@ var cases = []struct {
 	{"Send", kernel, testSend},
 	{"Rerouting", kernel, testRerouting},
 	{"Command", kernel, testCommand},
+	{"QueueFailures", card, testQueueFailures},
+	{"LinkFlap", 0, testLinkFlap},
+	{"DeviceLoss", bypass, testDeviceLoss},
 }
 
 func (s *site) runSuite(t *testing.T) {
 	for _, c := range cases {
-		if c.needs&kernel != 0 && s.peer == nil || c.needs&bypass != 0 && !s.bypasses() {
+		if c.needs&kernel != 0 && s.peer == nil || c.needs&bypass != 0 && !s.bypasses() || c.needs&card != 0 && s.cfg.Backend != engine.MLX5 {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {
