@@ -15,6 +15,7 @@ import (
 
 var benchmarks = slices.Concat(
 	mlx5Benchmarks,
+	sendBenchmarks,
 	networkBenchmarks,
 )
 

@@ -29,7 +29,7 @@ func (c *PacketConn) receive(b *tile.Batch) {
 
 // ReadBatch waits for a datagram, and reads as many as are waiting and fit in
 // messages. Each goes into the whole capacity of its message's Payload, whose
-// length is then the datagram's; what does not fit is cut off, as by a socket.
+// length is then the datagram's; what does not fit is cut off, and marked.
 // So each Payload needs memory beforehand: ReadBatch allocates nothing.
 //
 // Once the engine has closed, reads return what is left, and then [net.ErrClosed].
@@ -47,6 +47,7 @@ func (c *PacketConn) ReadBatch(messages []Message) (n int, err error) {
 			m := &messages[n]
 			item, payload := c.received.Front()
 			m.Addr, m.Payload = item.Src, m.Payload[:copy(m.Payload[:cap(m.Payload)], payload)]
+			m.Truncated = len(m.Payload) < len(payload)
 			c.received.Pop()
 			c.received.Swap()
 		}
@@ -152,7 +153,7 @@ func (c *PacketConn) mayWrite(willWait bool) (limit int, changed <-chan struct{}
 
 // WriteToUDPAddrPort is WriteTo for a [netip.AddrPort].
 func (c *PacketConn) WriteToUDPAddrPort(b []byte, addr netip.AddrPort) (int, error) {
-	if _, err := c.WriteBatch([]Message{{addr, b}}); err != nil {
+	if _, err := c.WriteBatch([]Message{{Addr: addr, Payload: b}}); err != nil {
 		return 0, err
 	}
 	return len(b), nil

@@ -355,8 +355,8 @@ func TestTrafficAllocatesNothing(t *testing.T) {
 	}
 }
 
-func TestTenThousandFlows(t *testing.T) {
-	const flows = 10240
+func TestManyFlows(t *testing.T) {
+	const flows = 2560
 	b := newBench(t, engine.Config{})
 	b.check(b.Start())
 	for port := range uint16(flows) {

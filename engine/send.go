@@ -1,19 +1,21 @@
 package engine
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/send"
-	"github.com/millrace-io/millrace/tile"
 )
 
 // A Message is a datagram, with the address that it goes to or came from.
-type Message = struct {
+type Message struct {
 	Addr    netip.AddrPort
 	Payload []byte
+	// Truncated is set by a read if the datagram did not fit in Payload.
+	Truncated bool
 }
 
 // sourceOf returns where a flow's datagrams come from. Routing picks the address
@@ -31,9 +33,8 @@ func sourceOf(r flow.Rule) netip.AddrPort {
 // Datagrams to one destination keep their order, except that those which go
 // through the kernel while its route is looked up may be overtaken.
 //
-// It stops at the first that it cannot take. With [tile.ErrQueueFull], which
-// means that 4 MiB are waiting for a tile, all the rest are counted as dropped;
-// with another error, only that one.
+// Each that it cannot take is counted as dropped, and the error is that of the
+// first. [tile.ErrQueueFull] means that 4 MiB are waiting for a tile.
 func (f *Flow) Send(messages ...Message) (n int, err error) {
 	n, _, err = f.send(messages, send.InboxSize, false)
 	return n, err
@@ -44,17 +45,15 @@ func (f *Flow) send(messages []Message, limit int, patient bool) (n int, room <-
 		return 0, nil, ErrClosed
 	}
 	e := f.engine
-	for n < len(messages) && err == nil {
-		id, end := e.tileFor(messages[n].Addr), n+1
-		for end < len(messages) && e.tileFor(messages[end].Addr) == id {
-			end++
+	for len(messages) > 0 && (err == nil || !patient) {
+		id, run := e.tileFor(messages[0].Addr), 1
+		for run < len(messages) && e.tileFor(messages[run].Addr) == id {
+			run++
 		}
-		var taken int
-		taken, room, err = e.senders[id].Inbox.Put(f.source, messages[n:end], limit, patient)
+		datagram := func(i int) (netip.AddrPort, []byte) { return messages[i].Addr, messages[i].Payload }
+		taken, wait, refusal := e.senders[id].Inbox.Put(f.source, run, datagram, limit, patient)
 		e.tiles[id].Wake()
-		if n += taken; err == tile.ErrQueueFull && !patient {
-			e.senders[id].Inbox.CountFull(len(messages) - n)
-		}
+		n, room, err, messages = n+taken, wait, cmp.Or(err, refusal), messages[run:]
 	}
 	return n, room, err
 }

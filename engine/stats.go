@@ -18,6 +18,8 @@ import (
 type Stats struct {
 	// Received counts the packets that tiles took from their queues.
 	Received uint64
+	// ReceivedByKernel counts those of them that came through a kernel socket.
+	ReceivedByKernel uint64
 	// Delivered counts those that a handler got, and Bytes their payloads.
 	Delivered, Bytes uint64
 	// Drops has a count for every reason. Later releases may add reasons.
@@ -94,6 +96,7 @@ func (e *Engine) Stats() Stats {
 		sends.Add(&refused)
 		sends.Add(&c.Send)
 		s.Received, s.Delivered, s.Bytes = s.Received+c.Received, s.Delivered+c.Delivered.Packets, s.Bytes+c.Delivered.Bytes
+		s.ReceivedByKernel += c.ByKernel
 		s.Tiles = append(s.Tiles, TileStats{
 			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Sent: c.Send.Sent, Drops: c.Drops.Named(),
 			KeepsRefused: c.KeepsRefused, Waiting: c.Waiting, RingSize: c.RingSize, Batches: c.Bursts[:],

@@ -20,7 +20,8 @@ func (e *Engine) publishRules() {
 	e.rules.Store(classify.New(entries))
 }
 
-func (e *Engine) flowRules(withClosing bool) (rules []flow.Rule) {
+func (e *Engine) flowRules(withClosing bool) []flow.Rule {
+	rules := make([]flow.Rule, 0, len(e.flows))
 	for _, f := range e.flows {
 		if withClosing || !f.closing.Load() {
 			rules = append(rules, f.rule)

@@ -12,7 +12,6 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/discover"
 	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/route"
 	"github.com/millrace-io/millrace/internal/send"
 	"github.com/millrace-io/millrace/internal/sockets"
 )
@@ -58,7 +57,7 @@ func (e *Engine) connect(id int, bypass backend.Device) func() {
 		own = e.kernel.Queues(id)
 	}
 	var ring *backend.SendRing
-	var routes *route.Cache
+	var routes send.Routes
 	if bypass != nil {
 		own, companions, ring = bypass.Queues(id), own, bypass.SendRing(id)
 	}

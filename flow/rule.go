@@ -86,7 +86,7 @@ func (r Rule) Validate() error {
 	case r.Addr.Zone() != "":
 		return errors.New("an address takes no %zone; the engine's interface is its zone")
 	case r.Addr.Is4In6() || r.Src.Addr().Is4In6():
-		return errors.New("write IPv4 addresses without ::ffff:")
+		return errors.New("write IPv4 addresses without ::ffff: before them")
 	case r.Src != r.Src.Masked():
 		return fmt.Errorf("src=%v has bits set beyond its length; use %v", r.Src, r.Src.Masked())
 	case r.Addr.IsValid() && r.Src.IsValid() && r.Addr.Is4() != r.Src.Addr().Is4():

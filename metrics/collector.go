@@ -24,6 +24,7 @@ var (
 	events      = describe("events_total", "Events, by kind.", "kind")
 
 	rxPackets   = describe("rx_packets_total", "Packets that the tile took from its queues.", "tile")
+	rxByKernel  = describe("rx_kernel_packets_total", "Packets that came through a kernel socket rather than a receive ring.")
 	rxDelivered = describe("rx_delivered_total", "Packets that the tile's handlers got.", "tile")
 	rxBytes     = describe("rx_bytes_total", "Payload bytes that the tile's handlers got.", "tile")
 	rxDrops     = describe("rx_drops_total", "Packets steered to the engine and not delivered, by reason.", "reason")
@@ -61,6 +62,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out, info, stats := output(ch), c.engine.Info(), c.engine.Stats()
 	out.gauge(backendInfo, 1, string(info.Backend), info.Interface, info.Reason, strconv.FormatBool(info.Simulated))
 	out.gauge(degraded, oneIf(stats.Degraded))
+	out.counter(rxByKernel, float64(stats.ReceivedByKernel))
 	out.counter(txByKernel, float64(stats.SentByKernel))
 	for kind, n := range stats.Events {
 		out.counter(events, float64(n), string(kind))

@@ -55,7 +55,7 @@ type Device struct {
 }
 
 // Devices lists the ConnectX ports in the caller's network namespace. It needs
-// no privilege and changes nothing.
+// no privilege. Asking can make the kernel load its RDMA core modules.
 func Devices() ([]Device, error) { return devices(sys.Linux{}) }
 
 func devices(k sys.Kernel) ([]Device, error) {

@@ -25,7 +25,12 @@ var (
 // blocks. A reply over the MTU goes through the kernel, which fragments it.
 func (b *Batch) Reply(p *Packet, payload []byte) error { return b.inner().Reply(&p.desc, payload) }
 
-// Send sends a datagram from the flow's port, by the kernel's routes. Otherwise
-// it is like Reply. What cannot leave by the engine's interface, or not yet,
-// goes through a kernel socket.
-func (b *Batch) Send(dst netip.AddrPort, payload []byte) error { return b.inner().Send(dst, payload) }
+// Send sends a datagram for each payload, from the flow's port and by the
+// kernel's routes. Many at once cost far less than one at a time. What cannot
+// leave by the engine's interface, or not yet, goes through a kernel socket.
+//
+// The payloads are copied, and Send never blocks. It tries them all, and returns
+// the first error.
+func (b *Batch) Send(dst netip.AddrPort, payloads ...[]byte) error {
+	return b.inner().Send(dst, payloads)
+}

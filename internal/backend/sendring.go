@@ -48,6 +48,9 @@ type SendRing struct {
 // Full reports whether every frame is in use.
 func (r *SendRing) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }
 
+// Free returns how many frames are not.
+func (r *SendRing) Free() int { return len(r.Frames) - int(r.Posted-r.Done) }
+
 // Slot returns the index in Frames of the nth frame.
 func (r *SendRing) Slot(n uint32) uint32 { return n & uint32(len(r.Frames)-1) }
 

@@ -1,7 +1,6 @@
 package classify
 
 import (
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/mem"
 	"github.com/millrace-io/millrace/internal/packet"
@@ -54,10 +53,8 @@ func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Rea
 
 func (t *Table) findDatagram(frame []byte, h *packet.Headers) (id uint16, ok bool) {
 	port := h.DstPort(frame)
-	if tunnel := tunnelOf[h.Encap]; tunnel != flow.ERSPAN {
-		if s := t.Quick[tunnel][port]; s&AnyAddress != 0 {
-			return uint16(s & FlowMask), true
-		}
+	if id, ok = t.byPort(tunnelOf[h.Encap], port); ok { // before the addresses are read
+		return id, true
 	}
 	return t.Find(datagramOf(frame, h, &h.Inner, &Datagram{Port: port}))
 }

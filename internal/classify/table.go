@@ -56,7 +56,7 @@ var noPorts Ports
 
 // New builds a table.
 func New(entries []Entry) *Table {
-	t := &Table{Quick: [2]*Ports{&noPorts, &noPorts}, byDestination: make(map[destination][]Entry, len(entries))}
+	t := &Table{Quick: [2]*Ports{&noPorts, &noPorts}, byDestination: map[destination][]Entry{}}
 	for _, e := range entries {
 		r := e.Rule
 		if r.Everything {
@@ -67,9 +67,12 @@ func New(entries []Entry) *Table {
 		if !r.Addr.IsUnspecified() {
 			key.addr = r.Addr
 		}
-		t.byDestination[key] = append(t.byDestination[key], e)
-		if r.Tunnel != flow.ERSPAN && !r.Src.IsValid() && r.VLAN == 0 && !r.HasKey {
+		unconditional := r.Tunnel != flow.ERSPAN && !r.Src.IsValid() && r.VLAN == 0 && !r.HasKey
+		if unconditional {
 			t.addShortcut(e, key.addr)
+		}
+		if !unconditional || r.Addr.IsValid() {
+			t.byDestination[key] = append(t.byDestination[key], e)
 		}
 	}
 	return t
@@ -114,6 +117,9 @@ type Datagram struct {
 
 // Find returns the flow that takes d.
 func (t *Table) Find(d *Datagram) (id uint16, ok bool) {
+	if id, ok = t.byPort(d.Tunnel, d.Port); ok {
+		return id, true
+	}
 	for _, key := range [...]destination{
 		{d.Dst, d.Port, d.Tunnel}, {netip.Addr{}, d.Port, d.Tunnel},
 		{d.Dst, 0, d.Tunnel}, {netip.Addr{}, 0, d.Tunnel},
@@ -123,6 +129,15 @@ func (t *Table) Find(d *Datagram) (id uint16, ok bool) {
 		}
 	}
 	return id, ok
+}
+
+// byPort finds a flow that asks for nothing else. Those are only in Quick.
+func (t *Table) byPort(tunnel flow.Tunnel, port uint16) (id uint16, ok bool) {
+	if tunnel == flow.ERSPAN {
+		return 0, false
+	}
+	s := t.Quick[tunnel][port]
+	return uint16(s & FlowMask), s&AnyAddress != 0
 }
 
 func first(entries []Entry, d *Datagram) (id uint16, ok bool) {

@@ -45,6 +45,11 @@ xdp = { mode = "copy", busy_poll = true }
 multi_packet = false
 checksum_offload = false
 relaxed_ordering = false
+devx = false
+vector = false
+inline_send = true
+cqe_compression = true
+striding_rq = true
 [[flow]]
 name = "föö"
 rule = "udp:9000"

@@ -39,6 +39,11 @@ var keys = []key{
 	newKey("mlx5.multi_packet", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoMultiPacket }),
 	newKey("mlx5.checksum_offload", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoChecksumOffload }),
 	newKey("mlx5.relaxed_ordering", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoRelaxedOrdering }),
+	newKey("mlx5.devx", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoDEVX }),
+	newKey("mlx5.vector", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoVector }),
+	newKey("mlx5.inline_send", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.InlineSend }),
+	newKey("mlx5.cqe_compression", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.CQECompression }),
+	newKey("mlx5.striding_rq", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.StridingRQ }),
 }
 
 var tables = []string{"xdp", "mlx5"}

@@ -156,7 +156,7 @@ func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 		if tunnel := &w.spec.Tunnel; tunnel.Remote.IsValid() {
 			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):h.frame.Len])
 		} else {
-			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, w.scratch[w.payloadAt:h.frame.Len])
+			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, [][]byte{w.scratch[w.payloadAt:h.frame.Len]})
 		}
 		w.next = w.advance(w.next)
 	}

@@ -43,8 +43,9 @@ func (b *Batch) UnixNano(d *packet.Desc) int64 {
 }
 
 // Keep holds one of the batch's packets, once. The held stamp is in Unix nanoseconds.
-func (b *Batch) Keep(d *packet.Desc) (held backend.Held, ok bool) {
-	if d = b.find(d); d == nil || d.Flags&packet.Kept != 0 {
+func (b *Batch) Keep(wanted *packet.Desc) (held backend.Held, ok bool) {
+	d := b.find(wanted) // only this one escapes, so a caller's copy stays on its stack
+	if d == nil || d.Flags&packet.Kept != 0 {
 		return held, false
 	}
 	if held, ok = b.queue.Keep(d); !ok {
@@ -76,9 +77,9 @@ func (b *Batch) Reply(d *packet.Desc, payload []byte) error {
 	return b.tile.cfg.Sender.Reply(d, payload)
 }
 
-// Send sends a datagram from the flow's address.
-func (b *Batch) Send(dst netip.AddrPort, payload []byte) error {
-	return b.tile.cfg.Sender.Send(b.tile.groups[b.group].Source, dst, payload)
+// Send sends datagrams from the flow's address.
+func (b *Batch) Send(dst netip.AddrPort, payloads [][]byte) error {
+	return b.tile.cfg.Sender.Send(b.tile.groups[b.group].Source, dst, payloads)
 }
 
 // Refuse counts one of the batch's packets as dropped rather than delivered.

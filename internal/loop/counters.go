@@ -23,6 +23,7 @@ type FlowCounters struct{ Packets, Bytes uint64 }
 // adds would cost more than all else that it does for a packet.
 type Counters struct {
 	Received     uint64
+	ByKernel     uint64 // of those received
 	Delivered    FlowCounters
 	Drops        drop.Counts
 	KeepsRefused uint64

@@ -181,6 +181,9 @@ func (t *Tile) poll() (taken int) {
 		if n := q.Poll(b); n > 0 {
 			taken += n
 			t.counters.countBurst(n)
+			if b.N > 0 && b.Descs[0].Flags&packet.ViaKernel != 0 {
+				t.counters.ByKernel += uint64(n)
+			}
 			t.deliver(q)
 			q.Recycle()
 		}

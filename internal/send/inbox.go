@@ -1,6 +1,7 @@
 package send
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"sync"
@@ -15,13 +16,6 @@ const InboxSize = 4 << 20
 // inboxBurst bounds one turn's sending, so that receiving goes on beside it.
 const inboxBurst = 256
 
-// A Message is a datagram to send. It is an alias, so that package engine can
-// spell out the same type.
-type Message = struct {
-	Addr    netip.AddrPort
-	Payload []byte
-}
-
 // An Inbox takes datagrams for a tile to send, from any goroutine.
 type Inbox struct {
 	filled atomic.Bool
@@ -33,43 +27,38 @@ type Inbox struct {
 	emptied chan struct{} // made for those who wait for room
 }
 
-// Put copies messages until one is refused, and returns how many it took. The
-// tile must then be woken.
+// Put copies datagrams 0 to count-1, and returns how many it took and the first
+// error. The tile must then be woken. It skips and counts those that it refuses.
 //
-// ErrQueueFull, which means that the inbox holds limit bytes, counts nothing. With
-// it a patient caller gets a channel that closes when there may be room.
-func (in *Inbox) Put(src netip.AddrPort, messages []Message, limit int, patient bool) (n int, room <-chan struct{}, err error) {
+// For a patient caller it stops at the first instead. ErrQueueFull, which means
+// that the inbox holds limit bytes, then counts nothing, and comes with a channel
+// that closes when there may be room.
+func (in *Inbox) Put(src netip.AddrPort, count int, datagram func(i int) (netip.AddrPort, []byte), limit int, patient bool) (n int, room <-chan struct{}, err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.closed {
 		return 0, nil, net.ErrClosed
 	}
-	for ; n < len(messages); n++ {
-		src, dst := normalize(src, messages[n].Addr)
-		if r, ok := check(dst, messages[n].Payload); !ok {
-			err = in.refused.drop(r)
-			break
+	for i := 0; i < count && (err == nil || !patient); i++ {
+		dst, payload := datagram(i)
+		src, dst := normalize(src, dst)
+		if r, ok := check(dst, payload); !ok {
+			err = cmp.Or(err, in.refused.drop(r))
+		} else if in.spool.Put(src, dst, payload, limit) {
+			n++
+		} else if !patient {
+			err = cmp.Or(err, in.refused.drop(QueueFull))
+		} else {
+			if in.emptied == nil {
+				in.emptied = make(chan struct{})
+			}
+			room, err = in.emptied, ErrQueueFull
 		}
-		if in.spool.Put(src, dst, messages[n].Payload, limit) {
-			continue
-		}
-		if patient && in.emptied == nil {
-			in.emptied = make(chan struct{})
-		}
-		room, err = in.emptied, ErrQueueFull
-		break
 	}
 	if n > 0 && !in.filled.Load() {
 		in.filled.Store(true)
 	}
 	return n, room, err
-}
-
-// CountFull counts messages that were given up for ErrQueueFull.
-func (in *Inbox) CountFull(n int) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	in.refused.Drops[QueueFull] += uint64(n)
 }
 
 // Refused returns the counts of what Put has refused.
@@ -113,7 +102,7 @@ func (s *Sender) takeInbox() (more bool) {
 	in := &s.Inbox
 	for i := 0; i < inboxBurst && in.readable(); i++ {
 		item, payload := in.spool.Front()
-		if full, _ := s.route(item.Src, item.Dst, payload); full { // errors have been counted
+		if n, _ := s.route(item.Src, item.Dst, [][]byte{payload}); n == 0 { // errors have been counted
 			break
 		}
 		in.spool.Pop()

@@ -16,6 +16,12 @@ import (
 	"github.com/millrace-io/millrace/internal/sockets"
 )
 
+// Routes finds the headers for a datagram, or nil if the kernel must send it.
+type Routes interface {
+	Lookup(src, dst netip.AddrPort) (t *header.Template, maxPayload int)
+	Router() *route.Router
+}
+
 // A Sender belongs to its tile, all but its Inbox.
 type Sender struct {
 	Inbox Inbox
@@ -23,7 +29,7 @@ type Sender struct {
 	own    *atomic.Pointer[header.Own]
 	kernel *sockets.Sender   // nil on a simulated card
 	ring   *backend.SendRing // nil without a bypass device
-	routes *route.Cache      // nil if every Send is the kernel's
+	routes Routes            // nil if every Send is the kernel's
 
 	busy    bool // something may be waiting for Flush
 	counts  Counts
@@ -38,7 +44,7 @@ func New(own *atomic.Pointer[header.Own], kernel *sockets.Sender) *Sender {
 
 // SetRing moves to another ring, or to none. What the old one has not sent is
 // counted as failed.
-func (s *Sender) SetRing(ring *backend.SendRing, routes *route.Cache) {
+func (s *Sender) SetRing(ring *backend.SendRing, routes Routes) {
 	if old := s.ring; old != nil && old != ring {
 		old.Reap()
 		s.counts.addRing(old)
@@ -153,32 +159,44 @@ func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte) error {
 	return s.kernelTook(s.kernel.SendGRE(local, remote, s.scratch[:n]))
 }
 
-// Send sends a datagram from src, whose address may be unset.
-func (s *Sender) Send(src, dst netip.AddrPort, payload []byte) error {
+// Send sends datagrams from src, whose address may be unset. It tries them all,
+// and returns the first error.
+func (s *Sender) Send(src, dst netip.AddrPort, payloads [][]byte) (first error) {
 	src, dst = normalize(src, dst)
-	if r, ok := check(dst, payload); !ok {
-		return s.counts.drop(r)
-	}
 	s.busy = true
-	if full, err := s.route(src, dst, payload); !full {
-		return err
-	}
-	return s.counts.drop(QueueFull)
-}
-
-// route counts nothing if the ring is full, as the caller may try again.
-func (s *Sender) route(src, dst netip.AddrPort, payload []byte) (full bool, err error) {
-	if s.routes != nil && src.Port() != 0 {
-		r := s.ring
-		if t, most := s.routes.Lookup(src, dst); t != nil && len(payload) <= min(most, r.Room-t.Size()) {
-			if r.Full() && !s.makeRoom() {
-				return true, nil
-			}
-			r.Post(t.Write(r.Next(), payload, r.Offloads))
-			return false, nil
+	for len(payloads) > 0 {
+		n, err := s.route(src, dst, payloads)
+		if n == 0 {
+			n, err = 1, s.counts.drop(QueueFull)
+		}
+		if payloads = payloads[n:]; first == nil {
+			first = err
 		}
 	}
-	return false, s.sendByKernel(src, dst, payload)
+	return first
+}
+
+// route sends or drops the first n payloads. It is 0 if the ring is full, which
+// counts nothing, as the caller may try again.
+func (s *Sender) route(src, dst netip.AddrPort, payloads [][]byte) (n int, err error) {
+	if r, ok := check(dst, payloads[0]); !ok {
+		return 1, s.counts.drop(r)
+	}
+	if r := s.ring; s.routes != nil && src.Port() != 0 {
+		if t, most := s.routes.Lookup(src, dst); t != nil {
+			if most = min(most, r.Room-t.Size()); len(payloads[0]) <= most {
+				if r.Full() && !s.makeRoom() {
+					return 0, nil
+				}
+				if len(payloads) > 1 {
+					return t.Fill(r, payloads, most), nil
+				}
+				r.Post(t.Write(r.Next(), payloads[0], r.Offloads))
+				return 1, nil
+			}
+		}
+	}
+	return 1, s.sendByKernel(src, dst, payloads[0])
 }
 
 func (s *Sender) sendByKernel(src, dst netip.AddrPort, payload []byte) error {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -76,7 +77,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 	}
 	s.wire.inject(t, frames...)
 	s.peer.sh(t, "ping -c 1 -W 20 "+testenv.HostIP4)
-	if out, err := s.command(t, "run", "--flow", "udp:9000", "--duration", "1s").CombinedOutput(); err == nil || !strings.Contains(string(out), "another") {
+	if out, err := s.command(t, "run", "--flow", "udp:9000", "--duration", "1s").CombinedOutput(); err == nil || !regexp.MustCompile("already taken|another XDP program").Match(out) {
 		t.Errorf("a second process on the port: %v\n%s", err, out)
 	}
 	summary := summaryOf(t, d)

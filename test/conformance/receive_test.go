@@ -78,8 +78,9 @@ func testKinds(t *testing.T, s *site) {
 	want = append(want, deliveryOf("udp:9000", noChecksum), deliveryOf("udp:9000", noChecksum))
 	s.wire.inject(t, frames...)
 	r.expect(want...)
-	if stats := r.stop(); sum(stats.Drops) != 0 {
-		t.Errorf("drops: %v", stats.Drops)
+	// A card may leave some kinds to the kernel, but not most.
+	if stats := r.stop(); sum(stats.Drops) != 0 || s.bypasses() == (stats.ReceivedByKernel > stats.Received/4) {
+		t.Errorf("%d of %d came by the kernel; drops: %v", stats.ReceivedByKernel, stats.Received, stats.Drops)
 	}
 }
 

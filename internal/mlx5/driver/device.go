@@ -44,6 +44,7 @@ type Device struct {
 
 	troubles [][2]trouble // by tile and direction
 	spread   spread
+	steered  steering
 	tag      uint32
 	port     portCounter
 

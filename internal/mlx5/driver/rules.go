@@ -3,6 +3,7 @@ package driver
 import (
 	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
@@ -37,19 +38,40 @@ func familyHash(v6 bool) uint64 {
 
 // Steer implements [backend.Device]. New rules go in before old ones come out.
 func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
-	wanted, before := map[rule]bool{}, d.spread.installed()
+	old := d.steered
+	// The usual change is one flow more, which need not cost as much as all of them.
+	extends := old.exact && old.scope.Equal(scope) && len(flows) >= len(old.flows) && slices.Equal(flows[:len(old.flows)], old.flows)
+	var err error
+	if extends {
+		err = d.addRules(&d.spread, d.rulesOf(flows[len(old.flows):], scope))
+	} else {
+		err = d.setRules(&d.spread, d.rulesOf(flows, scope))
+	}
+	if err == nil {
+		d.steered = steering{append(old.flows[:0], flows...), scope, true}
+		return nil
+	}
+	d.steered.exact = false
+	return errors.Join(err, d.setRules(&d.spread, d.rulesOf(old.flows, old.scope)))
+}
+
+// A steering is the arguments of the last Steer that succeeded.
+type steering struct {
+	flows []flow.Rule
+	scope *backend.Scope
+	exact bool // none has failed since, which can leave other rules behind
+}
+
+func (d *Device) rulesOf(flows []flow.Rule, scope *backend.Scope) map[rule]bool {
+	rules := map[rule]bool{}
 	for _, f := range flows {
 		for _, target := range scope.Targets(f) {
 			for _, r := range d.rulesFor(f, target) {
-				wanted[r] = true
+				rules[r] = true
 			}
 		}
 	}
-	err := d.setRules(&d.spread, wanted)
-	if err != nil {
-		err = errors.Join(err, d.setRules(&d.spread, before))
-	}
-	return err
+	return rules
 }
 
 func (s *spread) installed() map[rule]bool {
@@ -60,8 +82,7 @@ func (s *spread) installed() map[rule]bool {
 	return rules
 }
 
-// setRules goes on removing after a failure to remove, and returns the first error.
-func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
+func (d *Device) addRules(s *spread, wanted map[rule]bool) error {
 	for r := range wanted {
 		if _, installed := s.rules[r]; installed {
 			continue
@@ -71,6 +92,14 @@ func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
 			return withFix(err)
 		}
 		s.rules[r] = handle
+	}
+	return nil
+}
+
+// setRules goes on removing after a failure to remove, and returns the first error.
+func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
+	if err := d.addRules(s, wanted); err != nil {
+		return err
 	}
 	for r, handle := range s.rules {
 		if wanted[r] {

@@ -112,17 +112,26 @@ func (q *TX) Flush() {
 // putPointers points an entry at as many frames as fit and share an offload.
 func (q *TX) putPointers() (segments uint32) {
 	r := q.ring
-	n, offload, lkey := r.Flushed, r.Frames[r.Slot(r.Flushed)].Offload, be32(q.LKey)
-	end := n + min(r.Posted-n, q.perEntry)
-	for segments = headerSegments; n != end; n, segments = n+1, segments+1 {
-		frame := r.Frames[r.Slot(n)]
+	slot, first := r.Slot(r.Flushed), q.segment(headerSegments)
+	toEnd := (q.SQ.Entries + uintptr(q.SQ.Size)*BlockSize - first) / SegmentSize
+	// Stopping at either ring's end leaves nothing to wrap in the loop.
+	frames := r.Frames[slot:min(slot+min(r.Posted-r.Flushed, q.perEntry, uint32(toEnd)), uint32(len(r.Frames)))]
+	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), uint64(q.LKey))
+	r.Flushed += uint32(n)
+	return headerSegments + uint32(n)
+}
+
+// point writes a dataSegment, in two stores, for each frame with the first one's offload.
+func point(segments [][2]uint64, frames []backend.Outgoing, addr, stride, lkey uint64) int {
+	segments, offload := segments[:len(frames)], frames[0].Offload
+	for i, frame := range frames {
 		if frame.Offload != offload {
-			break
+			return i
 		}
-		*mem.At[dataSegment](q.segment(segments)) = dataSegment{be32(frame.Len), lkey, be64(uint64(r.Addr(n)))}
+		segments[i] = [2]uint64{be64(uint64(frame.Len)<<32 | lkey), be64(addr)}
+		addr += stride
 	}
-	r.Flushed = n
-	return segments
+	return len(frames)
 }
 
 // putFrames is putPointers, but copies small frames into the entry, which spares
