@@ -19,9 +19,7 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 			frames := r.Frames[slot:]
 			rest := payloads[posted:min(len(payloads), posted+len(frames))]
 			repeated := repeat(first, r.Stride, t.Size(), n-t.Size(), rest)
-			for i := range frames[:repeated] {
-				frames[i] = backend.Outgoing{Len: uint32(n), Offload: used}
-			}
+			backend.Repeat(frames[:repeated], backend.Outgoing{Len: uint32(n), Offload: used})
 			r.Posted += uint32(repeated)
 			posted += repeated
 		}

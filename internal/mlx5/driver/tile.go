@@ -263,7 +263,7 @@ func (t *tileQueues) startSender() error {
 	}
 	cfg := ring.TXConfig{
 		SQ: t.sender.memory, CQ: t.sender.cq, Number: t.sender.Number, UAR: t.uar.Addr(), LKey: t.lkey,
-		MinInline: t.verbs.MinInline, InlineFrames: t.opts.InlineSend,
+		MinInline: t.verbs.MinInline, InlineFrames: t.opts.InlineSend, NoVector: t.opts.NoVector,
 		Failed: func(err error) { t.reportFailure(t.id, sending, err) },
 	}
 	if !t.opts.NoMultiPacket {

@@ -180,3 +180,20 @@ func (j *judge) tryVariants(t *testing.T, kinds []testframe.Spec) {
 		}
 	}
 }
+
+func FuzzPointVectorAgreesWithGo(f *testing.F) {
+	for n := range 40 {
+		f.Add(slices.Repeat([]byte{60, 0, 0, 0, 1, 9, 9, 9}, n+1), uint64(0x7f0102030400), uint32(0xa1b2c3d4), uint8(n*7))
+	}
+	f.Fuzz(func(t *testing.T, raw []byte, addr uint64, lkey uint32, odd uint8) {
+		frames := make([]backend.Outgoing, len(raw)/8+1)
+		copy(mem.Cast[byte](frames), raw)
+		if int(odd) < len(frames) {
+			frames[odd].Offload++
+		}
+		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
+		if a, b := point(want, frames, addr, 1600, lkey, false), point(got, frames, addr, 1600, lkey, hasVector); a != b || !slices.Equal(want, got) {
+			t.Fatalf("%d segments %x, want %d: %x", b, got, a, want)
+		}
+	})
+}

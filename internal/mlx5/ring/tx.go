@@ -29,6 +29,7 @@ type TXConfig struct {
 	MultiPacketSize int
 	// InlineFrames copies small frames into multi-packet entries.
 	InlineFrames bool
+	NoVector     bool
 	Failed       func(error) // called once, on the tile
 }
 
@@ -116,22 +117,21 @@ func (q *TX) putPointers() (segments uint32) {
 	toEnd := (q.SQ.Entries + uintptr(q.SQ.Size)*BlockSize - first) / SegmentSize
 	// Stopping at either ring's end leaves nothing to wrap in the loop.
 	frames := r.Frames[slot:min(slot+min(r.Posted-r.Flushed, q.perEntry, uint32(toEnd)), uint32(len(r.Frames)))]
-	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), uint64(q.LKey))
+	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), q.LKey, hasVector && !q.NoVector)
 	r.Flushed += uint32(n)
 	return headerSegments + uint32(n)
 }
 
 // point writes a dataSegment, in two stores, for each frame with the first one's offload.
-func point(segments [][2]uint64, frames []backend.Outgoing, addr, stride, lkey uint64) int {
+func point(segments [][2]uint64, frames []backend.Outgoing, addr, stride uint64, lkey uint32, vector bool) (n int) {
 	segments, offload := segments[:len(frames)], frames[0].Offload
-	for i, frame := range frames {
-		if frame.Offload != offload {
-			return i
-		}
-		segments[i] = [2]uint64{be64(uint64(frame.Len)<<32 | lkey), be64(addr)}
-		addr += stride
+	if vector && len(frames) >= 8 {
+		n = pointVector(&segments[0], &frames[0], len(frames), addr, stride, lkey)
 	}
-	return len(frames)
+	for ; n < len(frames) && frames[n].Offload == offload; n++ {
+		segments[n] = [2]uint64{be64(uint64(frames[n].Len)<<32 | uint64(lkey)), be64(addr + uint64(n)*stride)}
+	}
+	return n
 }
 
 // putFrames is putPointers, but copies small frames into the entry, which spares

@@ -3,6 +3,7 @@ package ring
 import (
 	"golang.org/x/sys/cpu"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/packet"
 )
@@ -11,6 +12,8 @@ import (
 var hasVector = cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL
 
 // For the assembly.
+//
+//nolint:unused // it reads them through go_asm.h
 const (
 	anyAddress = classify.AnyAddress
 	flowMask   = classify.FlowMask
@@ -21,3 +24,23 @@ const (
 //
 //go:noescape
 func takeVector(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
+
+// pointVector is point for a multiple of eight frames; it leaves the rest.
+//
+//go:noescape
+func pointVector(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
+
+var pointTables = func() (t struct {
+	sources [8][SegmentSize]byte
+	steps   [8]uint64
+}) {
+	for i := range byte(8) {
+		frame, addr := 8*i, 64+8*i
+		t.sources[i] = [SegmentSize]byte{
+			frame + 3, frame + 2, frame + 1, frame, frame + 7, frame + 6, frame + 5, frame + 4,
+			addr + 7, addr + 6, addr + 5, addr + 4, addr + 3, addr + 2, addr + 1, addr,
+		}
+		t.steps[i] = uint64(i)
+	}
+	return t
+}()

@@ -3,6 +3,7 @@
 package ring
 
 import (
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/packet"
 )
@@ -12,3 +13,5 @@ const hasVector = false
 func takeVector(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
 	return 0, 0, 0, 0
 }
+
+func pointVector(*[2]uint64, *backend.Outgoing, int, uint64, uint64, uint32) int { return 0 }
