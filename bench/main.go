@@ -16,6 +16,7 @@ import (
 var benchmarks = slices.Concat(
 	mlx5Benchmarks,
 	sendBenchmarks,
+	crossCoreBenchmarks,
 	networkBenchmarks,
 )
 
@@ -24,11 +25,12 @@ func main() {
 	flag.BoolVar(&s.quick, "quick", false, "run only the main rows, briefly")
 	flag.BoolVar(&s.isolated, "isolated", false, "set by bench/run: this network namespace is the benchmark's own")
 	jsonFile := flag.String("json", "", "also write the results to this `file`")
+	chartFile := flag.String("chart", "", "also draw the main rows in this SVG `file`")
 	only := flag.String("only", "", "run only the benchmarks with these `names`, joined by commas")
 	flag.Parse()
 	s.dir = filepath.Dir(os.Args[0])
 	s.millrace = filepath.Join(s.dir, "millrace")
-	if err := run(&s, *only, *jsonFile); err != nil {
+	if err := run(&s, *only, *jsonFile, *chartFile); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
@@ -49,7 +51,7 @@ func choose(s *session, only string) (chosen []benchmark, err error) {
 }
 
 // run fails for a benchmark that breaks, not for one that misses its target.
-func run(s *session, only, jsonFile string) error {
+func run(s *session, only, jsonFile, chartFile string) error {
 	chosen, err := choose(s, only)
 	if err != nil {
 		return err
@@ -72,6 +74,9 @@ func run(s *session, only, jsonFile string) error {
 	if jsonFile != "" {
 		text, err := json.MarshalIndent(results, "", "  ")
 		errs = append(errs, err, os.WriteFile(jsonFile, append(text, '\n'), 0o644))
+	}
+	if chartFile != "" {
+		errs = append(errs, os.WriteFile(chartFile, chart(chosen, results), 0o644))
 	}
 	return errors.Join(errs...)
 }

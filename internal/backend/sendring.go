@@ -19,17 +19,6 @@ type Outgoing struct {
 	Offload Offload
 }
 
-// Repeat sets every one of frames to o, with one store each.
-func Repeat(frames []Outgoing, o Outgoing) {
-	words, word := mem.Cast[uint64](frames), uint64(o.Len)|uint64(o.Offload)<<32
-	for ; len(words) >= 4; words = words[4:] {
-		words[0], words[1], words[2], words[3] = word, word, word, word
-	}
-	for i := range words {
-		words[i] = word
-	}
-}
-
 // A Transmitter moves a SendRing's frames to the wire.
 type Transmitter interface {
 	// Flush hands the device the frames from Flushed to Posted.

@@ -16,10 +16,8 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 		posted++
 		// With offloaded checksums, a payload of the same length has the same headers.
 		if slot := int(r.Slot(r.Posted)); used != backend.NoOffload && slot != 0 {
-			frames := r.Frames[slot:]
-			rest := payloads[posted:min(len(payloads), posted+len(frames))]
-			repeated := repeat(first, r.Stride, t.Size(), n-t.Size(), rest)
-			backend.Repeat(frames[:repeated], backend.Outgoing{Len: uint32(n), Offload: used})
+			rest := payloads[posted:min(len(payloads), posted+len(r.Frames)-slot)]
+			repeated := repeat(first, r.Stride, t.Size(), r.Frames[slot-1:], rest)
 			r.Posted += uint32(repeated)
 			posted += repeated
 		}
@@ -27,10 +25,11 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 	return posted
 }
 
-// repeatInGo gives the frames after first its headers and the next payloads, for as
-// long as those are of one length, and returns how many it made.
-func repeatInGo(first, stride uintptr, headerSize, length int, payloads [][]byte) int {
-	head, frame := mem.Slice[byte](first, headerSize), first
+// repeatInGo gives the frames after first, which frames[0] describes, its headers
+// and the next payloads, for as long as those are of its length. It returns how
+// many it made.
+func repeatInGo(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+	head, frame, length := mem.Slice[byte](first, headerSize), first, int(frames[0].Len)-headerSize
 	for i, payload := range payloads {
 		if len(payload) != length {
 			return i
@@ -38,6 +37,7 @@ func repeatInGo(first, stride uintptr, headerSize, length int, payloads [][]byte
 		frame += stride
 		copy(mem.Slice[byte](frame, headerSize), head)
 		copy(mem.Slice[byte](frame+uintptr(headerSize), length), payload)
+		frames[i+1] = frames[0]
 	}
 	return len(payloads)
 }

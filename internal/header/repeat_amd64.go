@@ -1,19 +1,27 @@
 package header
 
-import "golang.org/x/sys/cpu"
+import (
+	"golang.org/x/sys/cpu"
 
-const line = 64
+	"github.com/millrace-io/millrace/internal/backend"
+)
+
+const cacheLine = 64
+
+// hasVector leaves out the first processors with AVX-512, which slow down for it.
+var hasVector = cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VBMI
 
 // repeat is repeatInGo, with one store for each frame that fits a cache line.
-func repeat(first, stride uintptr, headerSize, length int, payloads [][]byte) int {
-	if headerSize+length > line || !cpu.X86.HasAVX512BW || !cpu.X86.HasAVX512VBMI { // older processors slow down for it
-		return repeatInGo(first, stride, headerSize, length, payloads)
+func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+	if frames[0].Len > cacheLine || !hasVector {
+		return repeatInGo(first, stride, headerSize, frames, payloads)
 	}
-	return repeatLine(first, stride, headerSize, length, (1<<length-1)<<headerSize, payloads)
+	length := int(frames[0].Len) - headerSize
+	return repeatLine(first, stride, headerSize, length, (1<<length-1)<<headerSize, &frames[:len(payloads)+1][0], payloads)
 }
 
 // repeatLine writes each frame's whole first line. The mask has a bit for each
 // byte of the payload's place in it.
 //
 //go:noescape
-func repeatLine(first, stride uintptr, headerSize, length int, mask uint64, payloads [][]byte) int
+func repeatLine(first, stride uintptr, headerSize, length int, mask uint64, frames *backend.Outgoing, payloads [][]byte) int

@@ -1,13 +1,18 @@
 #include "textflag.h"
 
-TEXT ·repeatLine(SB), NOSPLIT, $0-72
+TEXT ·repeatLine(SB), NOSPLIT, $0-80
 	MOVQ      first+0(FP), DI
 	MOVQ      stride+8(FP), DX
 	MOVQ      headerSize+16(FP), R8
 	MOVQ      length+24(FP), R9
 	KMOVQ     mask+32(FP), K1
-	MOVQ      payloads_base+40(FP), SI
-	MOVQ      payloads_len+48(FP), CX
+	MOVQ      payloads_base+48(FP), SI
+	MOVQ      payloads_len+56(FP), CX
+	MOVQ      frames+40(FP), R10
+	MOVBQZX   4(R10), R11 // in two loads, as it was just stored
+	MOVL      (R10), AX
+	SHLQ      $32, R11
+	ORQ       AX, R11
 	NEGQ      R8
 	VMOVDQU64 (DI), Z16
 	XORL      AX, AX
@@ -22,6 +27,7 @@ next:
 	VPBLENDMB (BX)(R8*1), Z16, K1, Z17
 	ADDQ      DX, DI
 	VMOVDQU64 Z17, (DI)
+	MOVQ      R11, 8(R10)(AX*8)
 	ADDQ      $24, SI
 	INCQ      AX
 
@@ -30,5 +36,5 @@ test:
 	JLT  next
 
 done:
-	MOVQ AX, ret+64(FP)
+	MOVQ AX, ret+72(FP)
 	RET

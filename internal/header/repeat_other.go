@@ -2,6 +2,8 @@
 
 package header
 
-func repeat(first, stride uintptr, headerSize, length int, payloads [][]byte) int {
-	return repeatInGo(first, stride, headerSize, length, payloads)
+import "github.com/millrace-io/millrace/internal/backend"
+
+func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+	return repeatInGo(first, stride, headerSize, frames, payloads)
 }

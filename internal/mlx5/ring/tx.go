@@ -63,6 +63,9 @@ type span struct{ first, end uint32 }
 func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
 	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size)}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
+	if q.perEntry > 8 {
+		q.perEntry &^= 7 // pointVector works by eights
+	}
 	q.InlineFrames = q.InlineFrames && int(q.perEntry)*SegmentSize >= inlineHeader+maxInlineFrame
 	ring.Transmitter = q
 	return q
@@ -88,26 +91,27 @@ func (q *TX) Flush() {
 	if r.Flushed == r.Posted || q.failed {
 		return
 	}
-	var last *controlSegment
+	// Segments are written as whole words: reading back narrower stores would stall.
+	var control *[2]uint64
 	for r.Flushed != r.Posted {
 		first := r.Flushed
-		ethernet := mem.At[[SegmentSize]byte](q.segment(1))
-		*ethernet = [SegmentSize]byte{ethernetSumsAt: offloadFlags[r.Frames[r.Slot(first)].Offload&3]}
+		ethernet := mem.At[[2]uint64](q.segment(1))
+		ethernet[0], ethernet[1] = uint64(offloadFlags[r.Frames[r.Slot(first)].Offload&3])<<(8*ethernetSumsAt), 0
 		opcode, segments := uint32(opSend), uint32(0)
 		if q.MinInline > 0 {
-			segments = q.putInlined(ethernet)
+			segments = q.putInlined(mem.At[[SegmentSize]byte](q.segment(1)))
 		} else if q.InlineFrames {
 			opcode, segments = opMultiPacket, q.putFrames()
 		} else if segments = q.putPointers(); r.Flushed-first > 1 {
 			opcode = opMultiPacket
 		}
-		last = mem.At[controlSegment](q.segment(0))
-		*last = controlSegment{opmodIdxOpcode: be32(uint32(uint16(q.blocks))<<8 | opcode), qpnDS: be32(q.Number<<8 | segments)}
+		control = mem.At[[2]uint64](q.segment(0))
+		control[0], control[1] = be64(uint64(uint32(uint16(q.blocks))<<8|opcode)<<32|uint64(q.Number<<8|segments)), 0
 		q.spans[int(q.blocks)&(q.SQ.Size-1)] = span{first, r.Flushed}
 		q.blocks += (segments + segmentsPerBlock - 1) / segmentsPerBlock
 	}
-	last.flags = wantCQE
-	mmio.Ring(q.SQ.record(recordSend), be32(uint32(uint16(q.blocks))), q.UAR+uarSend, *mem.At[uint64](mem.AddrOf(last)))
+	mem.At[controlSegment](mem.AddrOf(control)).flags = wantCQE
+	mmio.Ring(q.SQ.record(recordSend), be32(uint32(uint16(q.blocks))), q.UAR+uarSend, control[0])
 }
 
 // putPointers points an entry at as many frames as fit and share an offload.
