@@ -33,6 +33,7 @@ var mlx5Benchmarks = []benchmark{
 	{"mlx5_rx_burst8", false, receiveJob{burst: 8}.againstC()},
 	{"mlx5_rx_1200", false, receiveJob{payload: 1200}.againstC()},
 	{"mlx5_rx_big_pool", false, receiveJob{payload: 1200, ring: 32768}.againstC()},
+	{"mlx5_rx_flows4", false, receiveJob{flows: 4}.againstOneFlow()},
 	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.againstOneFlow()},
 	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.againstOneFlow()},
 }

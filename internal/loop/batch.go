@@ -17,7 +17,7 @@ type Batch struct {
 	tile     *Tile
 	queue    backend.Queue
 	descs    []packet.Desc
-	group    int   // the index of its sink in the tile's groups
+	sink     *Sink
 	wallTime int64 // 0 until it is asked for
 }
 
@@ -79,14 +79,13 @@ func (b *Batch) Reply(d *packet.Desc, payload []byte) error {
 
 // Send sends datagrams from the flow's address.
 func (b *Batch) Send(dst netip.AddrPort, payloads [][]byte) error {
-	return b.tile.cfg.Sender.Send(b.tile.groups[b.group].Source, dst, payloads)
+	return b.tile.cfg.Sender.Send(b.sink.Source, dst, payloads)
 }
 
 // Refuse counts one of the batch's packets as dropped rather than delivered.
 func (b *Batch) Refuse(d *packet.Desc, reason drop.Reason) {
-	s := b.tile.groups[b.group]
-	s.count--
-	s.burstBytes -= uint32(d.PayloadLen)
+	b.sink.total.Packets--
+	b.sink.total.Bytes -= uint64(d.PayloadLen)
 	b.tile.counters.Drops[reason]++
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/packet"
 )
@@ -16,11 +17,7 @@ import (
 type Sink struct {
 	Handler func(*Batch)
 
-	// Its share of the burst being delivered.
-	first, count uint8
-	changed      bool
-	burstBytes   uint32
-
+	changed          bool
 	total, published FlowCounters
 
 	Name string
@@ -61,9 +58,15 @@ func (t *Tile) flushDue(now time.Duration) {
 }
 
 func (t *Tile) flush(s *Sink) {
-	s.first, s.count, s.burstBytes = 0, 0, 0
-	t.batch.queue, t.groups = noQueue{}, append(t.groups[:0], s)
-	t.callHandlers(nil)
+	t.batch.queue, t.batch.sink, t.batch.descs = noQueue{}, s, nil
+	returned := false
+	defer func() {
+		if !returned {
+			t.reportPanic(recover())
+		}
+	}()
+	s.Handler(&t.batch)
+	returned = true
 }
 
 // noQueue stands in for the queue of an empty batch.
@@ -74,113 +77,69 @@ func (noQueue) UnixNano(uint64) int64 { return 0 }
 
 // deliver hands the burst to the handlers of its flows.
 func (t *Tile) deliver(q backend.Queue) {
-	b := &t.burst
-	descs := b.Descs[:b.N]
-	t.batch.queue, t.batch.wallTime, t.groups = q, 0, t.groups[:0]
-	switch {
-	case b.N == 0:
-	case b.Mixed == 0:
-		t.deliverRun(descs, uint32(b.Bytes))
-	case t.cfg.InOrder:
-		for len(descs) > 0 {
-			n, bytes := 0, uint32(0)
-			for ; n < len(descs) && descs[n].Flow == descs[0].Flow; n++ {
-				bytes += uint32(descs[n].PayloadLen)
+	descs := t.burst.Descs[:t.burst.N]
+	if t.burst.Mixed != 0 && !t.cfg.InOrder {
+		descs = t.sorter.byFlow(descs)
+	}
+	t.batch.queue, t.batch.wallTime = q, 0
+	for len(descs) > 0 {
+		descs = t.deliverRuns(descs)
+	}
+	t.batch.descs = nil
+}
+
+// deliverRuns makes a batch of each run of one flow's packets. After a panic it
+// returns those that are left. One deferred call serves the whole burst.
+func (t *Tile) deliverRuns(descs []packet.Desc) (left []packet.Desc) {
+	var first, end int
+	var bytes uint64
+	defer func() {
+		if first == len(descs) {
+			return
+		}
+		t.batch.sink.total.Packets -= uint64(end - first)
+		t.batch.sink.total.Bytes -= bytes
+		panicked := recover()
+		if panicked == nil { // the goroutine is ending, and the rest goes with it
+			end = len(descs)
+		}
+		t.counters.Drops[drop.HandlerPanic] += uint64(end - first)
+		t.reportPanic(panicked)
+		left = descs[end:]
+	}()
+	for ; first < len(descs); first = end {
+		id := descs[first].Flow
+		if end, bytes = len(descs), t.burst.Bytes; t.burst.Mixed != 0 {
+			n, sum := first+1, uint64(descs[first].PayloadLen)
+			for ; n < len(descs) && descs[n].Flow == id; n++ {
+				sum += uint64(descs[n].PayloadLen)
 			}
-			t.deliverRun(descs[:n], bytes)
-			descs = descs[n:]
+			end, bytes = n, sum
 		}
-	default:
-		for descs = t.group(descs); len(t.groups) > 0; {
-			t.callHandlers(descs)
-		}
-	}
-}
-
-// deliverRun delivers packets that are all of one flow.
-func (t *Tile) deliverRun(descs []packet.Desc, bytes uint32) {
-	s := t.sinks[descs[0].Flow].Load()
-	if s == nil {
-		t.counters.Drops[drop.NoFlow] += uint64(len(descs))
-		return
-	}
-	s.first, s.count, s.burstBytes = 0, uint8(len(descs)), bytes
-	t.groups = append(t.groups, s)
-	t.callHandlers(descs)
-}
-
-// group sorts a burst by flow, keeping the order within each, by counting.
-func (t *Tile) group(descs []packet.Desc) []packet.Desc {
-	var sinkOf [backend.BurstSize]*Sink
-	for i := range descs {
-		s := t.sinks[descs[i].Flow].Load()
+		s := t.sinks[id%classify.MaxFlows].Load()
 		if s == nil {
-			t.counters.Drops[drop.NoFlow]++
+			t.counters.Drops[drop.NoFlow] += uint64(end - first)
 			continue
 		}
-		if s.count == 0 {
-			s.first, s.burstBytes = uint8(i), 0
-			t.groups = append(t.groups, s)
-		}
-		s.count++
-		s.burstBytes += uint32(descs[i].PayloadLen)
-		sinkOf[i] = s
-	}
-	if len(t.groups) == len(descs) {
-		return descs
-	}
-	var end uint8
-	for _, s := range t.groups {
-		end += s.count
-		s.first = end
-	}
-	for i := len(descs) - 1; i >= 0; i-- {
-		if s := sinkOf[i]; s != nil {
-			s.first--
-			t.sorted[s.first] = descs[i]
-		}
-	}
-	return t.sorted[:end]
-}
-
-// callHandlers works through t.groups, and leaves there those after a handler
-// that panicked. One deferred call serves the whole burst.
-func (t *Tile) callHandlers(descs []packet.Desc) {
-	t.batch.group = 0
-	defer func() {
-		if t.batch.group < len(t.groups) {
-			t.abandon(t.batch.group, recover())
-		}
-	}()
-	for _, s := range t.groups {
-		t.batch.descs = descs[s.first : s.first+s.count : s.first+s.count]
-		s.Handler(&t.batch)
-		s.total.Packets += uint64(s.count)
-		s.total.Bytes += uint64(s.burstBytes)
-		if s.count = 0; !s.changed {
+		s.total.Packets += uint64(end - first)
+		s.total.Bytes += bytes
+		if !s.changed {
 			s.changed = true
 			t.changed = append(t.changed, s)
 		}
-		t.batch.group++
+		t.batch.sink, t.batch.descs = s, descs[first:end:end]
+		s.Handler(&t.batch)
 	}
-	t.batch.descs, t.groups = nil, t.groups[:0]
+	return nil
 }
 
-// abandon counts the batch of a handler that did not return. If it ended the
-// goroutine instead of panicking, the rest of the burst goes with it.
-func (t *Tile) abandon(group int, panicked any) {
-	name, end := t.groups[group].Name, group+1
+func (t *Tile) reportPanic(panicked any) {
 	if panicked == nil {
-		panicked, end = "runtime.Goexit", len(t.groups)
+		panicked = "runtime.Goexit"
 	}
-	for _, s := range t.groups[group:end] {
-		t.counters.Drops[drop.HandlerPanic] += uint64(s.count)
-		s.count = 0
-	}
-	t.batch.descs, t.groups = nil, slices.Delete(t.groups, 0, end)
 	if now := t.now(); now >= t.nextPanicReport {
 		t.nextPanicReport = now + time.Second
-		err := fmt.Errorf("the handler of flow %q panicked: %v\n%s", name, panicked, debug.Stack())
+		err := fmt.Errorf("the handler of flow %q panicked: %v\n%s", t.batch.sink.Name, panicked, debug.Stack())
 		t.cfg.Report(backend.Event{Kind: backend.HandlerPanic, Tile: t.cfg.ID, Err: err})
 	}
 }

@@ -81,7 +81,8 @@ func (t *Tile) sleep() {
 	if s.fds[len(t.queues)].Revents != 0 {
 		_, _ = unix.Read(s.wake, s.wakeUps[:])
 	}
-	t.lastPoll = t.now() // sleep is no gap in polling
+	t.resetClock()                    // sleep is no gap in polling
+	t.watch.total = t.watch.brief + 1 // and housework may be what it woke for
 }
 
 func (t *Tile) anyWaiting() bool {

@@ -48,8 +48,7 @@ type Tile struct {
 	batch  Batch
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
-	groups   []*Sink                                  // those of the burst, in order of appearance
-	sorted   [backend.BurstSize]packet.Desc
+	sorter   sorter
 	flushing []*Sink
 	changed  []*Sink // since the last publication
 
@@ -57,6 +56,7 @@ type Tile struct {
 	epoch                             time.Time
 	lastPoll, lastWork, nextHousework time.Duration
 	nextPanicReport                   time.Duration
+	watch                             stopwatch
 	counters                          Counters
 	published                         publication
 
@@ -84,9 +84,10 @@ func New(cfg Config) (*Tile, error) {
 	}
 	t := &Tile{
 		cfg: cfg, epoch: time.Now(), done: make(chan struct{}),
-		sinks: new([classify.MaxFlows]atomic.Pointer[Sink]), groups: make([]*Sink, 0, backend.BurstSize),
+		sinks: new([classify.MaxFlows]atomic.Pointer[Sink]),
 	}
 	t.sleeper.wake = wake
+	t.resetClock()
 	t.SetQueues(nil, nil)
 	t.burst.Rules, t.burst.Drops, t.batch.tile = cfg.Rules, &t.counters.Drops, t
 	return t, nil
@@ -136,15 +137,13 @@ func (t *Tile) run(started chan<- error) {
 			go t.run(make(chan error, 1))
 		}
 	}()
-	t.lastPoll = t.now()
+	t.resetClock()
 	for !t.stopped {
 		if producing := t.produce(); t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
 			t.sleep()
 		}
 	}
 }
-
-func (t *Tile) now() time.Duration { return time.Since(t.epoch) }
 
 // Step is one turn of the loop. It returns how many packets it took.
 func (t *Tile) Step() int {
@@ -153,20 +152,13 @@ func (t *Tile) Step() int {
 	if sending {
 		t.cfg.Sender.Flush()
 	}
-	now := t.now()
-	gap := now - t.lastPoll
-	t.lastPoll, t.counters.longestGap = now, max(t.counters.longestGap, gap)
-	if taken > 0 {
-		t.lastWork = now
-		t.counters.Busy += gap
-	}
-	if sending && t.cfg.Sender.Progressed() {
-		t.lastWork = now
-	}
-	if now >= t.nextHousework {
-		t.nextHousework = now + housekeepingInterval
-		t.flushDue(now)
+	if t.endTurn(taken > 0) && t.lastPoll >= t.nextHousework {
+		t.nextHousework = t.lastPoll + housekeepingInterval
+		t.flushDue(t.lastPoll)
 		t.publish(false)
+	}
+	if taken > 0 || sending && t.cfg.Sender.Progressed() {
+		t.lastWork = t.lastPoll
 	}
 	if t.mailbox.filled.Load() {
 		t.runCommands()

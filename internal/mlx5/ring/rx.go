@@ -129,7 +129,7 @@ func (q *RX) Poll(b *backend.Burst) int {
 	}
 	rules := b.Rules.Load()
 	taken, i := len(cqes), 0
-	if q.shapes != nil {
+	if q.shapes != nil && len(cqes) >= shortestRun {
 		if i = q.shapes.take(b, rules, cqes, frames); i == taken {
 			return taken
 		}

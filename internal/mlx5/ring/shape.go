@@ -174,10 +174,12 @@ func (s *shapes) guess(e *cqe, f *[64]byte) *shape {
 	return &s.tagged
 }
 
+// shortestRun is the fewest packets that repay setting up the vector path.
+const shortestRun = 3
+
 // take is quick with vector instructions, for as long as packets of one shape
-// come in runs that repay the setting up.
+// come in long enough runs.
 func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) (taken int) {
-	const shortestRun = 3
 	for run := shortestRun; run >= shortestRun && taken < len(cqes); taken += run {
 		kind := s.guess(&cqes[taken], mem.At[[64]byte](frames[taken]))
 		var bytes uint32

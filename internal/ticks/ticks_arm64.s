@@ -1,0 +1,12 @@
+#include "textflag.h"
+
+TEXT ·Now(SB), NOSPLIT, $0-8
+	MRS  CNTVCT_EL0, R0
+	MOVD R0, ret+0(FP)
+	RET
+
+TEXT ·Brief(SB), NOSPLIT, $0-8
+	MRS  CNTFRQ_EL0, R0
+	LSR  $18, R0
+	MOVD R0, ret+0(FP)
+	RET
