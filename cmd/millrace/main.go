@@ -65,6 +65,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.replayCommand(),
 		a.genCommand(),
 		a.doctorCommand(),
+		a.selftestCommand(),
 		a.versionCommand(),
 	)
 	root.AddCommand(packagingCommands...)

@@ -1,0 +1,43 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/millrace-io/millrace/internal/selftest"
+)
+
+func (a *app) selftestCommand() *cobra.Command {
+	cfg := selftest.Config{Version: version()}
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use: "selftest --interface IF", Short: "Check the mlx5 driver against a ConnectX card", Args: cobra.NoArgs,
+		Long: "Selftest checks steering, RSS, checksums, the fast paths, queue recovery and the drop\n" +
+			"counters, with frames that the port sends to itself. It takes no other traffic.\n" +
+			"It needs CAP_NET_RAW. Its report is fit to paste into a bug.",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			report, err := selftest.Run(cmd.Context(), cfg)
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				encoder := json.NewEncoder(a.stdout)
+				encoder.SetIndent("", "  ")
+				encoder.SetEscapeHTML(false)
+				err = encoder.Encode(report)
+			} else {
+				_, err = fmt.Fprint(a.stdout, report)
+			}
+			if err != nil {
+				return err
+			}
+			return report.Err()
+		},
+	}
+	cmd.Flags().StringVar(&cfg.Interface, "interface", "", "test the card behind this `interface`")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "write the report as JSON")
+	_ = cmd.MarkFlagRequired("interface") // it fails only for a flag that does not exist
+	return cmd
+}

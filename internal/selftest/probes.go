@@ -1,0 +1,184 @@
+package selftest
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"encoding/binary"
+	"net/netip"
+	"slices"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/header"
+	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/testframe"
+)
+
+var be = binary.BigEndian
+
+// A role is the last byte of an address in the run's networks.
+type role uint8
+
+const (
+	sender role = 1 + iota
+	otherSender
+	target // the one address that rules take for the host's
+	otherTarget
+)
+
+const (
+	srcPort, dstPort = 1000, 9000
+
+	markSize    = 8
+	labelSize   = markSize + 4 // the mark, then a serial number
+	payloadSize = 24           // no frame needs padding, and a first fragment ends on 8 bytes
+)
+
+// probes makes a run's frames. Each goes from the port's address to itself.
+type probes struct {
+	mac    [6]byte
+	net4   [4]byte
+	net6   [16]byte
+	mark   [markSize]byte
+	serial uint32
+}
+
+// newProbes draws networks in 198.18.0.0/15 and fd00::/8 that hold no address of the host's.
+func newProbes(mac [6]byte, links []sys.Link) probes {
+	p := probes{mac: mac}
+	rand.Read(p.mark[:])
+	isDrawn := func(own netip.Prefix) bool {
+		return own.Addr() == p.addr(own.Addr().Is6(), role(own.Addr().As16()[15]))
+	}
+	for range 100 {
+		rand.Read(p.net4[:])
+		rand.Read(p.net6[:])
+		p.net4[0], p.net4[1], p.net6[0] = 198, 18|p.net4[1]&1, 0xfd
+		if !slices.ContainsFunc(links, func(l sys.Link) bool { return slices.ContainsFunc(l.Addrs, isDrawn) }) {
+			break
+		}
+	}
+	return p
+}
+
+func (p *probes) addr(v6 bool, r role) netip.Addr {
+	a4, a6 := p.net4, p.net6
+	if a4[3], a6[15] = byte(r), byte(r); v6 {
+		return netip.AddrFrom16(a6)
+	}
+	return netip.AddrFrom4(a4)
+}
+
+// A shape describes a frame. The zero one is a plain IPv4 datagram from sender to target.
+type shape struct {
+	v6, outerV6       bool
+	from, to, outerTo role
+	srcPort, dstPort  uint16
+	vlans             []uint16
+	options           bool // IPv4 options, or IPv6 extension headers
+
+	tunnel                   testframe.Tunnel
+	key                      uint32
+	greChecksum, greSequence bool
+}
+
+var (
+	plain4, plain6 = shape{}, shape{v6: true}
+	gre4, gre6     = shape{tunnel: testframe.GRE}, shape{tunnel: testframe.GRE, v6: true}
+	gre4in6        = shape{tunnel: testframe.GRE, outerV6: true}
+	gre6in6        = shape{tunnel: testframe.GRE, v6: true, outerV6: true}
+)
+
+func (s shape) String() string {
+	family := map[bool]string{false: "IPv4", true: "IPv6"}
+	if s.tunnel == testframe.None {
+		return family[s.v6]
+	}
+	return family[s.v6] + " in GRE over " + family[s.outerV6]
+}
+
+// A probe is a frame to send.
+type probe struct {
+	serial   uint32
+	bytes    []byte
+	payload  []byte
+	src, dst netip.AddrPort
+	offload  backend.Offload
+}
+
+func (p *probes) start(s shape, size int) probe {
+	p.serial++
+	payload := be.AppendUint32(append(make([]byte, 0, size), p.mark[:]...), p.serial)
+	for len(payload) < size {
+		payload = append(payload, byte(p.serial)+byte(len(payload)))
+	}
+	return probe{
+		serial: p.serial, payload: payload,
+		src: netip.AddrPortFrom(p.addr(s.v6, cmp.Or(s.from, sender)), cmp.Or(s.srcPort, srcPort)),
+		dst: netip.AddrPortFrom(p.addr(s.v6, cmp.Or(s.to, target)), cmp.Or(s.dstPort, dstPort)),
+	}
+}
+
+// serialOf returns a frame's serial number, or 0 if it is not of this run.
+func (p *probes) serialOf(frame []byte) uint32 {
+	if at := bytes.Index(frame, p.mark[:]); at >= 0 && at+labelSize <= len(frame) {
+		return be.Uint32(frame[at+markSize:])
+	}
+	return 0
+}
+
+// frame builds any shape. The inner addresses of a tunnel differ from the outer
+// ones, so that a hash shows which the card read.
+func (p *probes) frame(s shape) probe {
+	f := p.start(s, payloadSize)
+	f.bytes = testframe.Spec{
+		Src: f.src, Dst: f.dst, Payload: f.payload, Options: s.options, DstMAC: p.mac[:], VLANs: s.vlans,
+		Tunnel: s.tunnel, OuterSrc: p.addr(s.outerV6, otherSender), OuterDst: p.addr(s.outerV6, cmp.Or(s.outerTo, target)),
+		Key: s.key, Checksum: s.greChecksum, Sequence: s.greSequence,
+	}.Build()
+	copy(f.bytes[len(p.mac):], p.mac[:])
+	return f
+}
+
+// engineFrame builds a frame as the engine's senders do, and also returns the
+// bytes that the card should make of it. It knows no VLAN, option or GRE field.
+func (p *probes) engineFrame(s shape, size int, can backend.Offload) (f probe, finished []byte) {
+	f = p.start(s, size)
+	spec := header.Spec{SrcMAC: p.mac, DstMAC: p.mac, Src: f.src, Dst: f.dst}
+	if s.tunnel != testframe.None {
+		spec.Tunnel = header.Tunnel{Local: p.addr(s.outerV6, otherSender), Remote: p.addr(s.outerV6, target)}
+	}
+	var template header.Template
+	template.Set(&spec)
+	f.bytes, finished = make([]byte, template.Size()+size), make([]byte, template.Size()+size)
+	_, f.offload = template.Write(f.bytes, f.payload, can)
+	template.Write(finished, f.payload, backend.NoOffload)
+	return f, finished
+}
+
+// udp returns the UDP header and what follows.
+func (f probe) udp() []byte { return f.bytes[len(f.bytes)-len(f.payload)-packet.UDPSize:] }
+
+// ipv4 returns the innermost header of an IPv4 datagram without options.
+func (f probe) ipv4() []byte {
+	return f.bytes[len(f.bytes)-len(f.udp())-packet.IPv4Size:][:packet.IPv4Size]
+}
+
+// Offsets in an IPv4 header and a UDP header.
+const (
+	ipFragmentAt, ipProtocolAt, ipChecksumAt = 6, 9, 10
+	udpChecksumAt                            = 6
+)
+
+// withIPv4 changes one byte of the innermost IPv4 header, and mends its checksum.
+func (f probe) withIPv4(at int, value byte) probe {
+	ip := f.ipv4()
+	ip[at] = value
+	be.PutUint16(ip[ipChecksumAt:], 0)
+	be.PutUint16(ip[ipChecksumAt:], ^packet.Fold(packet.Sum(ip, 0)))
+	return f
+}
+
+// spoil makes a checksum field wrong, and not zero.
+func spoil(field []byte) { be.PutUint16(field, be.Uint16(field)%0xff00+1) }

@@ -1,0 +1,97 @@
+package selftest
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/testframe"
+)
+
+const otherPort = dstPort + 1
+
+// A form is a rule, frames that it must take, and frames that it must leave.
+type form struct {
+	name, rule   string
+	takes, skips []shape
+}
+
+func steeringChecks() (checks []check) {
+	const gre, bridged, erspan = testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2
+	for _, f := range []form{
+		{"port", "udp:9000", []shape{plain4, plain6, {vlans: []uint16{7}}},
+			[]shape{{dstPort: otherPort}, {v6: true, dstPort: otherPort}, {to: otherTarget}, {v6: true, to: otherTarget}, gre4}},
+		{"any_port", "udp:*", []shape{plain4, {v6: true, dstPort: otherPort}}, []shape{{to: otherTarget}, gre4}},
+		{"address", "udp:TARGET:9000", []shape{plain4}, []shape{{to: otherTarget}, plain6}},
+		{"address6", "udp:[TARGET6]:9000", []shape{plain6}, []shape{{v6: true, to: otherTarget}, plain4}},
+		{"source", "udp:9000,src=SENDER/32", []shape{plain4}, []shape{{from: otherSender}}},
+		{"source6", "udp:9000,src=SENDER6/128", []shape{plain6}, []shape{{v6: true, from: otherSender}}},
+		{"vlan", "udp:9000,vlan=7", []shape{{vlans: []uint16{7}}}, []shape{{vlans: []uint16{8}}, plain4}},
+		{"gre_udp", "gre/udp:9000", []shape{gre4, gre6, gre4in6, gre6in6, {tunnel: gre, key: 7}},
+			[]shape{{tunnel: gre, dstPort: otherPort}, {tunnel: gre, outerTo: otherTarget}, plain4}},
+		{"gre_ethernet", "gre/udp:9000", []shape{{tunnel: bridged}, {tunnel: bridged, v6: true}}, []shape{{tunnel: bridged, dstPort: otherPort}}},
+		{"gre_key", "gre/udp:9000,key=7", []shape{{tunnel: gre, key: 7}}, []shape{{tunnel: gre, key: 8}, {tunnel: gre, key: 0x107}, gre4}},
+		{"gre_addresses", "gre/udp:TARGET:9000,src=SENDER/32", []shape{gre4, gre4in6},
+			[]shape{{tunnel: gre, to: otherTarget}, {tunnel: gre, from: otherSender}, gre6}},
+		{"gre_whole", "gre", []shape{gre4, gre6in6, {tunnel: bridged, dstPort: otherPort}}, []shape{{tunnel: gre, outerTo: otherTarget}, plain4}},
+		{"erspan_udp", "erspan/udp:9000", []shape{{tunnel: erspan}}, []shape{{tunnel: erspan, dstPort: otherPort}, gre4}},
+		{"erspan_whole", "erspan", []shape{{tunnel: testframe.ERSPAN1}, {tunnel: erspan}, {tunnel: testframe.ERSPAN3, outerV6: true}}, []shape{gre4, plain4}},
+	} {
+		checks = append(checks, check{name: "steer_" + f.name, setup: spread, run: f.check})
+	}
+	return append(checks, check{name: "steer_mac", setup: spread, run: checkMAC})
+}
+
+func (f form) check(r *rig) (string, error) {
+	if err := r.steer(f.rule); err != nil {
+		return "", err
+	}
+	for i, s := range f.takes {
+		frame := r.frame(s)
+		if err := r.delivered(r.one(frame), frame); err != nil {
+			return "", fmt.Errorf("%s, frame %d to take (%v): %w", f.rule, i+1, s, err)
+		}
+	}
+	bySoftware := 0
+	for i, s := range f.skips {
+		frame := r.frame(s)
+		a := r.one(frame)
+		err := r.returned(a, frame.bytes)
+		if err == nil && a.steered {
+			if bySoftware++; a.payload != nil || !r.steersWidely(s) {
+				err = errors.New("the rule took it")
+			}
+		}
+		if err != nil {
+			return "", fmt.Errorf("%s, frame %d to leave (%v): %w", f.rule, i+1, s, err)
+		}
+	}
+	detail := fmt.Sprintf("%s took %d and left %d", f.rule, len(f.takes), len(f.skips)-bySoftware)
+	if bySoftware > 0 {
+		detail += fmt.Sprintf("; the driver dropped %d that the card cannot tell apart", bySoftware)
+	}
+	return detail, nil
+}
+
+// steersWidely reports whether the card cannot see what sets s apart from the rule.
+func (r *rig) steersWidely(s shape) bool {
+	if r.rule.Tunnel == flow.NoTunnel || s.tunnel == testframe.None || s.outerTo == otherTarget {
+		return false
+	}
+	return !r.has("gre_offload") || r.rule.Tunnel == flow.ERSPAN && s.tunnel >= testframe.ERSPAN1
+}
+
+// checkMAC changes the rule's address, as no frame may go to another.
+func checkMAC(r *rig) (string, error) {
+	elsewhere := r.scope
+	elsewhere.MAC[5] ^= 1
+	if err := r.SteerOwn(r.rule, &elsewhere); err != nil {
+		return "", err
+	}
+	frame := r.frame(plain4)
+	a := r.one(frame)
+	if a.steered {
+		return "", errors.New("a rule for another Ethernet address took the frame")
+	}
+	return "a rule for another Ethernet address left the frame", r.returned(a, frame.bytes)
+}
