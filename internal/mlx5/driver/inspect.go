@@ -40,7 +40,7 @@ func (d Inspector) SteerOwn(f flow.Rule, scope *backend.Scope) error {
 // which the kernel could otherwise answer or forward. It hashes as a UDP rule
 // does, marks with another tag, and lasts until a receive queue is rebuilt.
 func (d Inspector) CatchOwn(dst netip.Addr) error {
-	const afterEveryRule = 2 * priorities
+	const afterEveryRule = priorityCatchAll + 2
 	mac := d.card.Physical.MAC
 	match := uverbs.Match{}.Ethernet(mac, 0).From(mac).IP(dst.Is6(), netip.Prefix{}, dst, 0)
 	handle, err := d.verbs.CreateFlow(d.spread.hashers[familyHash(dst.Is6())|uverbs.HashUDP], match, afterEveryRule, d.tag%2+1)

@@ -1,0 +1,37 @@
+//go:build vm
+
+package guest
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+func TestVMSelftest(t *testing.T) {
+	const everyCard = `SIMULATED|passed, 0 failed|recover_receive .*512 frames came|recover_send .*512 frames came|overrun_port .*\(port \+128, QP-bound \+0`
+	for name, c := range map[string]struct{ switches, says string }{
+		"6.12":     {"--kernel=6.12 --devx", `overrun_after_repair .*\(port \+0, QP-bound \+0, DEVX \+128\)|rss_inner +256 hashes|path_striding +\d+ frames`},
+		"6.1":      {"--kernel=6.1", `overrun_after_repair .*\(port \+128|rss_inner +256 hashes|path_inline +\d+ frames`},
+		"old card": {"--inline=l2 --no-gre", `rss_inner +the card does not look|path_multi_packet +the card or the kernel does not`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			// The self-test uses wrong memory keys on purpose.
+			switches := append(strings.Fields(c.switches), testenv.AllowFaults)
+			report := testenv.RunGuest(t, switches, testenv.Millrace(t)+" selftest --interface eth0", "")
+			for pattern := range strings.SplitSeq(everyCard+"|"+c.says, "|") {
+				if !regexp.MustCompile(pattern).MatchString(report) {
+					t.Errorf("the report lacks %q", pattern)
+				}
+			}
+			for line := range strings.Lines(report) {
+				if strings.Contains(line, "card: fault:") && !strings.Contains(line, "key") {
+					t.Error(line)
+				}
+			}
+			t.Log(report)
+		})
+	}
+}
