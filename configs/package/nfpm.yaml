@@ -5,7 +5,7 @@ version_schema: none
 arch: ${ARCH}
 section: net
 priority: optional
-maintainer: The millrace authors <millrace-io@users.noreply.github.com>
+maintainer: The millrace authors <maintainers@millrace.invalid>
 homepage: https://github.com/millrace-io/millrace
 license: Apache-2.0
 description: |
