@@ -17,6 +17,7 @@ var benchmarks = slices.Concat(
 	mlx5Benchmarks,
 	sendBenchmarks,
 	crossCoreBenchmarks,
+	[]benchmark{{"memory", false, memory}},
 	networkBenchmarks,
 )
 

@@ -356,12 +356,18 @@ func TestTrafficAllocatesNothing(t *testing.T) {
 }
 
 func TestManyFlows(t *testing.T) {
-	const flows = 2560
+	const flows = 10240
 	b := newBench(t, engine.Config{})
 	b.check(b.Start())
-	for port := range uint16(flows) {
-		b.add(port+1, func(*tile.Batch) {})
+	configs := make([]engine.FlowConfig, flows)
+	for i := range configs {
+		configs[i] = engine.FlowConfig{Rule: flow.Rule{Port: uint16(i + 1)}, NewHandler: always(func(*tile.Batch) {})}
 	}
+	if _, err := b.AddFlows(configs[0], configs[1], configs[0]); !errors.Is(err, engine.ErrConfig) || len(b.Stats().Flows)+b.card.Rules() != 0 {
+		t.Fatalf("adding a flow twice: %v, and %v are left", err, b.Stats().Flows)
+	}
+	_, err := b.AddFlows(configs...)
+	b.check(err)
 	for port := uint16(1); port <= flows; port += 64 {
 		b.send(port)
 	}

@@ -53,16 +53,28 @@ type Flow struct {
 // Packets with the same addresses and ports reach one tile, in order, unless
 // some are fragmented.
 func (e *Engine) AddFlow(cfg FlowConfig) (*Flow, error) {
-	f, err := e.newFlow(cfg)
+	flows, err := e.AddFlows(cfg)
 	if err != nil {
 		return nil, err
 	}
+	return flows[0], nil
+}
+
+// AddFlows is AddFlow for all of several flows, or none. Each call takes time in
+// proportion to all the engine's flows, so add thousands in one.
+func (e *Engine) AddFlows(configs ...FlowConfig) (flows []*Flow, err error) {
+	flows = make([]*Flow, len(configs))
+	for i, cfg := range configs {
+		if flows[i], err = e.newFlow(cfg); err != nil {
+			return nil, err
+		}
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.install(f); err != nil {
+	if err := e.install(flows...); err != nil {
 		return nil, err
 	}
-	return f, nil
+	return flows, nil
 }
 
 func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
@@ -88,28 +100,42 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 	return f, nil
 }
 
-// install tells the tiles of a flow before the device steers any of its packets.
-func (e *Engine) install(f *Flow) error {
-	if err := e.admit(f); err != nil {
-		return err
-	}
-	e.flowIDs[f.id], e.flows = true, append(e.flows, f)
-	f.setSinks(true)
-	e.publishRules()
-	if err := e.steerFlows(); err != nil {
-		f.closing.Store(true)
-		undone := e.steerFlows()
-		f.withdraw()
-		return errors.Join(fmt.Errorf("flow %q: %w", f.name, err), undone)
-	}
-	e.onEachTile(func(id int, t *loop.Tile) { t.Attach(f.id, f.sinks[id]) })
-	return nil
-}
-
-func (e *Engine) admit(f *Flow) error {
+// install tells the tiles of flows before the device steers any of their packets.
+func (e *Engine) install(flows ...*Flow) (err error) {
 	if e.state >= closing {
 		return ErrClosed
 	}
+	for i, f := range flows {
+		if err := e.admit(f); err != nil {
+			if i > 0 {
+				e.withdraw(flows[:i]...)
+			}
+			return err
+		}
+		e.flowIDs[f.id], e.flows = true, append(e.flows, f)
+		f.setSinks(true)
+	}
+	e.publishRules()
+	if err = e.steerFlows(); err == nil {
+		e.onEachTile(func(id int, t *loop.Tile) {
+			for _, f := range flows {
+				t.Attach(f.id, f.sinks[id])
+			}
+		})
+		return nil
+	}
+	for _, f := range flows {
+		f.closing.Store(true)
+	}
+	if len(flows) == 1 {
+		err = fmt.Errorf("flow %q: %w", flows[0].name, err)
+	}
+	err = errors.Join(err, e.steerFlows())
+	e.withdraw(flows...)
+	return err
+}
+
+func (e *Engine) admit(f *Flow) error {
 	for _, other := range e.flows {
 		if other.rule.Overlaps(f.rule) {
 			return invalid("%v overlaps %v of flow %q; a packet can belong to only one flow, so narrow one of the rules", f.rule, other.rule, other.name)
@@ -159,7 +185,7 @@ func (f *Flow) Close() error {
 	if first {
 		f.closing.Store(true)
 		if err = e.steerFlows(); !mayWait {
-			f.withdraw()
+			e.withdraw(f)
 		}
 	}
 	e.mu.Unlock()
@@ -176,7 +202,7 @@ func (f *Flow) Close() error {
 		})
 		e.mu.Lock()
 		if e.state < closing {
-			f.withdraw()
+			e.withdraw(f)
 		}
 		e.mu.Unlock()
 	}
@@ -187,25 +213,36 @@ func (f *Flow) Close() error {
 	return err
 }
 
-// withdraw forgets a flow that is no longer steered. Its number stays taken
-// until no tile can be holding a packet that bears it.
-func (f *Flow) withdraw() {
-	e := f.engine
-	e.flows = slices.DeleteFunc(e.flows, func(other *Flow) bool { return other == f })
-	f.setSinks(false)
+// withdraw forgets flows that are no longer steered. Their numbers stay taken
+// until no tile can be holding a packet that bears one.
+func (e *Engine) withdraw(flows ...*Flow) {
+	gone := make(map[*Flow]bool, len(flows))
+	for _, f := range flows {
+		gone[f] = true
+		f.setSinks(false)
+	}
+	e.flows = slices.DeleteFunc(e.flows, func(f *Flow) bool { return gone[f] })
 	e.publishRules()
 	e.retireUnused()
+	finish := func() {
+		for _, f := range flows {
+			e.flowIDs[f.id] = false
+			close(f.done)
+		}
+	}
 	if e.state == opened {
-		e.flowIDs[f.id] = false
-		close(f.done)
+		finish()
 		return
 	}
-	detached := e.onEachTile(func(id int, t *loop.Tile) { t.Detach(f.sinks[id]) })
+	detached := e.onEachTile(func(id int, t *loop.Tile) {
+		for _, f := range flows {
+			t.Detach(f.sinks[id])
+		}
+	})
 	go func() {
 		await(detached)
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.flowIDs[f.id] = false
-		close(f.done)
+		finish()
 	}()
 }

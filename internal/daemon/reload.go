@@ -103,21 +103,32 @@ func (d *Daemon) addRoutes(flows []Flow, unwanted map[flow.Rule]*route, back *un
 			free = append(free, f)
 		}
 	}
-	for _, f := range append(free, blocked...) {
+	add := func(flows ...Flow) error {
+		if err := d.addTogether(flows...); err != nil {
+			return err
+		}
+		for _, f := range flows {
+			back.Push(func() error { return d.removeRoute(d.routes[f.Rule]) })
+		}
+		return nil
+	}
+	if err := add(free...); err != nil {
+		return err
+	}
+	for _, f := range blocked {
 		for rule, r := range unwanted {
 			if !rule.Overlaps(f.Rule) {
 				continue
 			}
 			delete(unwanted, rule)
-			back.Push(func() error { return d.addRoute(r.config) })
+			back.Push(func() error { return d.addTogether(r.config) })
 			if err := d.removeRoute(r); err != nil {
 				return err
 			}
 		}
-		if err := d.addRoute(f); err != nil {
+		if err := add(f); err != nil {
 			return err
 		}
-		back.Push(func() error { return d.removeRoute(d.routes[f.Rule]) })
 	}
 	return nil
 }

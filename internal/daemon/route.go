@@ -89,12 +89,18 @@ func (d *Daemon) point(r *route, f Flow) {
 	r.config = f
 }
 
-func (d *Daemon) addRoute(f Flow) (err error) {
-	r := &route{lanes: make([]lane, d.Engine.Info().Tiles)}
-	d.point(r, f)
-	r.flow, err = d.Engine.AddFlow(engine.FlowConfig{Rule: f.Rule, NewHandler: func(id int) tile.Handler { return r.lanes[id].handle }})
-	if err == nil {
-		d.routes[f.Rule] = r
+// addTogether adds all of the flows, or none.
+func (d *Daemon) addTogether(flows ...Flow) error {
+	tiles := d.Engine.Info().Tiles
+	routes, configs := make([]*route, len(flows)), make([]engine.FlowConfig, len(flows))
+	for i, f := range flows {
+		r := &route{lanes: make([]lane, tiles)}
+		d.point(r, f)
+		routes[i], configs[i] = r, engine.FlowConfig{Rule: f.Rule, NewHandler: func(id int) tile.Handler { return r.lanes[id].handle }}
+	}
+	added, err := d.Engine.AddFlows(configs...)
+	for i, f := range added {
+		routes[i].flow, d.routes[f.Rule()] = f, routes[i]
 	}
 	return err
 }

@@ -29,9 +29,10 @@ func FuzzFillAgreesWithWrite(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, lengths []byte, start uint32, kind uint8) {
 		spec := Spec{Src: netip.MustParseAddrPort("198.18.0.2:9"), Dst: netip.MustParseAddrPort("198.18.0.1:7")}
-		if kind%5 == 3 {
+		switch kind % 5 {
+		case 3:
 			spec.VLANs[0] = Tag{0x8100, 5}
-		} else if kind%5 == 4 {
+		case 4:
 			spec.Tunnel = Tunnel{Local: spec.Src.Addr(), Remote: spec.Dst.Addr()}
 		}
 		var template Template

@@ -96,6 +96,13 @@ func (ip *IP) pseudoSum(frame []byte, udpLen int) uint64 {
 // running ones' complement sum. It adds little-endian words, which gives the
 // same sum with its bytes swapped (RFC 1071); Fold swaps them back.
 func Sum(b []byte, sum uint64) uint64 {
+	if whole := len(b) &^ 63; hasVector && whole >= 128 {
+		b, sum = b[whole:], sum>>32+sum&0xffffffff+sumVector(b[:whole])
+	}
+	return sumInGo(b, sum)
+}
+
+func sumInGo(b []byte, sum uint64) uint64 {
 	le := binary.LittleEndian
 	var carry uint64
 	for ; len(b) >= 32; b = b[32:] {

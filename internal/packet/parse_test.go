@@ -163,3 +163,24 @@ func FuzzParseAgainstGopacket(f *testing.F) {
 func (h *Headers) isERSPAN1() bool { return h.Encap == ERSPAN && !h.HasKey }
 
 func typeAgrees(frame []byte) bool { return be.Uint16(frame[12:]) == TypeOfIP(frame[EthernetSize:]) }
+
+func FuzzSumAgreesWithGo(f *testing.F) {
+	f.Add(bytes.Repeat([]byte{0xff}, 65535), ^uint64(0))
+	f.Add(bytes.Repeat([]byte{1, 0xfe, 0x80}, 400), uint64(7))
+	f.Fuzz(func(t *testing.T, b []byte, start uint64) {
+		if got, want := Fold(Sum(b, start)), Fold(sumInGo(b, start)); got != want {
+			t.Fatalf("%#x, want %#x", got, want)
+		}
+	})
+}
+
+func BenchmarkSum1200(b *testing.B) {
+	payload := make([]byte, 1200)
+	for name, sum := range map[string]func([]byte, uint64) uint64{"shipped": Sum, "go": sumInGo} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				sum(payload, 0)
+			}
+		})
+	}
+}

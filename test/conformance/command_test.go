@@ -73,7 +73,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 	for i := range uint16(600) {
 		k := spec{Src: at(peer4, 10000+i), Dst: at(host4, 9000+i%2), Tunnel: testframe.Tunnel(i % 2), Payload: make([]byte, i*7%1440)}
 		_, _ = random.Read(k.Payload)
-		frames, want = append(frames, k.Build()), append(want, fmt.Sprint(encapOf[k.Tunnel], k.Src, k.Dst, k.Payload))
+		frames, want = append(frames, k.Build()), append(want, fmt.Sprintf("%v %v %v %x", encapOf[k.Tunnel], k.Src, k.Dst, k.Payload))
 	}
 	s.wire.inject(t, frames...)
 	s.peer.sh(t, "ping -c 1 -W 20 "+testenv.HostIP4)
@@ -92,7 +92,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 			Payload  []byte
 		}
 		must(t, json.Unmarshal(line, &row))
-		got, tilesUsed[row.Encap][row.Tile] = append(got, fmt.Sprint(row.Encap, " ", row.Src, row.Dst, row.Payload)), true
+		got, tilesUsed[row.Encap][row.Tile] = append(got, fmt.Sprintf("%v %v %v %x", row.Encap, row.Src, row.Dst, row.Payload)), true
 	}
 	slices.Sort(got)
 	if slices.Sort(want); !slices.Equal(got, want) || summary.Delivered != uint64(len(want)) || summary.Backend != s.cfg.Backend {

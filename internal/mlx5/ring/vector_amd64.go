@@ -30,6 +30,7 @@ func takeVector(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int,
 //go:noescape
 func pointVector(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
 
+//nolint:unused // pointVector reads it
 var pointTables = func() (t struct {
 	sources [8][SegmentSize]byte
 	steps   [8]uint64
