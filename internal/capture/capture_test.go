@@ -3,6 +3,7 @@ package capture
 import (
 	"bytes"
 	"compress/gzip"
+	"encoding/binary"
 	"errors"
 	"io"
 	"slices"
@@ -81,6 +82,20 @@ func TestGzip(t *testing.T) {
 		}
 		if n, err := readAll(t, zipped.Bytes()[:zipped.Len()-4]); n != 3 || err != ErrCut {
 			t.Errorf("%s without its last bytes: %d frames and %v", format, n, err)
+		}
+	}
+}
+
+func TestEveryKindOfPcap(t *testing.T) {
+	for _, order := range []binary.AppendByteOrder{binary.BigEndian, binary.LittleEndian} {
+		for minor, lengths := range map[uint16][2]int{1: {2000, len(sample)}, 3: {len(sample), 2000}, 4: {len(sample), 2000}} {
+			file := order.AppendUint16(order.AppendUint16(order.AppendUint32(nil, 0xa1b23c4d), 2), minor)
+			for _, word := range []int{0, 0, 65535, 0x24000001, 1700000000, 123456789, lengths[0], lengths[1]} {
+				file = order.AppendUint32(file, uint32(word))
+			}
+			if n, err := readAll(t, append(file, sample...)); n != 1 || err != io.EOF {
+				t.Errorf("%v, version 2.%d: %d frames and %v", order, minor, n, err)
+			}
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"bufio"
 	"bytes"
 	"compress/gzip"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -47,8 +48,14 @@ func NewReader(file io.Reader) (*Reader, error) {
 	switch string(magic) {
 	case "\x0a\x0d\x0d\x0a":
 		return newPcapng(in)
-	case "\xa1\xb2\xc3\xd4", "\xd4\xc3\xb2\xa1", "\xa1\xb2\x3c\x4d", "\x4d\x3c\xb2\xa1":
-		return newPcap(in)
+	case "\xa1\xb2\xc3\xd4":
+		return newPcap(in, binary.BigEndian, time.Microsecond)
+	case "\xd4\xc3\xb2\xa1":
+		return newPcap(in, binary.LittleEndian, time.Microsecond)
+	case "\xa1\xb2\x3c\x4d":
+		return newPcap(in, binary.BigEndian, time.Nanosecond)
+	case "\x4d\x3c\xb2\xa1":
+		return newPcap(in, binary.LittleEndian, time.Nanosecond)
 	}
 	if err != nil && err != io.EOF {
 		return nil, cutOr(err)
@@ -56,23 +63,6 @@ func NewReader(file io.Reader) (*Reader, error) {
 		return nil, errors.New("the file is empty")
 	}
 	return nil, errors.New("not a pcap or pcapng file, plain or gzipped; editcap converts other formats")
-}
-
-func newPcap(in io.Reader) (*Reader, error) {
-	file, err := pcapgo.NewReader(in)
-	if err != nil {
-		return nil, fmt.Errorf("reading the pcap header: %w", cutOr(err))
-	}
-	return &Reader{
-		read: func() ([]byte, gopacket.CaptureInfo, error) {
-			data, info, err := file.ZeroCopyReadPacketData()
-			if err == io.EOF && info.CaptureLength > 0 { // a record's header, and nothing after it
-				err = ErrCut
-			}
-			return data, info, err
-		},
-		linkType: func(gopacket.CaptureInfo) layers.LinkType { return file.LinkType() },
-	}, nil
 }
 
 func newPcapng(in io.Reader) (*Reader, error) {
