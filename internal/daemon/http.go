@@ -38,7 +38,8 @@ func (d *Daemon) serve(address string, profiles bool) error {
 		return fmt.Errorf("serving metrics: %w; choose another address with --metrics", err)
 	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(d.gatherer(), promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	// Pooled compressors, of a megabyte each, would be most of the heap.
+	mux.Handle("GET /metrics", promhttp.HandlerFor(d.gatherer(), promhttp.HandlerOpts{MaxRequestsInFlight: 8, DisableCompression: true}))
 	mux.Handle("GET /healthz", probe(d.Engine.Health))
 	mux.Handle("GET /readyz", probe(d.readiness))
 	if profiles {
