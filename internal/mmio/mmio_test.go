@@ -59,3 +59,33 @@ func TestPrefetchNeitherFaultsNorWrites(t *testing.T) {
 		t.Errorf("addresses %x became %x", before, addrs)
 	}
 }
+
+// Runs of plain received packets have a path of their own.
+func TestOwnedChecksEveryEntryOfARun(t *testing.T) {
+	const entries, received = 25, 2 << 4
+	b := page(t)
+	for owner := range byte(2) {
+		for owned := range entries + 1 {
+			for i := range 64 {
+				b[64*i+63] = received | owner
+			}
+			b[64*owned+63] ^= 1
+			for n := range entries {
+				if got := Owned(mem.Addr(b), n, uint32(owner)); got != min(n, owned) {
+					t.Fatalf("got %d of %d, want %d", got, n, min(n, owned))
+				}
+			}
+		}
+	}
+}
+
+// A fault at the record shows whether the doorbell had been rung before it.
+func TestRingStoresTheRecordFirst(t *testing.T) {
+	register := page(t)
+	defer func() {
+		if recover() == nil || register[0] != 0 {
+			t.Error("the doorbell rang before its record was stored")
+		}
+	}()
+	Ring(nil, 1, mem.Addr(register), 1)
+}

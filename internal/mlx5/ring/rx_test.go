@@ -1,0 +1,39 @@
+package ring
+
+import (
+	"testing"
+
+	"github.com/millrace-io/millrace/internal/drop"
+)
+
+// A fault at the first store shows whether the second had been made before it.
+func TestCompletionsAreFreedBeforeEntriesAreReposted(t *testing.T) {
+	q, b := handRX(t, 8, nil)
+	write(q.CQ, 0, completion(60, false))
+	q.Poll(b)
+	defer func() {
+		if posted := be32(*q.WQ.record(recordReceive)); recover() == nil || posted != 8 {
+			t.Errorf("%d entries were posted while a completion was still held", posted)
+		}
+	}()
+	q.CQ.Record = 0
+	q.Recycle()
+}
+
+func TestFramesAreRepostedOnlyByRecycle(t *testing.T) {
+	q, b := handRX(t, 8, nil)
+	write(q.CQ, 0, completion(60, false))
+	if q.Poll(b); b.N != 1 || be32(*q.WQ.record(recordReceive)) != 8 {
+		t.Errorf("%d entries are posted while the burst has %d", be32(*q.WQ.record(recordReceive)), b.N)
+	}
+}
+
+func TestAFrameMayFillItsRoom(t *testing.T) {
+	q, b := handRX(t, 8, nil)
+	for i, size := range []uint32{testRoom, testRoom + 1} {
+		write(q.CQ, uint32(i), cqe{opOwn: cqeReceived << 4, byteCnt: be32(size)}) // unverified, so for the slow path
+	}
+	if q.Poll(b); b.N != 1 || *b.Drops != (drop.Counts{drop.ReceiveError: 1}) {
+		t.Errorf("took %d, dropped %v", b.N, b.Drops.Named())
+	}
+}

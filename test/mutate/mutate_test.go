@@ -1,0 +1,111 @@
+// Package mutate_test plants typical driver bugs, one at a time, and requires
+// the quick tests to catch each. The tree is never edited. It takes minutes:
+//
+//	MILLRACE_MUTATE=1 go test -v -count 1 -timeout 30m ./test/mutate
+package mutate_test
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/cpu"
+
+	"github.com/millrace-io/millrace/internal/testenv"
+)
+
+// A bug replaces text that occurs once in a file under internal/.
+type bug struct {
+	name, file, right, wrong string
+	judges                   []string // the packages that should catch it, each perhaps with a pattern of tests
+}
+
+func (b bug) path() string { return filepath.Join(testenv.Root(), "internal", b.file) }
+
+func (b bug) planted(t *testing.T) string {
+	source, err := os.ReadFile(b.path())
+	if err != nil {
+		t.Fatal(err)
+	}
+	if n := strings.Count(string(source), b.right); n != 1 || b.right == b.wrong {
+		t.Fatalf("%s has %q %d times; make the bug %q fit the code again", b.file, b.right, n, b.name)
+	}
+	return strings.Replace(string(source), b.right, b.wrong, 1)
+}
+
+func (b bug) runsHere() bool {
+	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || cpu.X86.HasAVX512VBMI)
+}
+
+func TestEveryBugStillApplies(t *testing.T) {
+	for _, b := range bugs {
+		t.Run(b.name, func(t *testing.T) { b.planted(t) })
+	}
+}
+
+func TestEveryBugIsCaught(t *testing.T) {
+	if os.Getenv("MILLRACE_MUTATE") == "" {
+		t.Skip("set MILLRACE_MUTATE=1")
+	}
+	limits := map[string]time.Duration{} // of the packages that have passed without a bug
+	for _, b := range bugs {
+		t.Run(b.name, func(t *testing.T) {
+			if !b.runsHere() {
+				t.Skip("this processor does not run " + b.file)
+			}
+			overlay := b.overlay(t)
+			for _, judge := range b.judges {
+				if limits[judge] == 0 {
+					output, took, passed := runTests(t, judge, "", 2*time.Minute)
+					if !passed {
+						t.Fatalf("%s fails without a bug:\n%s", judge, output)
+					}
+					limits[judge] = 3*took + 10*time.Second // some bugs make a test hang
+				}
+				if output, _, passed := runTests(t, judge, overlay, limits[judge]); !passed {
+					t.Logf("caught in %s: %s", judge, failure.FindString(output))
+					return
+				}
+			}
+			t.Errorf("it survived the tests of %v", b.judges)
+		})
+	}
+}
+
+var failure = regexp.MustCompile(`--- FAIL: \S+|panic: .*|fatal error: .*`)
+
+func (b bug) overlay(t *testing.T) (path string) {
+	dir := t.TempDir()
+	mutant, path := filepath.Join(dir, filepath.Base(b.file)), filepath.Join(dir, "overlay.json")
+	text, _ := json.Marshal(map[string]map[string]string{"Replace": {b.path(): mutant}}) // strings cannot fail
+	for name, content := range map[string]string{mutant: b.planted(t), path: string(text)} {
+		if err := os.WriteFile(name, []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return path
+}
+
+// runTests builds first, so that a bug which does not compile never counts as caught.
+func runTests(t *testing.T, judge, overlay string, limit time.Duration) (output string, took time.Duration, passed bool) {
+	pkg, pattern, _ := strings.Cut(judge, " ")
+	dir, binary := filepath.Join(testenv.Root(), pkg), filepath.Join(t.TempDir(), "test")
+	build := exec.Command("go", "test", "-c", "-vet=off", "-ldflags=-s", "-overlay="+overlay, "-o", binary)
+	build.Dir = dir
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%s does not compile: %v\n%s", pkg, err, out)
+	}
+	run, start := exec.Command(binary, "-test.failfast", "-test.run="+pattern, "-test.timeout="+limit.String()), time.Now()
+	run.Dir = dir
+	out, err := run.CombinedOutput()
+	if run.ProcessState == nil {
+		t.Fatal(err)
+	}
+	return string(out), time.Since(start), err == nil
+}
