@@ -38,7 +38,7 @@ var bugs = []bug{
 	// Early reuse.
 	{"frames reposted before delivery", "mlx5/ring/rx.go", "rules := b.Rules.Load()", "q.Recycle()\nrules := b.Rules.Load()", ring},
 	{"kept frame stays in the ring", "mlx5/ring/rx.go", "q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)", "", driver},
-	{"send frames freed at the doorbell", "mlx5/ring/tx.go", "last.flags = wantCQE", "last.flags = wantCQE\nr.Sent += uint64(r.Flushed - r.Done)\nr.Done = r.Flushed", send},
+	{"send frames freed at the doorbell", "mlx5/ring/tx.go", ".flags = wantCQE", ".flags = wantCQE\nr.Sent += uint64(r.Flushed - r.Done)\nr.Done = r.Flushed", send},
 	{"ticket works twice", "mem/pool.go", "p.releases[t.frame]++", "", mem},
 	{"held frames unmapped", "mem/pool.go", " || len(p.spare)+len(p.returned) < p.spares", "", mem},
 	{"packet kept twice", "loop/batch.go", "d == nil || d.Flags&packet.Kept != 0", "d == nil", loop},
@@ -63,6 +63,6 @@ var bugs = []bug{
 	{"one checksum bit is enough", "mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
 	{"vector skips the outer checksum", "mlx5/ring/vector_amd64.s", "\tCHECK_OUTER_SUM\n", "", ring},
 	{"VLAN priority matched", "uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
-	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(s.count)", "", loop},
-	{"mixed burst reversed", "loop/dispatch.go", "for i := len(descs) - 1; i >= 0; i--", "for i := range descs", loop},
+	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(end - first)", "", loop},
+	{"mixed burst reversed", "loop/sort.go", "s.sorted[*place] = descs[i]", "s.sorted[len(descs)-1-int(*place)] = descs[i]", loop},
 }

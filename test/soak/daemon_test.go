@@ -29,7 +29,7 @@ const (
 	payloadSize    = 100
 	flood          = 5000 // more than a default ring holds
 	metricsAddress = "127.0.0.1:9464"
-	collector      = "127.0.0.1:9995"
+	collector      = "127.0.0.1:6000" // below the ports of sidePort
 
 	framesPerTile = 13 * mib // 6,144 frames of 2 KiB, and their rings
 	memoryBudget  = 30 * mib
