@@ -117,11 +117,11 @@ func (e *Engine) followInterface() error {
 
 // adopt takes on the interface's present state, and reports whether the rules
 // must follow.
-func (e *Engine) adopt(links []sys.Link, link sys.Link) (scopeChanged bool) {
-	before := e.scope
+func (e *Engine) adopt(links []sys.Link, link sys.Link) (mustSteer bool) {
+	before, recreated := e.scope, link.Index != e.linkIndex // groups must then be joined again
 	e.scope, e.linkIndex = backend.NewScope(links, link, e.cfg.Promiscuous), link.Index
 	e.own.Store(&header.Own{MAC: link.MAC, MTU: link.MTU, Addrs: link.Addrs})
-	return before == nil || !before.Equal(e.scope)
+	return recreated || !before.Equal(e.scope)
 }
 
 func (e *Engine) holdPromiscuous(link sys.Link) (err error) {

@@ -104,7 +104,9 @@ func TestReplayPublicCaptures(t *testing.T) {
 	}
 }
 
-var captureStart = time.Unix(1_000_000_000, 123_456_789)
+const captureStep = 300*time.Hour + time.Nanosecond
+
+var captureStart = time.Unix(0, 0) // which must not pass for no time
 
 // madeCapture has the kinds that the public ones lack, many rings' worth.
 func madeCapture(t *testing.T) (file []byte, want []string) {
@@ -125,7 +127,7 @@ func madeCapture(t *testing.T) (file []byte, want []string) {
 		}
 		frame := s.Build()
 		if err == nil {
-			err = w.WritePacket(gopacket.CaptureInfo{Timestamp: captureStart.Add(time.Duration(i)), CaptureLength: len(frame), Length: len(frame)}, frame)
+			err = w.WritePacket(gopacket.CaptureInfo{Timestamp: captureStart.Add(time.Duration(i) * captureStep), CaptureLength: len(frame), Length: len(frame)}, frame)
 		}
 		encap := []string{"none", "gre", "gre-teb", "erspan"}[min(s.Tunnel, 3)]
 		want = append(want, row{Encap: encap, Src: s.Src, Dst: s.Dst, Len: len(s.Payload), Payload: s.Payload}.String())
@@ -154,7 +156,7 @@ func TestReplayMadeCapture(t *testing.T) {
 	r := replay(t, scratchFile(t, zipped.Bytes()))
 	r.expect(t, 0, want)
 	for i, row := range r.rows {
-		if !row.Time.Equal(captureStart.Add(time.Duration(i))) {
+		if !row.Time.Equal(captureStart.Add(time.Duration(i) * captureStep)) {
 			t.Fatalf("row %d is at %v", i, row.Time)
 		}
 	}

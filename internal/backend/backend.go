@@ -82,7 +82,7 @@ type Queue interface {
 	Recycle()
 	// Keep saves one of the burst's packets from Recycle, if a spare is left.
 	Keep(d *packet.Desc) (Held, bool)
-	// UnixNano converts a packet's stamp, or returns 0 if the queue has no clock.
+	// UnixNano converts a packet's stamp, or returns NoTime if the queue has no clock.
 	UnixNano(stamp uint64) int64
 
 	// Arm returns a descriptor that is readable once a packet arrives, or -1 if
@@ -94,6 +94,9 @@ type Queue interface {
 	// Fill returns how many packets wait, and how many could.
 	Fill() (waiting, size int)
 }
+
+// NoTime is not 0, which a replayed capture can have as a time.
+const NoTime = -1
 
 // Held is a packet that a program keeps.
 type Held struct {

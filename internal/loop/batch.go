@@ -33,7 +33,7 @@ func (b *Batch) UnixNano(d *packet.Desc) int64 {
 	if d.Flags&packet.Kept != 0 && b.find(d) == nil {
 		return int64(d.Stamp)
 	}
-	if ns := b.queue.UnixNano(d.Stamp); ns != 0 {
+	if ns := b.queue.UnixNano(d.Stamp); ns > backend.NoTime {
 		return ns
 	}
 	if b.wallTime == 0 {

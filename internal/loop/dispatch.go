@@ -73,7 +73,7 @@ func (t *Tile) flush(s *Sink) {
 type noQueue struct{ backend.Queue }
 
 func (noQueue) Recycle()              {}
-func (noQueue) UnixNano(uint64) int64 { return 0 }
+func (noQueue) UnixNano(uint64) int64 { return backend.NoTime }
 
 // deliver hands the burst to the handlers of its flows.
 func (t *Tile) deliver(q backend.Queue) {

@@ -190,7 +190,7 @@ func (q *queue) Keep(d *packet.Desc) (backend.Held, bool) {
 }
 
 // UnixNano implements [backend.Queue]. Sockets give no stamps.
-func (q *queue) UnixNano(uint64) int64 { return 0 }
+func (q *queue) UnixNano(uint64) int64 { return backend.NoTime }
 
 // Arm implements [backend.Queue].
 func (q *queue) Arm() int { return q.epoll }

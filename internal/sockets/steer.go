@@ -35,7 +35,7 @@ func (d *Device) Steer(rules []flow.Rule, _ *backend.Scope) error {
 
 // provide prepares the endpoints that rules need, and returns those it opened.
 func (d *Device) provide(rules []flow.Rule) (opened []*endpoint, err error) {
-	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
+	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 || r.Addr.IsMulticast() && d.cfg.Interface != "" }) {
 		if err := d.followLinks(); err != nil {
 			return nil, err
 		}

@@ -27,7 +27,7 @@ func (c *Context) MapClock() (*Clock, error) {
 func (c *Context) UnmapClock(clock *Clock) error { return c.kernel.Munmap(clock.mapping) }
 
 // UnixNano converts a completion's timestamp, which may be older or newer than
-// the page. It returns 0 if the page is blank.
+// the page. It returns -1 if the page is blank.
 func (c *Clock) UnixNano(ticks uint64) int64 {
 	p := mem.At[clockInfo](mem.Addr(c.mapping))
 	for {
@@ -36,6 +36,9 @@ func (c *Clock) UnixNano(ticks uint64) int64 {
 		mult, shift, mask := uint64(atomic.LoadUint32(&p.mult)), atomic.LoadUint32(&p.shift), atomic.LoadUint64(&p.mask)
 		if sign&clockUpdating != 0 || sign != atomic.LoadUint32(&p.sign) {
 			continue
+		}
+		if mult == 0 {
+			return -1
 		}
 		if ahead := (ticks - cycles) & mask; ahead <= mask/2 {
 			return int64(nsec + (ahead*mult+frac)>>shift)

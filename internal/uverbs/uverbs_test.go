@@ -60,7 +60,7 @@ func TestA41BitClock(t *testing.T) {
 	}
 	t.Cleanup(func() { _ = unix.Munmap(mapping) })
 	clock := Clock{mapping}
-	if got := clock.UnixNano(12345); got != 0 {
+	if got := clock.UnixNano(12345); got != -1 {
 		t.Errorf("a blank page gave %d", got)
 	}
 	random := rand.New(rand.NewPCG(7, 8))

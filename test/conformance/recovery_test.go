@@ -182,6 +182,7 @@ func (s *site) losses(t *testing.T) []loss {
 
 func testDeviceLoss(t *testing.T, s *site) {
 	v := s.startSurvivor(t)
+	v.record("udp:239.1.1.1:9003")
 	for _, l := range s.losses(t) {
 		l.remove()
 		v.awaitEvent(engine.DeviceLost)
@@ -199,6 +200,7 @@ func testDeviceLoss(t *testing.T, s *site) {
 		v.awaitEvent(engine.DeviceRestored)
 		if s.peer != nil {
 			s.peer.sh(t, "ping -c 1 -w 20 "+testenv.HostIP4)
+			testenv.Sh(t, "ip maddress show eth0 | grep 239.1.1.1")
 		}
 		v.works()
 		tagged := spec{VLANs: []uint16{7}} // which only the fast path brings

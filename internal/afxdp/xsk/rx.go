@@ -153,7 +153,7 @@ func exchange(pool *mem.Pool, d *packet.Desc) (spare uintptr, held backend.Held,
 }
 
 // UnixNano implements [backend.Queue]. AF_XDP has no clock.
-func (q *RX) UnixNano(uint64) int64 { return 0 }
+func (q *RX) UnixNano(uint64) int64 { return backend.NoTime }
 
 // Arm implements [backend.Queue].
 func (q *RX) Arm() int { return q.fd }

@@ -97,7 +97,7 @@ func TestOptionalFeaturesFallBack(t *testing.T) {
 			r.receive(datagram("x"), softnic.Queued)
 			r.receive(spec{Tunnel: gre}.Build(), softnic.Queued)
 			got := r.drain()
-			if len(got) != 2 || (got[0].unixNano != 0) != (info.Features["timestamps"] == "true") {
+			if len(got) != 2 || (got[0].unixNano != backend.NoTime) != (info.Features["timestamps"] == "true") {
 				t.Errorf("delivered %+v", got)
 			}
 			if fd := r.Queues(0)[0].Arm(); (fd < 0) != (c.refuse == softnic.CreateChannel) {

@@ -205,7 +205,7 @@ func (q *RX) Keep(d *packet.Desc) (backend.Held, bool) {
 // UnixNano implements [backend.Queue].
 func (q *RX) UnixNano(stamp uint64) int64 {
 	if q.Clock == nil {
-		return 0
+		return backend.NoTime
 	}
 	return q.Clock.UnixNano(stamp)
 }
