@@ -72,7 +72,7 @@ type Engine struct {
 
 	stopping   chan struct{}
 	supervised chan struct{}
-	done       chan struct{}
+	done       chan struct{} // does not wait for OnEvent, which may be waiting for it
 	closeErr   error
 }
 
@@ -166,6 +166,7 @@ func (e *Engine) Close() error {
 		return nil
 	}
 	<-e.done
+	<-e.events.done
 	return e.closeErr
 }
 
@@ -178,8 +179,8 @@ func (e *Engine) shutDown() {
 	}
 	await(stopped)
 	e.closeErr = errors.Join(e.closeErr, e.release())
-	e.events.close()
 	close(e.done)
+	e.events.close()
 }
 
 func (e *Engine) release() error {

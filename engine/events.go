@@ -153,8 +153,7 @@ func (v *events) isCaller() bool { return v.thread.Load() == int64(unix.Gettid()
 
 func (v *events) close() {
 	v.mu.Lock()
+	defer v.mu.Unlock()
 	v.closed = true
 	close(v.queue)
-	v.mu.Unlock()
-	<-v.done
 }

@@ -34,7 +34,8 @@ func sourceOf(r flow.Rule) netip.AddrPort {
 // through the kernel while its route is looked up may be overtaken.
 //
 // Each that it cannot take is counted as dropped, and the error is that of the
-// first. [tile.ErrQueueFull] means that 4 MiB are waiting for a tile.
+// first. [tile.ErrQueueFull] means that 4 MiB are waiting for a tile. Once the
+// flow or its engine is closing it may return [ErrClosed], which counts nothing.
 func (f *Flow) Send(messages ...Message) (n int, err error) {
 	n, _, err = f.send(messages, send.InboxSize, false)
 	return n, err

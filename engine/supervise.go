@@ -111,7 +111,13 @@ func (e *Engine) mend() {
 // repair resets a tile's queues in place. If that fails, the whole device is reopened.
 func (e *Engine) repair(id int) {
 	t, err := e.tiles[id], errors.New("the device cannot reset it")
+	begun := false
 	<-t.Do(func() {
+		if begun { // a handler ended the goroutine halfway through the repair
+			err = errors.New("a handler cut it short")
+			return
+		}
+		begun = true
 		t.Drain()
 		e.mu.Lock()
 		defer e.mu.Unlock()

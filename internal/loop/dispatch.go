@@ -32,9 +32,10 @@ type Sink struct {
 // may call it. A batch in progress may still reach the previous sink.
 func (t *Tile) SetSink(flow uint16, s *Sink) { t.sinks[flow].Store(s) }
 
-// Attach starts a sink's empty batches, if it is still set. Call it through Do.
+// Attach starts a sink's empty batches, if it is still set or is owed a last one
+// for packets that came first. Call it through Do.
 func (t *Tile) Attach(flow uint16, s *Sink) {
-	if s.FlushInterval > 0 && t.sinks[flow].Load() == s {
+	if s.FlushInterval > 0 && (t.sinks[flow].Load() == s || s.total.Packets > 0) {
 		s.nextFlush = t.now() + s.FlushInterval
 		t.flushing = append(t.flushing, s)
 	}

@@ -184,13 +184,14 @@ func (t *Tile) poll() (taken int) {
 }
 
 // Do has the tile run a command between two batches, after those given earlier.
-// Any goroutine may call it. The channel is closed once the command has run.
+// Any goroutine may call it. The channel is closed once the command has run. If a
+// handler ends the goroutine halfway through it, it runs again from its start.
 func (t *Tile) Do(command func()) <-chan struct{} {
 	done := make(chan struct{})
 	t.mailbox.mu.Lock()
 	t.mailbox.commands = append(t.mailbox.commands, func() {
-		defer close(done)
 		command()
+		close(done)
 	})
 	t.mailbox.filled.Store(true)
 	t.mailbox.mu.Unlock()
@@ -202,10 +203,12 @@ func (t *Tile) runCommands() {
 	for m := &t.mailbox; m.filled.Load(); {
 		m.mu.Lock()
 		command := m.commands[0]
+		m.mu.Unlock()
+		command()
+		m.mu.Lock()
 		m.commands[0], m.commands = nil, m.commands[1:]
 		m.filled.Store(len(m.commands) > 0)
 		m.mu.Unlock()
-		command()
 	}
 }
 
@@ -244,7 +247,6 @@ func (t *Tile) DrainSends() {
 // may call it, once. No command given after it will run.
 func (t *Tile) Stop() <-chan struct{} {
 	t.Do(func() {
-		defer func() { t.stopped = true }()
 		t.Drain()
 		for len(t.flushing) > 0 {
 			t.Detach(t.flushing[0])
@@ -254,6 +256,7 @@ func (t *Tile) Stop() <-chan struct{} {
 		t.DrainSends()
 		t.cfg.Sender.Abandon()
 		t.publish(true)
+		t.stopped = true
 	})
 	return t.done
 }
