@@ -101,6 +101,7 @@ type Config struct {
 	// not a tile. While it is more than 256 behind, further events are only counted.
 	OnEvent func(Event)
 	// Logger gets the choice of back end, warnings and events. Nil logs nothing.
+	// Its handler must not call the engine.
 	Logger *slog.Logger
 }
 

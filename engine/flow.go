@@ -60,8 +60,8 @@ func (e *Engine) AddFlow(cfg FlowConfig) (*Flow, error) {
 	return flows[0], nil
 }
 
-// AddFlows is AddFlow for all of several flows, or none. Each call takes time in
-// proportion to all the engine's flows, so add thousands in one.
+// AddFlows is AddFlow for all of several flows, or none. Each call goes over all
+// the engine's rules, so it is much faster to add thousands in one.
 func (e *Engine) AddFlows(configs ...FlowConfig) (flows []*Flow, err error) {
 	flows = make([]*Flow, len(configs))
 	for i, cfg := range configs {

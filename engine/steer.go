@@ -137,9 +137,9 @@ func (e *Engine) holdPromiscuous(link sys.Link) (err error) {
 }
 
 func (e *Engine) linksChanged() {
-	links, link, err := e.findInterface()
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	links, link, err := e.findInterface() // under the lock, so that an older reading cannot win
 	if e.state >= closing || err != nil && !errors.Is(err, sys.ErrNoLink) {
 		return
 	}

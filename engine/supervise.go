@@ -163,9 +163,9 @@ func (e *Engine) withdrawBypass() {
 }
 
 func (e *Engine) restoreBypass() (restored bool) {
-	links, link, err := e.findInterface()
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	links, link, err := e.findInterface()
 	if err != nil || !link.Up || e.state >= closing {
 		return false
 	}

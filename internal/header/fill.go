@@ -35,8 +35,17 @@ func repeatInGo(first, stride uintptr, headerSize int, frames []backend.Outgoing
 			return i
 		}
 		frame += stride
-		copy(mem.Slice[byte](frame, headerSize), head)
-		copy(mem.Slice[byte](frame+uintptr(headerSize), length), payload)
+		if headerSize == bareSize { // three moves, whose last six bytes the payload replaces
+			to, from := mem.At[[3][16]byte](frame), mem.At[[3][16]byte](first)
+			to[0] = from[0]
+			to[1] = from[1]
+			to[2] = from[2]
+		} else {
+			copy(mem.Slice[byte](frame, headerSize), head)
+		}
+		if body := mem.At[[1 << 17]byte](frame + uintptr(headerSize))[:len(payload)]; !copyShort(body, payload) {
+			copy(body, payload)
+		}
 		frames[i+1] = frames[0]
 	}
 	return len(payloads)

@@ -74,6 +74,31 @@ TEXT ·Prefetch(SB), NOSPLIT, $0-24
 	MOVQ addrs_base+0(FP), SI
 	MOVQ addrs_len+8(FP), CX
 	LEAQ (SI)(CX*8), DI
+	LEAQ -64(DI), DX
+	JMP  test8
+
+next8:
+	MOVQ       0(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       8(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       16(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       24(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       32(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       40(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       48(SI), AX
+	PREFETCHT0 (AX)
+	MOVQ       56(SI), AX
+	PREFETCHT0 (AX)
+	ADDQ       $64, SI
+
+test8:
+	CMPQ SI, DX
+	JLE  next8
 	JMP  test
 
 next:

@@ -35,11 +35,17 @@ type judge struct {
 	first  []byte // a packet of a flow of its own, to go before the one on trial
 }
 
-// newJudges returns one for quick and, where the processor has it, one for the
-// vector path.
+// newJudges returns one each for quick, for plainRun and, where the processor
+// has it, for the vector path.
 func newJudges(t testing.TB) []*judge {
 	judges := []*judge{newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
 		return quick(b, rules, cqes, frames, testRoom)
+	}), newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
+		n := plainRun(b, rules, cqes, frames, testRoom)
+		if n == 1 && len(cqes) > 1 { // the second is to another port
+			n += plainRun(b, rules, cqes[1:], frames[1:], testRoom)
+		}
+		return n
 	})}
 	if hasVector {
 		judges = append(judges, newJudge(t, newShapes(testRoom).take))
@@ -147,7 +153,8 @@ func withHeaderSum(frame []byte) []byte {
 func TestQuickAgreesWithSlow(t *testing.T) {
 	judges := newJudges(t)
 	judges[0].tryVariants(t, commonKinds)
-	for _, j := range judges[1:] {
+	judges[1].tryVariants(t, commonKinds[:2])
+	for _, j := range judges[2:] {
 		j.tryVariants(t, slices.Concat(commonKinds, vectorKinds))
 	}
 }

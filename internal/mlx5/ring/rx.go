@@ -127,14 +127,16 @@ func (q *RX) Poll(b *backend.Burst) int {
 	if len(cqes) == 0 {
 		return 0
 	}
+	mmio.Prefetch(frames)
 	rules := b.Rules.Load()
 	taken, i := len(cqes), 0
 	if q.shapes != nil && len(cqes) >= shortestRun {
 		if i = q.shapes.take(b, rules, cqes, frames); i == taken {
 			return taken
 		}
+	} else {
+		i = plainRun(b, rules, cqes, frames, q.Room)
 	}
-	mmio.Prefetch(frames[i:])
 	for ; i < len(cqes); i++ {
 		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < len(cqes) && !q.slow(b, rules, &cqes[i], frames[i]) {
 			taken--

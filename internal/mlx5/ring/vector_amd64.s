@@ -2,8 +2,6 @@
 #include "textflag.h"
 
 // Only Z16 and above are used, which leaves the SSE state clean with no VZEROUPPER.
-// The loop needs no prefetch: its loads do not depend on each other, and it is
-// short enough that the processor runs tens of packets ahead.
 //
 // SI completion, R8 frames, DI descriptor, R9 end of frames, R10 ports,
 // R11 window, R12 port's offset, R13 flows ORed, R14 flows ANDed, DX frame.
