@@ -33,6 +33,8 @@ type Info struct {
 	Tiles int
 	// CPUs holds each tile's CPU, or nothing if they are not pinned.
 	CPUs []int
+	// ReceiveBuffer is the bytes that the kernel granted each socket.
+	ReceiveBuffer int
 	// Features holds what the back end negotiated. It is meant for people: the
 	// keys differ between back ends and may change.
 	Features map[string]string
@@ -79,6 +81,7 @@ func (e *Engine) openBackend() error {
 	if err != nil {
 		return fmt.Errorf("socket: %w", err)
 	}
+	_, e.info.ReceiveBuffer = kernel.Buffer()
 	if e.kernel = kernel; e.bypass == nil {
 		e.describe(kernel)
 	}

@@ -19,9 +19,10 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	backendInfo = describe("backend_info", "The back end in use, and why not a faster one. Always 1.", "backend", "interface", "reason", "simulated")
-	degraded    = describe("degraded", "1 while the device is lost and flows run on kernel sockets.")
-	events      = describe("events_total", "Events, by kind.", "kind")
+	backendInfo  = describe("backend_info", "The back end in use, and why not a faster one. Always 1.", "backend", "interface", "reason", "simulated")
+	socketBuffer = describe("socket_receive_buffer_bytes", "The receive buffer that the kernel granted each socket.")
+	degraded     = describe("degraded", "1 while the device is lost and flows run on kernel sockets.")
+	events       = describe("events_total", "Events, by kind.", "kind")
 
 	rxPackets   = describe("rx_packets_total", "Packets that the tile took from its queues.", "tile")
 	rxByKernel  = describe("rx_kernel_packets_total", "Packets that came through a kernel socket rather than a receive ring.")
@@ -61,6 +62,7 @@ func (collector) Describe(ch chan<- *prometheus.Desc) {
 func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out, info, stats := output(ch), c.engine.Info(), c.engine.Stats()
 	out.gauge(backendInfo, 1, string(info.Backend), info.Interface, info.Reason, strconv.FormatBool(info.Simulated))
+	out.gauge(socketBuffer, float64(info.ReceiveBuffer))
 	out.gauge(degraded, oneIf(stats.Degraded))
 	out.counter(rxByKernel, float64(stats.ReceivedByKernel))
 	out.counter(txByKernel, float64(stats.SentByKernel))

@@ -60,7 +60,8 @@ type Table []int
 
 // NewTable deals size entries out to the tiles in turn. Size must be a power
 // of two, and should be many times the tile count: three tiles in four entries
-// would split the traffic 50/25/25.
+// would split the traffic 50/25/25. An engine's has 2048 entries, or fewer if the
+// card demands it, and its log gives the number.
 func NewTable(tiles, size int) (Table, error) {
 	if tiles < 1 || size < tiles || size&(size-1) != 0 {
 		return nil, fmt.Errorf("an indirection table of %d entries cannot serve %d tiles", size, tiles)

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -122,8 +123,30 @@ func TestRunAsOrdinaryUser(t *testing.T) {
 	if err != nil || !strings.Contains(get("/metrics"), `backend="socket"`) {
 		t.Fatal(err, get("/metrics"))
 	}
+	if !regexp.MustCompile(`(?m)^millrace_socket_receive_buffer_bytes [1-9]`).MatchString(get("/metrics")) {
+		t.Error("the granted buffer is not exported")
+	}
 	d.Stop()
 	if out := d.Out.String(); !strings.Contains(out, `"payload":"aGVsbG8="`) || !strings.Contains(out, `"delivered":1,`) {
 		t.Error(out)
+	}
+}
+
+func TestAFailedStartLeavesNoRecording(t *testing.T) {
+	taken, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	fresh, old := filepath.Join(t.TempDir(), "new.pcapng"), scratchFile(t, []byte("{}\n"))
+	args := []string{"run", "--flow", "udp:" + taken.LocalAddr().String(), "--output", "pcap:" + fresh, "--output", "json:" + old, "--duration", "1ms"}
+	millrace(t, args...).fails(t, 1, "already taken")
+	taken.Close()
+	if o := millrace(t, args...); o.status != 0 {
+		t.Errorf("the second start: %+v", o)
+	}
+	millrace(t, args...).fails(t, 1, "exists")
+	_, err = os.Stat(fresh)
+	if text, _ := os.ReadFile(old); err != nil || string(text) != "{}\n" {
+		t.Errorf("the files of earlier runs: %v, and %q", err, text)
 	}
 }

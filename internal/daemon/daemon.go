@@ -4,7 +4,9 @@ package daemon
 import (
 	"cmp"
 	"errors"
+	"io/fs"
 	"log/slog"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -76,10 +78,36 @@ type Daemon struct {
 func Start(cfg Config) (*Daemon, error) {
 	d := &Daemon{log: cfg.Env.Log, routes: map[flow.Rule]*route{}, tallies: map[string]tallies{}}
 	d.outputs = outputSet{env: cfg.Env, inUse: map[output.Spec]*openOutput{}, ended: map[string]output.Stats{}}
+	fresh := missingFiles(cfg.Flows)
 	if err := d.start(cfg); err != nil {
-		return nil, errors.Join(err, d.Stop())
+		err = errors.Join(err, d.Stop())
+		d.removeUnused(fresh)
+		return nil, err
 	}
 	return d, nil
+}
+
+func missingFiles(flows []Flow) map[output.Spec]bool {
+	missing := map[output.Spec]bool{}
+	for _, f := range flows {
+		for _, spec := range f.Outputs {
+			if _, err := os.Lstat(spec.File); spec.File != "" && spec.File != "-" && errors.Is(err, fs.ErrNotExist) {
+				missing[spec] = true
+			}
+		}
+	}
+	return missing
+}
+
+// removeUnused removes the files that a failed start made and put no packet in,
+// which would make the next start fail too.
+func (d *Daemon) removeUnused(fresh map[output.Spec]bool) {
+	all := d.outputs.stats(true)
+	for spec := range fresh {
+		if stats, opened := all[spec.String()]; opened && stats.Sent == 0 {
+			_ = os.Remove(spec.File) // a rotating recorder has no file of that name
+		}
+	}
 }
 
 func (d *Daemon) start(cfg Config) (err error) {

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"errors"
+	"strconv"
 
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/uverbs"
@@ -32,6 +33,7 @@ func (d *Device) openRSS() (err error) {
 			d.warn("GRE is spread by its outer addresses only: %v", err)
 		}
 	}
+	d.info.Features["rss_table_size"] = strconv.Itoa(d.TableSize())
 	d.feature("gre_offload", d.seesInsideGRE())
 	return nil
 }
