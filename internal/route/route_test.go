@@ -11,11 +11,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+	"kernel.org/pub/linux/libs/security/libcap/psx"
 
 	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/testenv"
@@ -145,9 +145,7 @@ func TestNeighboursRecoverUnprivileged(t *testing.T) {
 	var caps [2]unix.CapUserData
 	r.must(unix.Capget(&head, &caps[0]))
 	caps[0].Effective &^= 1 << unix.CAP_NET_ADMIN
-	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&head)), uintptr(unsafe.Pointer(&caps)), 0); errno == unix.ENOTSUP {
-		t.Skip("a program linked with C cannot drop a capability on all its threads")
-	} else if errno != 0 {
+	if _, _, errno := psx.Syscall3(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&head)), uintptr(unsafe.Pointer(&caps)), 0); errno != 0 {
 		t.Fatal(errno)
 	}
 	r.resolve(testenv.PeerIP4)

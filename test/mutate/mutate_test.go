@@ -1,5 +1,6 @@
 // Package mutate_test plants typical driver bugs, one at a time, and requires
-// the quick tests to catch each. The tree is never edited. It takes minutes:
+// the quick tests to catch each. The tree is never edited. By default it plants
+// one; all of them take minutes:
 //
 //	MILLRACE_MUTATE=1 go test -v -count 1 -timeout 30m ./test/mutate
 package mutate_test
@@ -50,11 +51,12 @@ func TestEveryBugStillApplies(t *testing.T) {
 }
 
 func TestEveryBugIsCaught(t *testing.T) {
+	planted := bugs
 	if os.Getenv("MILLRACE_MUTATE") == "" {
-		t.Skip("set MILLRACE_MUTATE=1")
+		planted = bugs[:1]
 	}
 	limits := map[string]time.Duration{} // of the packages that have passed without a bug
-	for _, b := range bugs {
+	for _, b := range planted {
 		t.Run(b.name, func(t *testing.T) {
 			if !b.runsHere() {
 				t.Skip("this processor does not run " + b.file)
