@@ -35,8 +35,8 @@ type judge struct {
 	first  []byte // a packet of a flow of its own, to go before the one on trial
 }
 
-// newJudges returns one each for quick, for plainRun and, where the processor
-// has it, for the vector path.
+// newJudges returns one each for quick, for plainRun and for each set of vector
+// instructions that the processor has.
 func newJudges(t testing.TB) []*judge {
 	judges := []*judge{newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
 		return quick(b, rules, cqes, frames, testRoom)
@@ -47,8 +47,8 @@ func newJudges(t testing.TB) []*judge {
 		}
 		return n
 	})}
-	if hasVector {
-		judges = append(judges, newJudge(t, newShapes(testRoom).take))
+	for vectors := avx2; vectors <= widest; vectors++ {
+		judges = append(judges, newJudge(t, newShapes(testRoom, vectors).take))
 	}
 	return judges
 }
@@ -199,7 +199,7 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 			frames[odd].Offload++
 		}
 		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
-		if a, b := point(want, frames, addr, 1600, lkey, false), point(got, frames, addr, 1600, lkey, hasVector); a != b || !slices.Equal(want, got) {
+		if a, b := point(want, frames, addr, 1600, lkey, false), point(got, frames, addr, 1600, lkey, widest == avx512); a != b || !slices.Equal(want, got) {
 			t.Fatalf("%d segments %x, want %d: %x", b, got, a, want)
 		}
 	})

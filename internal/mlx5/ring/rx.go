@@ -55,8 +55,8 @@ func NewRX(cfg RXConfig, poolSize int) *RX {
 			q.frames[slot] = q.Pool.Frame(slot)
 		}
 	}
-	if hasVector && !cfg.NoVector {
-		q.shapes = newShapes(cfg.Room)
+	if widest != noVectors && !cfg.NoVector {
+		q.shapes = newShapes(cfg.Room, widest)
 	}
 	q.Restart(cfg.WQ, cfg.CQ)
 	return q

@@ -121,7 +121,7 @@ func (q *TX) putPointers() (segments uint32) {
 	toEnd := (q.SQ.Entries + uintptr(q.SQ.Size)*BlockSize - first) / SegmentSize
 	// Stopping at either ring's end leaves nothing to wrap in the loop.
 	frames := r.Frames[slot:min(slot+min(r.Posted-r.Flushed, q.perEntry, uint32(toEnd)), uint32(len(r.Frames)))]
-	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), q.LKey, hasVector && !q.NoVector)
+	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), q.LKey, widest == avx512 && !q.NoVector)
 	r.Flushed += uint32(n)
 	return headerSegments + uint32(n)
 }

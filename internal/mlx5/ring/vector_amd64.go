@@ -8,8 +8,15 @@ import (
 	"github.com/millrace-io/millrace/internal/packet"
 )
 
-// hasVector holds from Intel's Ice Lake and AMD's Zen 4 on.
-var hasVector = cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL
+var widest = func() vectorSet {
+	switch x := &cpu.X86; {
+	case x.HasAVX512VBMI && x.HasAVX512BW && x.HasAVX512VL: // from Intel's Ice Lake and AMD's Zen 4 on
+		return avx512
+	case x.HasAVX2:
+		return avx2
+	}
+	return noVectors
+}()
 
 // For the assembly.
 //
@@ -19,11 +26,16 @@ const (
 	flowMask   = classify.FlowMask
 )
 
-// takeVector describes up to n packets, until one is not of the shape or has no
+// take512 describes up to n packets, until one is not of the shape or has no
 // shortcut. It also returns their payload bytes, and their flows ORed and ANDed.
 //
 //go:noescape
-func takeVector(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
+func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
+
+// take256 is take512 with AVX2.
+//
+//go:noescape
+func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
 
 // pointVector is point for a multiple of eight frames; it leaves the rest.
 //

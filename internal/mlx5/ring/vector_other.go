@@ -8,9 +8,13 @@ import (
 	"github.com/millrace-io/millrace/internal/packet"
 )
 
-const hasVector = false
+const widest = noVectors
 
-func takeVector(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
+func take256(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
+	return 0, 0, 0, 0
+}
+
+func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
 	return 0, 0, 0, 0
 }
 

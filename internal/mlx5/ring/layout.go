@@ -1,0 +1,115 @@
+package ring
+
+import (
+	"unsafe"
+
+	"github.com/millrace-io/millrace/internal/packet"
+)
+
+// A layout says where one kind of datagram has its headers. The vector programs
+// are built from it.
+type layout struct {
+	tags, gre int // the bytes of those headers
+	v6        bool
+
+	outerAt, ipAt, udpAt int // outerAt is ipAt, but in GRE
+}
+
+func newLayout(tags, gre int, v6 bool) layout {
+	l := layout{tags: tags, gre: gre, v6: v6, outerAt: packet.EthernetSize + tags}
+	if l.ipAt = l.outerAt; gre > 0 {
+		l.ipAt += packet.IPv4Size + gre
+	}
+	if l.udpAt = l.ipAt + packet.IPv4Size; v6 {
+		l.udpAt = l.ipAt + packet.IPv6Size
+	}
+	return l
+}
+
+// ipLength locates the IP header's length, and says how much more than UDP's it is.
+func (l layout) ipLength() (at, excess int) {
+	if l.v6 {
+		return l.ipAt + 4, 0
+	}
+	return l.ipAt + 2, packet.IPv4Size
+}
+
+// A source is an offset in a completion that is followed by its frame.
+type source int
+
+const (
+	tunnelSource = source(unsafe.Offsetof(cqe{}.tunnel))
+	validSource  = source(unsafe.Offsetof(cqe{}.valid))
+	sizeSource   = source(unsafe.Offsetof(cqe{}.byteCnt))
+	stampSource  = source(unsafe.Offsetof(cqe{}.timestamp))
+	opcodeSource = source(unsafe.Offsetof(cqe{}.opOwn))
+)
+
+func inFrame(at int) source { return source(CQESize + at) }
+
+// A fixedByte has the same value, under its mask, in every packet of a layout.
+type fixedByte struct {
+	at          source
+	mask, value uint8
+}
+
+// fixedBytes leaves out the completion's opcode and size.
+func (l layout) fixedBytes() []fixedByte {
+	fixed := []fixedByte{{validSource, sumsOK, sumsOK}, {tunnelSource, cqeTunnelled, uint8(min(l.gre, cqeTunnelled))}}
+	field := func(at int, mask, value uint16) {
+		fixed = append(fixed, fixedByte{inFrame(at), uint8(mask >> 8), uint8(value >> 8)}, fixedByte{inFrame(at + 1), uint8(mask), uint8(value)})
+	}
+	wholeIPv4 := func(at int, protocol uint8) {
+		fixed = append(fixed, fixedByte{inFrame(at), 0xff, 0x45}, fixedByte{inFrame(at + 9), 0xff, protocol})
+		field(at+6, 0x3fff, 0)
+	}
+	if l.tags > 0 {
+		field(l.outerAt-l.tags-2, 0xffff, packet.TypeVLAN)
+	}
+	if l.v6 {
+		field(l.outerAt-2, 0xffff, packet.TypeIPv6)
+		return append(fixed, fixedByte{inFrame(l.ipAt), 0xf0, 0x60}, fixedByte{inFrame(l.ipAt + 6), 0xff, packet.ProtoUDP})
+	}
+	field(l.outerAt-2, 0xffff, packet.TypeIPv4)
+	if l.gre > 0 {
+		wholeIPv4(l.outerAt, packet.ProtoGRE)
+		field(l.outerAt+packet.IPv4Size, 0xffff, uint16((l.gre-packet.GRESize)/4*packet.GREHasKey))
+		field(l.outerAt+packet.IPv4Size+2, 0xffff, packet.TypeIPv4)
+	}
+	wholeIPv4(l.ipAt, packet.ProtoUDP)
+	return fixed
+}
+
+// A packet.Desc, in lanes of 16 bits. A shuffle stays within a group of eight, so
+// lanes that subtract lie in their operand's group.
+const (
+	laneStamp      = 4
+	lanePayloadAt  = 8
+	lanePayloadLen = 10
+	laneTrailer    = 11
+	laneIPAt       = 12
+	laneUDPAt      = 13
+	laneFlow       = 14
+	laneEncap      = 15
+)
+
+// constants returns the lanes that are the same in every packet's Desc.
+func (l layout) constants() (lanes [16]uint16) {
+	lanes[lanePayloadAt], lanes[laneIPAt], lanes[laneUDPAt] = uint16(l.udpAt+packet.UDPSize), uint16(l.ipAt), uint16(l.udpAt)
+	if l.gre > 0 {
+		lanes[laneEncap] = uint16(packet.GRE)
+	}
+	return lanes
+}
+
+const (
+	// maxVectorFrame keeps sums of lengths from wrapping a lane.
+	maxVectorFrame = 0x3fff
+	// noByte makes a shuffle give 0.
+	noByte = 0x80
+)
+
+// subtract has a shuffle bring operand to lane.
+func subtract(minus []byte, lane, operand int) {
+	minus[2*lane], minus[2*lane+1] = byte(2*operand%16), byte(2*operand%16+1)
+}
