@@ -55,7 +55,7 @@ type publication struct {
 func (t *Tile) publish(mustWait bool) {
 	p, c := &t.published, &t.counters
 	p.beats.Add(1)
-	c.Waiting, c.RingSize, c.Send = 0, 0, t.cfg.Sender.Counts()
+	c.Waiting, c.RingSize, c.ByKernel, c.Send = 0, 0, t.burst.ByKernel, t.cfg.Sender.Counts()
 	for _, q := range t.queues[:t.gauged] {
 		waiting, size := q.Fill()
 		c.Waiting, c.RingSize = c.Waiting+waiting, c.RingSize+size

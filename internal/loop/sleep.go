@@ -9,7 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const sendRecheck = 100 * time.Microsecond
+// Sends complete without an event, so a tile wakes to look. It looks less and less
+// often at a device that finishes none.
+const firstRecheck, lastRecheck = 100 * time.Microsecond, 10 * time.Millisecond
 
 var wakeUp = [8]byte{1}
 
@@ -18,6 +20,9 @@ type sleeper struct {
 	fds     []unix.PollFd // one for each queue, then wake
 	timeout unix.Timespec
 	wakeUps [8]byte // a local buffer would escape under the race detector
+
+	recheck  time.Duration
+	finished uint64 // sends, as of the last recheck
 
 	mu   sync.Mutex // keeps Wake from a closed, and perhaps reused, descriptor
 	wake int
@@ -41,6 +46,14 @@ func (s *sleeper) close() error {
 	return unix.Close(fd)
 }
 
+func (s *sleeper) nextRecheck(finished uint64) time.Duration {
+	if finished != s.finished {
+		s.finished, s.recheck = finished, 0
+	}
+	s.recheck = min(max(2*s.recheck, firstRecheck), lastRecheck)
+	return s.recheck
+}
+
 // sleep arms the queues, looks once more for what came before they were armed,
 // and only then waits.
 func (t *Tile) sleep() {
@@ -57,8 +70,8 @@ func (t *Tile) sleep() {
 		s.asleep.Store(false)
 		return
 	}
-	if t.cfg.Sender.Busy() { // its completions raise no event
-		limit = min(limit, sendRecheck)
+	if t.cfg.Sender.Busy() {
+		limit = min(limit, s.nextRecheck(t.cfg.Sender.Finished()))
 	}
 	for _, sink := range t.flushing {
 		limit = min(limit, max(sink.nextFlush, t.nextHousework)-t.lastPoll)

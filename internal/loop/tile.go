@@ -18,7 +18,6 @@ import (
 	"github.com/millrace-io/millrace/internal/affinity"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/send"
 )
 
@@ -167,18 +166,19 @@ func (t *Tile) Step() int {
 }
 
 func (t *Tile) poll() (taken int) {
-	b := &t.burst
 	for _, q := range t.queues {
-		b.N, b.Bytes, b.Mixed = 0, 0, 0
-		if n := q.Poll(b); n > 0 {
-			taken += n
-			t.counters.countBurst(n)
-			if b.N > 0 && b.Descs[0].Flags&packet.ViaKernel != 0 {
-				t.counters.ByKernel += uint64(n)
-			}
-			t.deliver(q)
-			q.Recycle()
-		}
+		taken += t.pollQueue(q)
+	}
+	return taken
+}
+
+func (t *Tile) pollQueue(q backend.Queue) (taken int) {
+	b := &t.burst
+	b.N, b.Bytes, b.Mixed = 0, 0, 0
+	if taken = q.Poll(b); taken > 0 {
+		t.counters.countBurst(taken)
+		t.deliver(q)
+		q.Recycle()
 	}
 	return taken
 }
@@ -212,17 +212,25 @@ func (t *Tile) runCommands() {
 	}
 }
 
-// Drain takes what waits in the queues, but no more than they can hold, as
-// other flows may keep them full. Call it through Do.
+// Drain takes what waits in the queues. Other flows may keep one full, so a queue
+// is done once it has been empty or has given all that it can hold. It is still
+// polled until the others are done, lest it overflow. Call it through Do.
 func (t *Tile) Drain() {
-	budget := backend.BurstSize
-	for _, q := range t.queues {
+	owed := make([]int, len(t.queues))
+	for i, q := range t.queues {
 		_, size := q.Fill()
-		budget += size
+		owed[i] = size + backend.BurstSize
 		q.Woken() // a queue may be waiting to hear that its descriptor is readable
 	}
-	for taken := 1; taken > 0 && budget > 0; budget -= taken {
-		taken = t.poll()
+	for more := true; more; {
+		more = false
+		for i, q := range t.queues {
+			if taken := t.pollQueue(q); taken > 0 && taken < owed[i] {
+				owed[i], more = owed[i]-taken, true
+			} else {
+				owed[i] = 0
+			}
+		}
 		t.cfg.Sender.Flush()
 	}
 	t.publish(true)
