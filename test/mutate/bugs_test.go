@@ -61,7 +61,9 @@ var bugs = []bug{
 
 	// Trust and counts.
 	{"one checksum bit is enough", "mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
-	{"vector skips the outer checksum", "mlx5/ring/vector_amd64.s", "\tCHECK_OUTER_SUM\n", "", ring},
+	{"vector skips the outer checksum", "mlx5/ring/vector_amd64.s", "CHECK_512; CHECK_OUTER_SUM", "CHECK_512", ring},
+	{"AVX2 skips the outer checksum", "mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
+	{"vector keeps the first port's flow", "mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
 	{"VLAN priority matched", "uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
 	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(end - first)", "", loop},
 	{"mixed burst reversed", "loop/sort.go", "s.sorted[*place] = descs[i]", "s.sorted[len(descs)-1-int(*place)] = descs[i]", loop},
