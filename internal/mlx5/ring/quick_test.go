@@ -198,9 +198,17 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 		if int(odd) < len(frames) {
 			frames[odd].Offload++
 		}
-		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
-		if a, b := point(want, frames, addr, 1600, lkey, false), point(got, frames, addr, 1600, lkey, widest == avx512); a != b || !slices.Equal(want, got) {
-			t.Fatalf("%d segments %x, want %d: %x", b, got, a, want)
+		want := make([][2]uint64, len(frames))
+		n := point(want, frames, frames[0].Offload, addr, 1600, lkey)
+		for vectors := avx2; vectors <= widest; vectors++ {
+			got, vector, step := make([][2]uint64, len(frames)), point256, 4
+			if vectors == avx512 {
+				vector, step = point512, 8
+			}
+			made := vector(&got[0], &frames[0], len(frames), addr, 1600, lkey)
+			if made != n/step*step || !slices.Equal(got, append(want[:made:made], make([][2]uint64, len(frames)-made)...)) {
+				t.Fatalf("by %d: %d segments %x, want %d: %x", step, made, got, n, want)
+			}
 		}
 	})
 }

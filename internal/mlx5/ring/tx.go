@@ -52,6 +52,7 @@ type TX struct {
 	spans    []span // by an entry's first block
 	blocks   uint32 // posted so far
 	perEntry uint32 // the most frames in an entry
+	vectors  vectorSet
 	failed   bool
 }
 
@@ -64,7 +65,10 @@ func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
 	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size)}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
 	if q.perEntry > 8 {
-		q.perEntry &^= 7 // pointVector works by eights
+		q.perEntry &^= 7 // point512 works by eights
+	}
+	if !cfg.NoVector {
+		q.vectors = widest
 	}
 	q.InlineFrames = q.InlineFrames && int(q.perEntry)*SegmentSize >= inlineHeader+maxInlineFrame
 	ring.Transmitter = q
@@ -91,55 +95,83 @@ func (q *TX) Flush() {
 	if r.Flushed == r.Posted || q.failed {
 		return
 	}
-	// Segments are written as whole words: reading back narrower stores would stall.
 	var control *[2]uint64
-	for r.Flushed != r.Posted {
-		first := r.Flushed
-		ethernet := mem.At[[2]uint64](q.segment(1))
-		ethernet[0], ethernet[1] = uint64(offloadFlags[r.Frames[r.Slot(first)].Offload&3])<<(8*ethernetSumsAt), 0
-		opcode, segments := uint32(opSend), uint32(0)
-		if q.MinInline > 0 {
-			segments = q.putInlined(mem.At[[SegmentSize]byte](q.segment(1)))
-		} else if q.InlineFrames {
-			opcode, segments = opMultiPacket, q.putFrames()
-		} else if segments = q.putPointers(); r.Flushed-first > 1 {
-			opcode = opMultiPacket
-		}
-		control = mem.At[[2]uint64](q.segment(0))
-		control[0], control[1] = be64(uint64(uint32(uint16(q.blocks))<<8|opcode)<<32|uint64(q.Number<<8|segments)), 0
-		q.spans[int(q.blocks)&(q.SQ.Size-1)] = span{first, r.Flushed}
-		q.blocks += (segments + segmentsPerBlock - 1) / segmentsPerBlock
+	if q.MinInline > 0 || q.InlineFrames {
+		control = q.putCopies()
+	} else {
+		control = q.putPointers()
 	}
 	mem.At[controlSegment](mem.AddrOf(control)).flags = wantCQE
 	mmio.Ring(q.SQ.record(recordSend), be32(uint32(uint16(q.blocks))), q.UAR+uarSend, control[0])
 }
 
-// putPointers points an entry at as many frames as fit and share an offload.
-func (q *TX) putPointers() (segments uint32) {
-	r := q.ring
-	slot, first := r.Slot(r.Flushed), q.segment(headerSegments)
-	toEnd := (q.SQ.Entries + uintptr(q.SQ.Size)*BlockSize - first) / SegmentSize
-	// Stopping at either ring's end leaves nothing to wrap in the loop.
-	frames := r.Frames[slot:min(slot+min(r.Posted-r.Flushed, q.perEntry, uint32(toEnd)), uint32(len(r.Frames)))]
-	n := point(mem.Slice[[2]uint64](first, len(frames)), frames, uint64(r.Addr(r.Flushed)), uint64(r.Stride), q.LKey, widest == avx512 && !q.NoVector)
-	r.Flushed += uint32(n)
-	return headerSegments + uint32(n)
+// Segments are written as whole words: reading back narrower stores would stall.
+func ethernetSegment(o backend.Offload) uint64 {
+	return uint64(offloadFlags[o&3]) << (8 * ethernetSumsAt)
 }
 
-// point writes a dataSegment, in two stores, for each frame with the first one's offload.
-func point(segments [][2]uint64, frames []backend.Outgoing, addr, stride uint64, lkey uint32, vector bool) (n int) {
-	segments, offload := segments[:len(frames)], frames[0].Offload
-	if vector && len(frames) >= 8 {
-		n = pointVector(&segments[0], &frames[0], len(frames), addr, stride, lkey)
+// finish completes the entry of the frames in s.
+func (q *TX) finish(control *[2]uint64, opcode, segments uint32, s span) {
+	control[0], control[1] = be64(uint64(uint32(uint16(q.blocks))<<8|opcode)<<32|uint64(q.Number<<8|segments)), 0
+	q.spans[int(q.blocks)&(q.SQ.Size-1)] = s
+	q.blocks += (segments + segmentsPerBlock - 1) / segmentsPerBlock
+}
+
+// putPointers makes entries that each point at as many frames as fit and share an
+// offload. It returns the last one's control segment.
+func (q *TX) putPointers() (control *[2]uint64) {
+	for r := q.ring; r.Flushed != r.Posted; {
+		first, block := r.Flushed, int(q.blocks)&(q.SQ.Size-1)
+		frames, addr := r.Frames[r.Slot(first):], uint64(r.Addr(first))
+		// Stopping at either ring's end leaves nothing to wrap in the loops.
+		most := min(int(min(r.Posted-first, q.perEntry)), len(frames), (q.SQ.Size-block)*segmentsPerBlock-headerSegments)
+		entry, offload := mem.At[[maxSegments][2]uint64](q.SQ.Entries+uintptr(block)*BlockSize), frames[0].Offload
+		entry[1][0], entry[1][1] = ethernetSegment(offload), 0
+		n, opcode := 0, uint32(opSend)
+		if most >= 8 && q.vectors == avx512 {
+			n = point512(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
+		} else if most >= 8 && q.vectors == avx2 {
+			n = point256(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
+		}
+		if n < most {
+			n += point(entry[headerSegments+n:], frames[n:most], offload, addr+uint64(n)*uint64(r.Stride), uint64(r.Stride), q.LKey)
+		}
+		if n > 1 {
+			opcode = opMultiPacket
+		}
+		control, r.Flushed = &entry[0], first+uint32(n)
+		q.finish(control, opcode, headerSegments+uint32(n), span{first, r.Flushed})
 	}
-	for ; n < len(frames) && frames[n].Offload == offload; n++ {
-		segments[n] = [2]uint64{be64(uint64(frames[n].Len)<<32 | uint64(lkey)), be64(addr + uint64(n)*stride)}
+	return control
+}
+
+// point writes a dataSegment, in two stores, for each frame until one has another offload.
+func point(segments [][2]uint64, frames []backend.Outgoing, offload backend.Offload, addr, stride uint64, lkey uint32) (n int) {
+	for segments = segments[:len(frames)]; n < len(frames) && frames[n].Offload == offload; n, addr = n+1, addr+stride {
+		segments[n][0], segments[n][1] = be64(uint64(frames[n].Len)<<32|uint64(lkey)), be64(addr)
 	}
 	return n
 }
 
-// putFrames is putPointers, but copies small frames into the entry, which spares
-// the card a read for each.
+// putCopies is putPointers for a queue whose entries hold bytes of their frames.
+func (q *TX) putCopies() (control *[2]uint64) {
+	for r := q.ring; r.Flushed != r.Posted; {
+		first, ethernet := r.Flushed, mem.At[[2]uint64](q.segment(1))
+		ethernet[0], ethernet[1] = ethernetSegment(r.Frames[r.Slot(first)].Offload), 0
+		opcode, segments := uint32(opSend), uint32(0)
+		if q.MinInline > 0 {
+			segments = q.putInlined(mem.At[[SegmentSize]byte](q.segment(1)))
+		} else {
+			opcode, segments = opMultiPacket, q.putFrames()
+		}
+		control = mem.At[[2]uint64](q.segment(0))
+		q.finish(control, opcode, segments, span{first, r.Flushed})
+	}
+	return control
+}
+
+// putFrames fills an entry. It copies small frames into it, which spares the card
+// a read for each, and points at the others.
 func (q *TX) putFrames() (segments uint32) {
 	r := q.ring
 	offload := r.Frames[r.Slot(r.Flushed)].Offload

@@ -37,12 +37,18 @@ func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, po
 //go:noescape
 func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
 
-// pointVector is point for a multiple of eight frames; it leaves the rest.
+// point512 is point for a multiple of eight frames, with the first one's offload.
+// It leaves the rest.
 //
 //go:noescape
-func pointVector(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
+func point512(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
 
-//nolint:unused // pointVector reads it
+// point256 is point512 with AVX2, for a multiple of four.
+//
+//go:noescape
+func point256(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
+
+//nolint:unused // point512 reads it
 var pointTables = func() (t struct {
 	sources [8][SegmentSize]byte
 	steps   [8]uint64
