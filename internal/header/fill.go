@@ -30,23 +30,47 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 // many it made.
 func repeatInGo(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
 	head, frame, length := mem.Slice[byte](first, headerSize), first, int(frames[0].Len)-headerSize
+	if headerSize <= 48 && length >= 16 && length <= 32 {
+		return repeatSmall(first, stride, uintptr(headerSize), frames, payloads)
+	}
 	for i, payload := range payloads {
 		if len(payload) != length {
 			return i
 		}
 		frame += stride
-		if headerSize == bareSize { // three moves, whose last six bytes the payload replaces
-			to, from := mem.At[[3][16]byte](frame), mem.At[[3][16]byte](first)
-			to[0] = from[0]
-			to[1] = from[1]
-			to[2] = from[2]
+		if headerSize <= 48 {
+			move48(frame, first)
 		} else {
 			copy(mem.Slice[byte](frame, headerSize), head)
 		}
-		if body := mem.At[[1 << 17]byte](frame + uintptr(headerSize))[:len(payload)]; !copyShort(body, payload) {
-			copy(body, payload)
-		}
+		copy(mem.Slice[byte](frame+uintptr(headerSize), length), payload)
 		frames[i+1] = frames[0]
 	}
 	return len(payloads)
+}
+
+// repeatSmall is repeatInGo for sizes that need no call, so that nothing is spilled.
+func repeatSmall(frame, stride, headerSize uintptr, frames []backend.Outgoing, payloads [][]byte) int {
+	first, described := frame, mem.Cast[uint64](frames)[:len(payloads)+1]
+	description, length := uint64(frames[0].Len)|uint64(frames[0].Offload)<<32, uintptr(frames[0].Len)-headerSize
+	for i := range payloads {
+		payload := payloads[i]
+		if uintptr(len(payload)) != length || len(payload) < 16 {
+			return i
+		}
+		frame += stride
+		move48(frame, first)
+		*mem.At[[16]byte](frame + headerSize) = [16]byte(payload)
+		*mem.At[[16]byte](frame + headerSize + length - 16) = [16]byte(payload[len(payload)-16:])
+		described[i+1] = description
+	}
+	return len(payloads)
+}
+
+// move48 copies short headers, and some bytes more that the payload replaces.
+func move48(dst, src uintptr) {
+	to, from := mem.At[[3][16]byte](dst), mem.At[[3][16]byte](src)
+	to[0] = from[0]
+	to[1] = from[1]
+	to[2] = from[2]
 }

@@ -198,17 +198,15 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 		if int(odd) < len(frames) {
 			frames[odd].Offload++
 		}
-		want := make([][2]uint64, len(frames))
-		n := point(want, frames, frames[0].Offload, addr, 1600, lkey)
-		for vectors := avx2; vectors <= widest; vectors++ {
-			got, vector, step := make([][2]uint64, len(frames)), point256, 4
-			if vectors == avx512 {
-				vector, step = point512, 8
-			}
-			made := vector(&got[0], &frames[0], len(frames), addr, 1600, lkey)
-			if made != n/step*step || !slices.Equal(got, append(want[:made:made], make([][2]uint64, len(frames)-made)...)) {
-				t.Fatalf("by %d: %d segments %x, want %d: %x", step, made, got, n, want)
-			}
+		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
+		n, made := point(want, frames, frames[0].Offload, addr, 1600, lkey)&^3, 0
+		if widest >= avx2 {
+			made = pointVector(&got[0], &frames[0], len(frames), addr, 1600, lkey)
+		} else {
+			n = 0
+		}
+		if clear(want[n:]); made != n || !slices.Equal(want, got) {
+			t.Fatalf("%d segments %x, want %d: %x", made, got, n, want)
 		}
 	})
 }

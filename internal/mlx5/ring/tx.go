@@ -52,7 +52,7 @@ type TX struct {
 	spans    []span // by an entry's first block
 	blocks   uint32 // posted so far
 	perEntry uint32 // the most frames in an entry
-	vectors  vectorSet
+	vector   bool
 	failed   bool
 }
 
@@ -62,13 +62,10 @@ type span struct{ first, end uint32 }
 
 // NewTX makes a ready queue pair the transmitter of ring.
 func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
-	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size)}
+	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size), vector: widest >= avx2 && !cfg.NoVector}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
-	if q.perEntry > 8 {
-		q.perEntry &^= 7 // point512 works by eights
-	}
-	if !cfg.NoVector {
-		q.vectors = widest
+	if q.perEntry > 4 {
+		q.perEntry &^= 3 // pointVector works by fours
 	}
 	q.InlineFrames = q.InlineFrames && int(q.perEntry)*SegmentSize >= inlineHeader+maxInlineFrame
 	ring.Transmitter = q
@@ -128,10 +125,8 @@ func (q *TX) putPointers() (control *[2]uint64) {
 		entry, offload := mem.At[[maxSegments][2]uint64](q.SQ.Entries+uintptr(block)*BlockSize), frames[0].Offload
 		entry[1][0], entry[1][1] = ethernetSegment(offload), 0
 		n, opcode := 0, uint32(opSend)
-		if most >= 8 && q.vectors == avx512 {
-			n = point512(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
-		} else if most >= 8 && q.vectors == avx2 {
-			n = point256(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
+		if most >= 4 && q.vector {
+			n = pointVector(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
 		}
 		if n < most {
 			n += point(entry[headerSegments+n:], frames[n:most], offload, addr+uint64(n)*uint64(r.Stride), uint64(r.Stride), q.LKey)

@@ -37,29 +37,8 @@ func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, po
 //go:noescape
 func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
 
-// point512 is point for a multiple of eight frames, with the first one's offload.
-// It leaves the rest.
+// pointVector is point for a multiple of four frames, with the first one's
+// offload. It leaves the rest. AVX-512 was no faster here.
 //
 //go:noescape
-func point512(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
-
-// point256 is point512 with AVX2, for a multiple of four.
-//
-//go:noescape
-func point256(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
-
-//nolint:unused // point512 reads it
-var pointTables = func() (t struct {
-	sources [8][SegmentSize]byte
-	steps   [8]uint64
-}) {
-	for i := range byte(8) {
-		frame, addr := 8*i, 64+8*i
-		t.sources[i] = [SegmentSize]byte{
-			frame + 3, frame + 2, frame + 1, frame, frame + 7, frame + 6, frame + 5, frame + 4,
-			addr + 7, addr + 6, addr + 5, addr + 4, addr + 3, addr + 2, addr + 1, addr,
-		}
-		t.steps[i] = uint64(i)
-	}
-	return t
-}()
+func pointVector(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int

@@ -18,6 +18,4 @@ func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32
 	return 0, 0, 0, 0
 }
 
-func point512(*[2]uint64, *backend.Outgoing, int, uint64, uint64, uint32) int { return 0 }
-
-func point256(*[2]uint64, *backend.Outgoing, int, uint64, uint64, uint32) int { return 0 }
+func pointVector(*[2]uint64, *backend.Outgoing, int, uint64, uint64, uint32) int { return 0 }
