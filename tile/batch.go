@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/mem"
 )
 
 // A Handler takes one flow's packets on one tile. It is never called
@@ -29,7 +28,7 @@ func (b *Batch) inner() *loop.Batch { return (*loop.Batch)(b) }
 
 // Packets returns the batch's packets. There are none in the batches that a
 // flow with a flush interval gets.
-func (b *Batch) Packets() []Packet { return mem.Cast[Packet](b.inner().Descs()) }
+func (b *Batch) Packets() []Packet { return loop.DescsAs[Packet](b.inner()) }
 
 // Tile returns the number of the tile, from 0.
 func (b *Batch) Tile() int { return b.inner().Tile() }

@@ -17,12 +17,16 @@ type Batch struct {
 	tile     *Tile
 	queue    backend.Queue
 	descs    []packet.Desc
+	bytes    uint64
 	sink     *Sink
 	wallTime int64 // 0 until it is asked for
 }
 
 // Descs returns the batch's packets.
 func (b *Batch) Descs() []packet.Desc { return b.descs }
+
+// DescsAs is Descs for a type that holds a Desc and nothing else.
+func DescsAs[T any](b *Batch) []T { return mem.As[[]T](&b.descs) }
 
 // Tile returns the tile's number.
 func (b *Batch) Tile() int { return b.tile.cfg.ID }
@@ -92,5 +96,5 @@ func (b *Batch) Refuse(d *packet.Desc, reason drop.Reason) {
 // HandlerOf returns a handler of tile.Batch, which is defined by Batch, as one of
 // Batch. A wrapping closure would add a call for each flow in each burst.
 func HandlerOf[B any](handler func(*B)) func(*Batch) {
-	return mem.Cast[func(*Batch)]([]func(*B){handler})[0]
+	return mem.As[func(*Batch)](&handler)
 }

@@ -78,60 +78,97 @@ func (noQueue) UnixNano(uint64) int64 { return backend.NoTime }
 
 // deliver hands the burst to the handlers of its flows.
 func (t *Tile) deliver(q backend.Queue) {
-	descs := t.burst.Descs[:t.burst.N]
-	if t.burst.Mixed != 0 && !t.cfg.InOrder {
-		descs = t.sorter.byFlow(descs)
-	}
+	descs := t.burst.Descs[:t.burst.N:t.burst.N]
 	t.batch.queue, t.batch.wallTime = q, 0
-	for len(descs) > 0 {
-		descs = t.deliverRuns(descs)
+	switch {
+	case len(descs) == 0:
+	case t.burst.Mixed == 0:
+		t.deliverBatch(descs, t.burst.Bytes, 0)
+	case t.cfg.InOrder || !t.deliverSorted(descs):
+		for len(descs) > 0 {
+			descs = t.deliverRuns(descs)
+		}
 	}
 	t.batch.descs = nil
 }
 
-// deliverRuns makes a batch of each run of one flow's packets. After a panic it
-// returns those that are left. One deferred call serves the whole burst.
-func (t *Tile) deliverRuns(descs []packet.Desc) (left []packet.Desc) {
-	var first, end int
-	var bytes uint64
+func (t *Tile) deliverSorted(descs []packet.Desc) (sorted bool) {
+	groups, later := t.sorter.byFlow(descs), len(descs)
+	for _, g := range groups {
+		later -= int(g.end - g.first)
+		t.deliverBatch(t.sorter.packetsOf(g), uint64(g.bytes), later)
+	}
+	return groups != nil
+}
+
+// deliverBatch delivers one flow's packets. Later ones of the burst may follow.
+func (t *Tile) deliverBatch(descs []packet.Desc, bytes uint64, later int) {
+	s := t.sinks[descs[0].Flow%classify.MaxFlows].Load()
+	if s == nil {
+		t.counters.Drops[drop.NoFlow] += uint64(len(descs))
+		return
+	}
+	returned := false
 	defer func() {
-		if first == len(descs) {
-			return
+		if !returned {
+			t.abort(recover(), later)
 		}
-		t.batch.sink.total.Packets -= uint64(end - first)
-		t.batch.sink.total.Bytes -= bytes
-		panicked := recover()
-		if panicked == nil { // the goroutine is ending, and the rest goes with it
-			end = len(descs)
-		}
-		t.counters.Drops[drop.HandlerPanic] += uint64(end - first)
-		t.reportPanic(panicked)
-		left = descs[end:]
 	}()
-	for ; first < len(descs); first = end {
-		id := descs[first].Flow
-		if end, bytes = len(descs), t.burst.Bytes; t.burst.Mixed != 0 {
-			n, sum := first+1, uint64(descs[first].PayloadLen)
-			for ; n < len(descs) && descs[n].Flow == id; n++ {
-				sum += uint64(descs[n].PayloadLen)
-			}
-			end, bytes = n, sum
+	t.begin(s, descs, bytes)
+	s.Handler(&t.batch)
+	returned = true
+}
+
+// deliverRuns makes a batch of each run of one flow's packets. After a panic it
+// returns those that are left. One deferred call serves them all, as a run is
+// mostly one packet.
+func (t *Tile) deliverRuns(descs []packet.Desc) (left []packet.Desc) {
+	handed := 0
+	defer func() {
+		if handed >= 0 {
+			left = descs[handed:]
+			t.abort(recover(), len(left))
+		}
+	}()
+	for end := 0; end < len(descs); {
+		first := end
+		id, bytes := descs[first].Flow, uint64(descs[first].PayloadLen)
+		for end++; end < len(descs) && descs[end].Flow == id; end++ {
+			bytes += uint64(descs[end].PayloadLen)
 		}
 		s := t.sinks[id%classify.MaxFlows].Load()
 		if s == nil {
 			t.counters.Drops[drop.NoFlow] += uint64(end - first)
 			continue
 		}
-		s.total.Packets += uint64(end - first)
-		s.total.Bytes += bytes
-		if !s.changed {
-			s.changed = true
-			t.changed = append(t.changed, s)
-		}
-		t.batch.sink, t.batch.descs = s, descs[first:end:end]
+		handed = end
+		t.begin(s, descs[first:end:end], bytes)
 		s.Handler(&t.batch)
 	}
+	handed = -1
 	return nil
+}
+
+// begin counts a batch as delivered, until abort or Refuse says otherwise.
+func (t *Tile) begin(s *Sink, descs []packet.Desc, bytes uint64) {
+	s.total.Packets += uint64(len(descs))
+	s.total.Bytes += bytes
+	t.batch.sink, t.batch.descs, t.batch.bytes = s, descs, bytes
+	if !s.changed {
+		s.changed, t.changed = true, append(t.changed, s)
+	}
+}
+
+// abort counts as dropped the batch of a handler that did not return.
+func (t *Tile) abort(panicked any, later int) {
+	b := &t.batch
+	b.sink.total.Packets -= uint64(len(b.descs))
+	b.sink.total.Bytes -= b.bytes
+	t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))
+	if panicked == nil { // the goroutine is ending, and the rest goes with it
+		t.counters.Drops[drop.HandlerPanic] += uint64(later)
+	}
+	t.reportPanic(panicked)
 }
 
 func (t *Tile) reportPanic(panicked any) {

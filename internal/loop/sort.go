@@ -1,52 +1,78 @@
 package loop
 
 import (
-	"math/bits"
-
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/packet"
 )
 
-// mostFlowsToSort: past this, sorting saves too few calls to repay its cost.
-const mostFlowsToSort = backend.BurstSize / 4
+const (
+	// mostFlowsToSort: past this, sorting saves too few calls to repay its cost.
+	mostFlowsToSort = backend.BurstSize / 4
+	// burstsToRest spreads the cost of finding that out.
+	burstsToRest = 15
+)
+
+// A tally is where a flow's next packet goes in sorted and, above that, its bytes
+// so far. In one word they cost one load and one store a packet.
+type tally uint32
+
+const (
+	placeBits = 10
+	places    = 1 << placeBits
+
+	// These compile only while both parts fit.
+	_ uint  = places - mostFlowsToSort*backend.BurstSize
+	_ tally = backend.BurstSize * 0xffff << placeBits
+)
+
+// A group is the packets of one flow.
+type group struct {
+	flow, first, end uint16
+	bytes            uint32
+}
 
 // A sorter gathers a burst's packets by flow, so that each handler is called once.
 type sorter struct {
-	sorted [backend.BurstSize]packet.Desc
-	places [classify.MaxFlows]uint8 // all 0 between bursts
+	sorted  [places]packet.Desc // with room for each flow to have all that are left
+	groups  [mostFlowsToSort]group
+	tallies [classify.MaxFlows]tally // all 0 between bursts
+	resting int
 }
 
-// byFlow sorts by counting, which keeps the order within each flow. It leaves a
-// burst of many flows as it is.
-func (s *sorter) byFlow(descs []packet.Desc) []packet.Desc {
-	var seen uint64 // an estimate, which counts flows 64 apart as one
-	for i := range descs {
-		seen |= 1 << (descs[i].Flow % 64)
+// byFlow takes one pass, which keeps the order within each flow. It gives up, with
+// nil, on a burst of many flows, and does not try the next few.
+func (s *sorter) byFlow(descs []packet.Desc) []group {
+	if s.resting > 0 {
+		s.resting--
+		return nil
 	}
-	if n := bits.OnesCount64(seen); n > mostFlowsToSort || n == len(descs) {
-		return descs
-	}
-	var flows [backend.BurstSize]uint16
-	n := 0
-	for i := range descs {
-		id := descs[i].Flow % classify.MaxFlows
-		if flows[n] = id; s.places[id] == 0 {
-			n++
+	n, free, i := 0, 0, 0
+	for ; i < len(descs); i++ {
+		d := &descs[i]
+		id := d.Flow % classify.MaxFlows
+		t := s.tallies[id]
+		if t == 0 {
+			if n == mostFlowsToSort {
+				break
+			}
+			s.groups[n].flow, s.groups[n].first = id, uint16(free)
+			t, n, free = tally(free), n+1, free+len(descs)-i
 		}
-		s.places[id]++
+		s.tallies[id] = t + 1 + tally(d.PayloadLen)<<placeBits
+		s.sorted[t%places] = *d
 	}
-	var next uint8
-	for _, id := range flows[:n] {
-		next, s.places[id] = next+s.places[id], next
+	groups := s.groups[:n]
+	for j := range groups {
+		g := &groups[j]
+		t := &s.tallies[g.flow%classify.MaxFlows]
+		g.end, g.bytes, *t = uint16(*t%places), uint32(*t>>placeBits), 0
 	}
-	for i := range descs {
-		place := &s.places[descs[i].Flow%classify.MaxFlows]
-		s.sorted[*place] = descs[i]
-		*place++
+	if i < len(descs) {
+		s.resting = burstsToRest
+		return nil
 	}
-	for _, id := range flows[:n] {
-		s.places[id] = 0
-	}
-	return s.sorted[:len(descs)]
+	return groups
 }
+
+func (s *sorter) packetsOf(g group) []packet.Desc { return s.sorted[g.first:g.end:g.end] }

@@ -31,5 +31,9 @@ func Cast[To, From any](s []From) []To {
 	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), n)
 }
 
+// As returns *p as another type of the same layout. For a slice it is Cast without
+// the dozen instructions that check a length.
+func As[To, From any](p *From) To { return *(*To)(unsafe.Pointer(p)) }
+
 // RoundUp rounds n up to a multiple of unit.
 func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

@@ -8,7 +8,7 @@ var (
 	rules  = []string{"internal/mlx5/driver Rule"}
 	mmio   = []string{"internal/mmio"}
 	mem    = []string{"internal/mem"}
-	loop   = []string{"engine Order|Handler", "test/conformance TestSoftwareNIC"}
+	loop   = []string{"internal/loop", "engine Order|Handler", "test/conformance TestSoftwareNIC"}
 )
 
 var bugs = []bug{
@@ -65,6 +65,6 @@ var bugs = []bug{
 	{"AVX2 skips the outer checksum", "mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
 	{"vector keeps the first port's flow", "mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
 	{"VLAN priority matched", "uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
-	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(end - first)", "", loop},
-	{"mixed burst reversed", "loop/sort.go", "s.sorted[*place] = descs[i]", "s.sorted[len(descs)-1-int(*place)] = descs[i]", loop},
+	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
+	{"sorted flows overlap", "loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},
 }

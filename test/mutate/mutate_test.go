@@ -41,7 +41,7 @@ func (b bug) planted(t *testing.T) string {
 }
 
 func (b bug) runsHere() bool {
-	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || cpu.X86.HasAVX512VBMI)
+	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || cpu.X86.HasAVX512VBMI) // which brings AVX2
 }
 
 func TestEveryBugStillApplies(t *testing.T) {
