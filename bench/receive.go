@@ -33,9 +33,10 @@ var mlx5Benchmarks = []benchmark{
 	{"mlx5_rx_burst8", false, receiveJob{burst: 8}.againstC()},
 	{"mlx5_rx_1200", false, receiveJob{payload: 1200}.againstC()},
 	{"mlx5_rx_big_pool", false, receiveJob{payload: 1200, ring: 32768}.againstC()},
-	{"mlx5_rx_flows4", false, receiveJob{flows: 4}.againstOneFlow()},
-	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.againstOneFlow()},
-	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.againstOneFlow()},
+	{"mlx5_rx_flows4", false, receiveJob{flows: 4}.against(receiveJob{}, "one flow")},
+	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.against(receiveJob{}, "one flow")},
+	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.against(receiveJob{}, "one flow")},
+	{"mlx5_rx_kept", false, receiveJob{payload: 1200, handler: keeping}.against(receiveJob{payload: 1200, handler: copying}, "copying")},
 }
 
 // A receiveJob's zero fields mean one flow of 60-byte frames, in bursts of 64,
@@ -44,6 +45,7 @@ type receiveJob struct {
 	payload, burst, ring, flows int
 	gre                         bool
 	limit                       float64
+	handler                     func(*receiver) tile.Handler // if not the plain one
 }
 
 func (j receiveJob) filled() receiveJob {
@@ -71,12 +73,12 @@ func (j receiveJob) againstC() func(*session) (result, error) {
 	})
 }
 
-func (j receiveJob) againstOneFlow() func(*session) (result, error) {
+func (j receiveJob) against(other receiveJob, name string) func(*session) (result, error) {
 	j = j.filled()
 	return pinned(func(s *session) (result, error) {
-		many, one := newReceiver(j), newReceiver(receiveJob{}.filled())
-		defer many.close()
-		defer one.close()
+		ours, peer := newReceiver(j), newReceiver(other.filled())
+		defer ours.close()
+		defer peer.close()
 		var digests [2]uint64
 		timer := func(side int, r *receiver) func() (float64, error) {
 			return func() (ns float64, err error) {
@@ -84,11 +86,11 @@ func (j receiveJob) againstOneFlow() func(*session) (result, error) {
 				return ns / float64(j.ring), err
 			}
 		}
-		r, err := alternate(s.rounds(), timer(0, many), timer(1, one))
+		r, err := alternate(s.rounds(), timer(0, ours), timer(1, peer))
 		if err == nil && digests[0] != digests[1] {
 			err = fmt.Errorf("the two sides did different work: digests %d", digests)
 		}
-		r.Limit, r.Note = j.limit, "against one flow"
+		r.Limit, r.Note = j.limit, "against "+name
 		return r, err
 	})
 }
@@ -152,7 +154,11 @@ func newReceiver(j receiveJob) *receiver {
 			rule.Tunnel, spec.Tunnel = flow.GRE, testframe.GRE
 		}
 		entries, r.frames = append(entries, classify.Entry{Rule: rule, Flow: id}), append(r.frames, spec.Build())
-		r.tile.SetSink(id, &loop.Sink{Handler: loop.HandlerOf(r.handle)})
+		handler := r.handle
+		if j.handler != nil {
+			handler = j.handler(r)
+		}
+		r.tile.SetSink(id, &loop.Sink{Handler: loop.HandlerOf(handler)})
 	}
 	rules.Store(classify.New(entries))
 	random := rand.New(rand.NewPCG(1, 2))
@@ -160,9 +166,13 @@ func newReceiver(j receiveJob) *receiver {
 		r.order = append(r.order, random.IntN(j.flows))
 	}
 	cq := ring.NewCQ(r.ring(j.ring, ring.CQESize), 0)
-	r.pool, r.cqes = mem.NewPool(r.cardMemory.frames(j.ring), frameStride, j.ring, 0), mem.Slice[[ring.CQESize]byte](cq.Entries, j.ring)
+	const spares = backend.BurstSize
+	r.pool, r.cqes = mem.NewPool(r.cardMemory.frames(j.ring+spares), frameStride, j.ring, spares), mem.Slice[[ring.CQESize]byte](cq.Entries, j.ring)
+	for i := range spares { // a lap rewrites only the others
+		copy(mem.Slice[byte](r.pool.Frame(j.ring+i), frameRoom), r.frames[0])
+	}
 	cfg := ring.RXConfig{WQ: r.ring(j.ring, ring.SegmentSize), CQ: cq, Pool: r.pool, Room: frameRoom, Channel: uverbs.NoChannel}
-	r.tile.SetQueues([]backend.Queue{ring.NewRX(cfg, j.ring)}, nil)
+	r.tile.SetQueues([]backend.Queue{ring.NewRX(cfg, j.ring+spares)}, nil)
 	return r
 }
 

@@ -43,7 +43,10 @@ func (b *Batch) Time(p *Packet) time.Time { return time.Unix(0, b.inner().UnixNa
 //
 // It reports false if the tile has no spare left, or if the packet has been kept
 // before. The packet is then still valid until the handler returns.
-func (b *Batch) Keep(p *Packet) (Kept, bool) {
-	held, ok := b.inner().Keep(&p.desc)
-	return Kept{Packet{held.Desc}, held.Pool, held.Ticket}, ok
+func (b *Batch) Keep(p *Packet) (k Kept, ok bool) {
+	held := b.inner().Keep(&p.desc)
+	if held != nil {
+		k.desc, k.pool, k.ticket = held.Desc, held.Pool, held.Ticket
+	}
+	return k, held != nil
 }

@@ -125,7 +125,7 @@ func TestKeep(t *testing.T) {
 				r.delivered = nil
 				testenv.Eventually(t, "a packet", func() bool {
 					r.drain(func(q backend.Queue, d *packet.Desc) {
-						if h, ok := q.Keep(d); ok {
+						if h := (backend.Held{Desc: *d}); q.Keep(&h) {
 							held, want = append(held, h), append(want, payload)
 						}
 					})

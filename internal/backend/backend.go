@@ -80,8 +80,10 @@ type Queue interface {
 	Poll(b *Burst) int
 	// Recycle gives back the frames of a Poll that took any.
 	Recycle()
-	// Keep saves one of the burst's packets from Recycle, if a spare is left.
-	Keep(d *packet.Desc) (Held, bool)
+	// Keep saves one of the burst's packets from Recycle, if a spare is left. It is
+	// given a copy of the packet's Desc, and fills in the rest. Returning a Held by
+	// value would double its cost.
+	Keep(h *Held) bool
 	// UnixNano converts a packet's stamp, or returns NoTime if the queue has no clock.
 	UnixNano(stamp uint64) int64
 

@@ -20,6 +20,7 @@ type Batch struct {
 	bytes    uint64
 	sink     *Sink
 	wallTime int64 // 0 until it is asked for
+	held     backend.Held
 }
 
 // Descs returns the batch's packets.
@@ -46,20 +47,22 @@ func (b *Batch) UnixNano(d *packet.Desc) int64 {
 	return b.wallTime
 }
 
-// Keep holds one of the batch's packets, once. The held stamp is in Unix nanoseconds.
-func (b *Batch) Keep(wanted *packet.Desc) (held backend.Held, ok bool) {
+// Keep holds one of the batch's packets, once, or returns nil. The result is good
+// until the next call, and its stamp is in Unix nanoseconds.
+func (b *Batch) Keep(wanted *packet.Desc) *backend.Held {
 	d := b.find(wanted) // only this one escapes, so a caller's copy stays on its stack
 	if d == nil || d.Flags&packet.Kept != 0 {
-		return held, false
+		return nil
 	}
-	if held, ok = b.queue.Keep(d); !ok {
+	b.held.Desc = *d
+	b.held.Desc.Flags |= packet.Kept
+	b.held.Desc.Stamp = uint64(b.UnixNano(d))
+	if !b.queue.Keep(&b.held) {
 		b.tile.counters.KeepsRefused++
-		return held, false
+		return nil
 	}
-	held.Desc.Stamp = uint64(b.UnixNano(d))
-	held.Desc.Flags |= packet.Kept
 	d.Flags |= packet.Kept
-	return held, true
+	return &b.held
 }
 
 // find returns the batch's own descriptor for d, which may be a copy of it.

@@ -174,20 +174,20 @@ func (q *queue) findReady() []unix.EpollEvent {
 func (q *queue) Recycle() {}
 
 // Keep implements [backend.Queue] by copying the packet into a spare frame.
-func (q *queue) Keep(d *packet.Desc) (backend.Held, bool) {
+func (q *queue) Keep(h *backend.Held) bool {
 	frame, ok := q.pool.Spare()
 	if !ok {
-		return backend.Held{}, false
+		return false
 	}
-	room := mem.Slice[byte](frame, slotSize)
+	d, room := &h.Desc, mem.Slice[byte](frame, slotSize)
 	head := copy(room, d.Head())
 	copy(room[head:], d.Tail())
-	kept := *d
-	kept.Frame, kept.PayloadAt = frame, uint32(head)
+	d.Frame, d.PayloadAt = frame, uint32(head)
 	if d.Encap == packet.Plain {
 		setLengths(room[:head], int(d.PayloadLen)) // the last of a coalesced run may be shorter
 	}
-	return backend.Held{Desc: kept, Pool: q.pool, Ticket: q.pool.Hold(frame)}, true
+	h.Pool, h.Ticket = q.pool, q.pool.Hold(frame)
+	return true
 }
 
 // UnixNano implements [backend.Queue]. Sockets give no stamps.

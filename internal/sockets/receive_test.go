@@ -31,7 +31,7 @@ func TestPayloadsArriveWholeAndCanBeKept(t *testing.T) {
 			testenv.Eventually(t, "a packet", func() bool { return r.poll(q) == 1 })
 			if d := &r.burst.Descs[0]; !bytes.Equal(d.Payload(), pattern(size, i)) || r.burst.Bytes != uint64(size) {
 				t.Errorf("%d bytes arrived as %d", size, d.PayloadLen)
-			} else if h, ok := q.Keep(d); ok {
+			} else if h := (backend.Held{Desc: *d}); q.Keep(&h) {
 				held = append(held, h)
 			}
 		}
@@ -96,7 +96,8 @@ func TestCoalescedRunsSpanPolls(t *testing.T) {
 			if got = append(got, d.Payload()...); d.PayloadLen == 100 {
 				continue
 			}
-			h, _ := q.Keep(&d)
+			h := backend.Held{Desc: d}
+			q.Keep(&h)
 			var headers packet.Headers
 			if reason := headers.Parse(h.Desc.Bytes()); reason != drop.None || headers.PayloadLen != 30 || d.PayloadAt != head4Size+4900 {
 				t.Errorf("a run ends with %d bytes at %d: %v", headers.PayloadLen, d.PayloadAt, reason)

@@ -121,35 +121,35 @@ func (q *RX) Recycle() {
 }
 
 // Keep implements [backend.Queue] by giving the fill ring a spare frame instead.
-func (q *RX) Keep(d *packet.Desc) (backend.Held, bool) {
-	chunk := uint64(d.Frame-q.base) &^ (q.chunk - 1)
+func (q *RX) Keep(h *backend.Held) bool {
+	chunk := uint64(h.Desc.Frame-q.base) &^ (q.chunk - 1)
 	// Packets are mostly kept in order, so the search starts at the last one.
 	for i := range q.taken {
 		n := (q.lastKept + i) % q.taken
 		if entry := q.fill.at(q.filled + n); *entry == chunk {
-			spare, held, ok := exchange(q.pool, d)
+			spare, ok := exchange(q.pool, h)
 			if ok {
 				*entry, q.lastKept = uint64(spare-q.base), n
 			}
-			return held, ok
+			return ok
 		}
 	}
-	i := slices.Index(q.joined.frames[:], d.Frame)
+	i := slices.Index(q.joined.frames[:], h.Desc.Frame)
 	if i < 0 {
-		return backend.Held{}, false
+		return false
 	}
-	spare, held, ok := exchange(q.joined.pool, d)
+	spare, ok := exchange(q.joined.pool, h)
 	if ok {
 		q.joined.frames[i] = spare
 	}
-	return held, ok
+	return ok
 }
 
-func exchange(pool *mem.Pool, d *packet.Desc) (spare uintptr, held backend.Held, ok bool) {
+func exchange(pool *mem.Pool, h *backend.Held) (spare uintptr, ok bool) {
 	if spare, ok = pool.Spare(); ok {
-		held = backend.Held{Desc: *d, Pool: pool, Ticket: pool.Hold(d.Frame)}
+		h.Pool, h.Ticket = pool, pool.Hold(h.Desc.Frame)
 	}
-	return spare, held, ok
+	return spare, ok
 }
 
 // UnixNano implements [backend.Queue]. AF_XDP has no clock.

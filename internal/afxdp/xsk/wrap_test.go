@@ -53,7 +53,8 @@ func TestReceiveIndexesWrap(t *testing.T) {
 				t.Fatalf("packet %d of round %d is %v", i, round, payload)
 			}
 		}
-		held, kept := q.Keep(&b.Descs[2])
+		held := backend.Held{Desc: b.Descs[2]}
+		kept := q.Keep(&held)
 		q.Recycle()
 		frames := slices.Compact(slices.Sorted(slices.Values(q.fill.entries)))
 		if !kept || len(frames) != handSize || slices.Contains(frames, uint64(held.Desc.Frame-q.base-headroom)) ||

@@ -189,7 +189,7 @@ func (r *rig) keep(size int) (checkAndRelease func()) {
 	var held []backend.Held
 	for r.card.CloseBlocks(); r.poll(0) > 0; q.Recycle() {
 		for i := range r.burst.N {
-			if h, ok := q.Keep(&r.burst.Descs[i]); ok {
+			if h := (backend.Held{Desc: r.burst.Descs[i]}); q.Keep(&h) {
 				held = append(held, h)
 			}
 		}
@@ -233,7 +233,7 @@ func TestFeaturesAllocateNothing(t *testing.T) {
 			r.card.CloseBlocks()
 			for q.Fill(); r.poll(0) > 0; q.Recycle() {
 				r.received += r.burst.N
-				if h, ok := q.Keep(&r.burst.Descs[0]); ok {
+				if h := (backend.Held{Desc: r.burst.Descs[0]}); q.Keep(&h) {
 					h.Pool.Release(1, func(int) mem.Ticket { return h.Ticket })
 				}
 			}

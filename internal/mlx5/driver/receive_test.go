@@ -186,7 +186,7 @@ func TestKeptPacketsSurviveTheRing(t *testing.T) {
 		var held []backend.Held
 		for len(held) < spares && r.poll(0) > 0 {
 			for i := range r.burst.N {
-				if h, ok := q.Keep(&r.burst.Descs[i]); ok {
+				if h := (backend.Held{Desc: r.burst.Descs[i]}); q.Keep(&h) {
 					held = append(held, h)
 				}
 			}

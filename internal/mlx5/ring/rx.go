@@ -189,19 +189,20 @@ func (q *RX) Recycle() {
 
 // Keep implements [backend.Queue] by giving the packet's entry a spare frame. With
 // striding, where one packet would hold a whole buffer, it copies instead.
-func (q *RX) Keep(d *packet.Desc) (backend.Held, bool) {
+func (q *RX) Keep(h *backend.Held) bool {
 	spare, ok := q.Pool.Spare()
 	if !ok {
-		return backend.Held{}, false
+		return false
 	}
-	if q.Striding {
-		held := backend.Held{Desc: *d, Pool: q.Pool, Ticket: q.Pool.Hold(spare)}
-		held.Desc.Frame = spare
-		copy(held.Desc.Bytes(), d.Bytes())
-		return held, true
+	if d := &h.Desc; q.Striding {
+		frame := d.Bytes()
+		d.Frame = spare
+		copy(d.Bytes(), frame)
+	} else {
+		q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)
 	}
-	q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)
-	return backend.Held{Desc: *d, Pool: q.Pool, Ticket: q.Pool.Hold(d.Frame)}, true
+	h.Pool, h.Ticket = q.Pool, q.Pool.Hold(h.Desc.Frame)
+	return true
 }
 
 // UnixNano implements [backend.Queue].
