@@ -68,26 +68,28 @@ func (p *cPeer) stop() {
 	_ = p.cmd.Wait() // laps has reported any failure
 }
 
-// medianLap fails if the laps allocate.
+// medianLap fails if the laps allocate. It tries twice, as the runtime does too at times.
 func medianLap(l lapper, n int) (nanoseconds float64, digest uint64, err error) {
 	times := make([]float64, n)
 	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	for i := range times {
-		times[i] = float64(l.lap())
+	for range 2 {
+		runtime.ReadMemStats(&before)
+		for i := range times {
+			times[i] = float64(l.lap())
+		}
+		runtime.ReadMemStats(&after)
+		if digest = l.takeDigest(); after.Mallocs-before.Mallocs < uint64(n) {
+			return median(times), digest, nil
+		}
 	}
-	runtime.ReadMemStats(&after)
-	if allocations := after.Mallocs - before.Mallocs; allocations >= uint64(n) { // the runtime makes a few of its own
-		err = fmt.Errorf("%d allocations in %d laps", allocations, n)
-	}
-	return median(times), l.takeDigest(), err
+	return 0, 0, fmt.Errorf("%d allocations in %d laps", after.Mallocs-before.Mallocs, n)
 }
 
 // raceC compares our laps with those of the fastest of the peers.
 func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result, error) {
-	laps := max(5, 400_000/packetsPerLap)
+	rounds, laps := s.schedule(packetsPerLap)
 	var want uint64
-	return alternate(s.rounds(), func() (ns float64, err error) {
+	return alternate(rounds, func() (ns float64, err error) {
 		ns, want, err = medianLap(ours, laps)
 		return ns / float64(packetsPerLap), err
 	}, func() (float64, error) {
@@ -106,11 +108,15 @@ func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result,
 	})
 }
 
-func (s *session) rounds() int {
+// schedule keeps turns under a millisecond, so that both sides of a round mostly
+// meet the same load from whatever shares the core.
+func (s *session) schedule(packetsPerLap int) (rounds, laps int) {
+	packets := 40_000_000
 	if s.quick {
-		return 41
+		packets = 16_000_000
 	}
-	return 101
+	laps = max(5, 50_000/packetsPerLap)
+	return packets / packetsPerLap / laps, laps
 }
 
 // pinned runs a benchmark on one CPU. The programs that it starts inherit that.

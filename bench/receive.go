@@ -79,14 +79,15 @@ func (j receiveJob) against(other receiveJob, name string) func(*session) (resul
 		ours, peer := newReceiver(j), newReceiver(other.filled())
 		defer ours.close()
 		defer peer.close()
+		rounds, laps := s.schedule(j.ring)
 		var digests [2]uint64
 		timer := func(side int, r *receiver) func() (float64, error) {
 			return func() (ns float64, err error) {
-				ns, digests[side], err = medianLap(r, 100)
+				ns, digests[side], err = medianLap(r, laps)
 				return ns / float64(j.ring), err
 			}
 		}
-		r, err := alternate(s.rounds(), timer(0, ours), timer(1, peer))
+		r, err := alternate(rounds, timer(0, ours), timer(1, peer))
 		if err == nil && digests[0] != digests[1] {
 			err = fmt.Errorf("the two sides did different work: digests %d", digests)
 		}

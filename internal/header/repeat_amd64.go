@@ -9,18 +9,19 @@ import (
 const cacheLine = 64
 
 // hasVBMI leaves out the first processors with AVX-512, which slow down for it.
-var hasVBMI, hasAVX2 = cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VBMI, cpu.X86.HasAVX2
+var hasVBMI, hasAVX2 = cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VBMI, cpu.X86.HasAVX2
 
 // repeat is repeatInGo, with fewer stores for the smallest frames.
 func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
 	size, described := int(frames[0].Len), &frames[:len(payloads)+1][0]
-	switch length := size - headerSize; {
+	length := size - headerSize
+	switch {
+	case !hasAVX2 || headerSize > cacheLine || length < 16 || length > 32:
+		return repeatInGo(first, stride, headerSize, frames, payloads)
 	case hasVBMI && size <= cacheLine:
-		return repeatLine(first, stride, headerSize, length, (1<<length-1)<<headerSize, described, payloads)
-	case hasAVX2 && headerSize <= cacheLine && length >= 16 && length <= 32:
-		return repeatShort(first, stride, headerSize, length, described, payloads)
+		return repeatLine(first, stride, headerSize, length, described, payloads)
 	}
-	return repeatInGo(first, stride, headerSize, frames, payloads)
+	return repeatShort(first, stride, headerSize, length, described, payloads)
 }
 
 // repeatShort writes each frame's whole first line, and then the payload in two
@@ -29,8 +30,17 @@ func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, pa
 //go:noescape
 func repeatShort(first, stride uintptr, headerSize, length int, frames *backend.Outgoing, payloads [][]byte) int
 
-// repeatLine writes each frame's whole first line. The mask has a bit for each
-// byte of the payload's place in it.
+// repeatLine is repeatShort with one store for a frame that fits a line. A masked
+// load would be simpler, but one that reaches into an absent page costs as much as
+// sixty frames.
 //
 //go:noescape
-func repeatLine(first, stride uintptr, headerSize, length int, mask uint64, frames *backend.Outgoing, payloads [][]byte) int
+func repeatLine(first, stride uintptr, headerSize, length int, frames *backend.Outgoing, payloads [][]byte) int
+
+//nolint:unused // repeatLine reads it
+var lineOffsets = func() (offsets [cacheLine]byte) {
+	for i := range offsets {
+		offsets[i] = byte(i)
+	}
+	return offsets
+}()

@@ -226,6 +226,7 @@ func TestFeaturesAllocateNothing(t *testing.T) {
 		q, frame, out := r.Queues(0)[0], datagram(string(noise[:600])), r.SendRing(0)
 		r.card.HoldSends(true) // the card's own goroutine would be counted too
 		const runs, each = 100, 70
+		var h backend.Held // a tile has one too
 		allocs := testing.AllocsPerRun(runs, func() {
 			for range each {
 				r.card.Receive(frame)
@@ -233,7 +234,7 @@ func TestFeaturesAllocateNothing(t *testing.T) {
 			r.card.CloseBlocks()
 			for q.Fill(); r.poll(0) > 0; q.Recycle() {
 				r.received += r.burst.N
-				if h := (backend.Held{Desc: r.burst.Descs[0]}); q.Keep(&h) {
+				if h.Desc = r.burst.Descs[0]; q.Keep(&h) {
 					h.Pool.Release(1, func(int) mem.Ticket { return h.Ticket })
 				}
 			}
