@@ -1,6 +1,7 @@
 package ring
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -184,6 +185,40 @@ func (j *judge) tryVariants(t *testing.T, kinds []testframe.Spec) {
 		}
 		if taken < 1000 {
 			t.Errorf("%+v: quick took only %d variants", s, taken)
+		}
+	}
+}
+
+// The fast paths carry a port, a flow and sums from one packet to the next.
+func TestLongRunsAgreeWithSlow(t *testing.T) {
+	const stride = 256
+	random, buffer, kinds := rand.New(rand.NewPCG(13, 14)), mapped(t, backend.BurstSize*stride), slices.Concat(commonKinds, vectorKinds)
+	for _, j := range newJudges(t) {
+		longest := 0
+		for range 1000 {
+			var cqes []cqe
+			var frames []uintptr
+			s, changes := kinds[random.IntN(len(kinds))], 1+random.IntN(40)
+			for i := range 1 + random.IntN(backend.BurstSize) {
+				if random.IntN(changes) == 0 {
+					s.Dst = netip.AddrPortFrom(cmp.Or(s.Dst.Addr(), netip.MustParseAddr("198.18.0.2")), []uint16{7, 9000, 9000, 9001}[random.IntN(4)])
+				}
+				s.Payload = make([]byte, 1+random.IntN(100))
+				cqes = append(cqes, completion(copy(buffer[i*stride:], s.Build()), s.Tunnel != testframe.None))
+				frames = append(frames, mem.Addr(buffer[i*stride:]))
+			}
+			rules, q := j.tables[random.IntN(len(j.tables))], RX{RXConfig: RXConfig{Room: testRoom}}
+			fast, slow := backend.Burst{}, backend.Burst{Drops: new(drop.Counts)}
+			n := j.fast(&fast, rules, cqes, frames)
+			for i := range n {
+				q.slow(&slow, rules, &cqes[i], frames[i])
+			}
+			if longest = max(longest, n); fast.N != slow.N || fast.Bytes != slow.Bytes || (fast.Mixed == 0) != (slow.Mixed == 0) || fast.Descs != slow.Descs {
+				t.Fatalf("quick gave %+v, slow %+v", fast, slow)
+			}
+		}
+		if longest < backend.BurstSize*3/4 {
+			t.Errorf("the longest run taken was %d", longest)
 		}
 	}
 }
