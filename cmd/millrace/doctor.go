@@ -1,9 +1,6 @@
 package main
 
 import (
-	"encoding/json"
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	"github.com/millrace-io/millrace/internal/doctor"
@@ -26,18 +23,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if asJSON {
-				encoder := json.NewEncoder(a.stdout)
-				encoder.SetIndent("", "  ")
-				encoder.SetEscapeHTML(false)
-				err = encoder.Encode(report)
-			} else {
-				_, err = fmt.Fprint(a.stdout, report)
-			}
-			if err != nil {
-				return err
-			}
-			return report.Err()
+			return a.writeReport(asJSON, report)
 		},
 	}
 	cmd.Flags().StringVar(&name, "interface", "", "examine only this `interface`")

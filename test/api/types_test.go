@@ -103,7 +103,7 @@ func text(typ types.Type) string {
 }
 
 // reportKeys lists the keys of each type that a command's file gives to
-// writeSummary or to a JSON encoder. A run would omit the optional ones.
+// writeSummary, writeReport or a JSON encoder. A run would omit the optional ones.
 func reportKeys(t *testing.T) (lines []string) {
 	positions, info := token.NewFileSet(), &types.Info{Types: map[ast.Expr]types.TypeAndValue{}}
 	var files []*ast.File
@@ -113,8 +113,9 @@ func reportKeys(t *testing.T) (lines []string) {
 	must((&types.Config{Importer: newImporter(t)}).Check("main", positions, files, info))
 	for expr := range info.Types {
 		if call, ok := expr.(*ast.CallExpr); ok {
-			if name := types.ExprString(call.Fun); name == "writeSummary" || strings.HasSuffix(name, ".Encode") {
-				command := strings.TrimSuffix(filepath.Base(positions.Position(call.Pos()).Filename), ".go")
+			name, command := types.ExprString(call.Fun), strings.TrimSuffix(filepath.Base(positions.Position(call.Pos()).Filename), ".go")
+			// The encoder in report.go is writeReport's own.
+			if name == "writeSummary" || name == "a.writeReport" || strings.HasSuffix(name, ".Encode") && command != "report" {
 				lines = append(lines, keysOf(command+" ", info.TypeOf(call.Args[len(call.Args)-1]), 0)...)
 			}
 		}
