@@ -1,24 +1,20 @@
 package header
 
 import (
-	"golang.org/x/sys/cpu"
-
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/simd"
 )
 
 const cacheLine = 64
-
-// hasVBMI leaves out the first processors with AVX-512, which slow down for it.
-var hasVBMI, hasAVX2 = cpu.X86.HasAVX512BW && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VBMI, cpu.X86.HasAVX2
 
 // repeat is repeatInGo, with fewer stores for the smallest frames.
 func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
 	size, described := int(frames[0].Len), &frames[:len(payloads)+1][0]
 	length := size - headerSize
 	switch {
-	case !hasAVX2 || headerSize > cacheLine || length < 16 || length > 32:
+	case !simd.AVX2 || headerSize > cacheLine || length < 16 || length > 32:
 		return repeatInGo(first, stride, headerSize, frames, payloads)
-	case hasVBMI && size <= cacheLine:
+	case simd.AVX512 && size <= cacheLine:
 		return repeatLine(first, stride, headerSize, length, described, payloads)
 	}
 	return repeatShort(first, stride, headerSize, length, described, payloads)

@@ -1,8 +1,8 @@
 package packet
 
-import "golang.org/x/sys/cpu"
+import "github.com/millrace-io/millrace/internal/simd"
 
-var hasVector = cpu.X86.HasAVX2
+var hasVector = simd.AVX2
 
 // sumVector adds up the 32-bit words of b, whose length is a multiple of 64 and
 // not 0.

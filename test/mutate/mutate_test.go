@@ -16,8 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/cpu"
-
+	"github.com/millrace-io/millrace/internal/simd"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 
@@ -41,7 +40,7 @@ func (b bug) planted(t *testing.T) string {
 }
 
 func (b bug) runsHere() bool {
-	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || cpu.X86.HasAVX512VBMI) // which brings AVX2
+	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || simd.AVX512) // which brings AVX2
 }
 
 func TestEveryBugStillApplies(t *testing.T) {

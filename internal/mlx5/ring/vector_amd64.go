@@ -1,18 +1,17 @@
 package ring
 
 import (
-	"golang.org/x/sys/cpu"
-
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/simd"
 )
 
 var widest = func() vectorSet {
-	switch x := &cpu.X86; {
-	case x.HasAVX512VBMI && x.HasAVX512BW && x.HasAVX512VL: // from Intel's Ice Lake and AMD's Zen 4 on
+	switch {
+	case simd.AVX512:
 		return avx512
-	case x.HasAVX2:
+	case simd.AVX2:
 		return avx2
 	}
 	return noVectors
