@@ -10,12 +10,13 @@ import (
 func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (posted int) {
 	payloads = payloads[:min(len(payloads), r.Free())]
 	for posted < len(payloads) && len(payloads[posted]) <= most {
-		first := r.Addr(r.Posted)
-		n, used := t.Write(r.Next(), payloads[posted], r.Offloads)
+		first, payload := r.Addr(r.Posted), payloads[posted]
+		n, used := t.Write(r.Next(), payload, r.Offloads)
 		r.Post(n, used)
 		posted++
 		// With offloaded checksums, a payload of the same length has the same headers.
-		if slot := int(r.Slot(r.Posted)); used != backend.NoOffload && slot != 0 {
+		alike := used != backend.NoOffload && posted < len(payloads) && len(payloads[posted]) == len(payload)
+		if slot := int(r.Slot(r.Posted)); alike && slot != 0 {
 			rest := payloads[posted:min(len(payloads), posted+len(r.Frames)-slot)]
 			repeated := repeat(first, r.Stride, t.Size(), r.Frames[slot-1:], rest)
 			r.Posted += uint32(repeated)
