@@ -27,11 +27,9 @@ func (d Inspector) Tag() uint32 { return d.tag }
 // SteerOwn is Steer, for frames from the port's own address only.
 func (d Inspector) SteerOwn(f flow.Rule, scope *backend.Scope) error {
 	wanted := map[rule]bool{}
-	for _, target := range scope.Targets(f) {
-		for _, r := range d.rulesFor(f, target) {
-			r.match = r.match.From(d.card.Physical.MAC)
-			wanted[r] = true
-		}
+	for r := range d.rulesOf([]flow.Rule{f}, scope) {
+		r.match = r.match.From(d.card.Physical.MAC)
+		wanted[r] = true
 	}
 	return d.setRules(&d.spread, wanted)
 }

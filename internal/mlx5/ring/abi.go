@@ -76,7 +76,7 @@ type dataSegment struct { // mlx5_wqe_data_seg
 	addr            uint64
 }
 
-//nolint:unused // Flush writes the first two fields as one word
+//nolint:unused // TX.finish writes the first two fields as one word
 type controlSegment struct { // mlx5_wqe_ctrl_seg
 	opmodIdxOpcode, qpnDS uint32
 	_                     [3]byte

@@ -25,7 +25,7 @@ func plainRun(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uint
 	i := 0
 	for ; i < len(cqes); i++ {
 		e, f := &cqes[i], mem.At[[64]byte](frames[i])
-		if e.opOwn>>4 != cqeReceived || e.valid&sumsOK != sumsOK || e.tunnel&cqeTunnelled != 0 ||
+		if e.opcode() != cqeReceived || e.valid&sumsOK != sumsOK || e.tunnel&cqeTunnelled != 0 ||
 			le.Uint32(f[ipAt-2:])&typeAndVersionMask != plainIPv4 || le.Uint32(f[ipAt+6:])&fragmentAndProto != wholeUDP {
 			break
 		}

@@ -9,19 +9,19 @@ import (
 	"github.com/millrace-io/millrace/internal/mem"
 )
 
-func handTX(t *testing.T, size, minInline int) (*TX, *backend.SendRing) {
+func handTX(t *testing.T, size int) (*TX, *backend.SendRing) {
 	r := &backend.SendRing{Base: mem.Addr(mapped(t, size*1024)), Stride: 1024, Room: 1024, Frames: make([]backend.Outgoing, size)}
 	uar := mem.Addr(mapped(t, 4096))
 	return NewTX(TXConfig{
-		SQ: queueMemory(t, size*BlocksPerFrame(minInline, false), BlockSize), CQ: NewCQ(queueMemory(t, size, CQESize), uar),
-		UAR: uar, MinInline: minInline,
+		SQ: queueMemory(t, size, BlockSize), CQ: NewCQ(queueMemory(t, size, CQESize), uar),
+		UAR: uar,
 	}, r), r
 }
 
 func TestSendCountersWrap(t *testing.T) {
 	const size = 8
 	for _, wrap := range []uint64{1 << 16, 1 << 24, 1 << 32} {
-		q, r := handTX(t, size, 0)
+		q, r := handTX(t, size)
 		n := uint32(wrap - 2*size)
 		q.blocks, q.CQ.consumed, r.Posted, r.Flushed, r.Done = n, n, n, n, n
 		for sent := range uint64(4 * size) {
