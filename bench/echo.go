@@ -7,7 +7,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/millrace-io/millrace/internal/gen"
+	"github.com/millrace-io/millrace/internal/app/gen"
 )
 
 // echoLatency has millrace gen, on sockets at the far end of a veth pair, time

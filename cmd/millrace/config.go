@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/millrace-io/millrace/internal/config"
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/privilege"
+	"github.com/millrace-io/millrace/internal/app/config"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/privilege"
 )
 
 // configFlags name a file, and override it.

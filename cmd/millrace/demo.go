@@ -12,10 +12,10 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/daemon"
 	"github.com/millrace-io/millrace/internal/header"
-	"github.com/millrace-io/millrace/internal/output"
 	"github.com/millrace-io/millrace/internal/softnic"
 )
 

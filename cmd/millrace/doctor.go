@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/millrace-io/millrace/internal/doctor"
+	"github.com/millrace-io/millrace/internal/app/doctor"
 )
 
 func (a *app) doctorCommand() *cobra.Command {

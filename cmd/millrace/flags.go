@@ -12,9 +12,9 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/affinity"
-	"github.com/millrace-io/millrace/internal/config"
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/app/config"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/rss"
 )
 

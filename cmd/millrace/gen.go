@@ -12,8 +12,8 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/exp/zapslog"
 
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/gen"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/gen"
 )
 
 // A genSummary is the engine's counts, and then what only the generator knows.

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/millrace-io/millrace/internal/gen"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 )
 
 type genFlags struct {

@@ -4,7 +4,7 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/gen"
+	"github.com/millrace-io/millrace/internal/app/gen"
 )
 
 func FuzzParseRate(f *testing.F) {

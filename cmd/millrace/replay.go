@@ -12,10 +12,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/capture"
-	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/app/capture"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/output"
 	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/softnic"
 )

@@ -18,7 +18,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
 
-	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
 )

@@ -13,9 +13,9 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/config"
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/app/config"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 )
 
 type runFlags struct {

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/millrace-io/millrace/internal/selftest"
+	"github.com/millrace-io/millrace/internal/app/selftest"
 )
 
 func (a *app) selftestCommand() *cobra.Command {

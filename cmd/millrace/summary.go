@@ -13,7 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/app/daemon"
 )
 
 // A summaryFile is the value of --summary.

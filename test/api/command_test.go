@@ -57,11 +57,11 @@ func commandFlags(t *testing.T) (lines []string) {
 // configKeys also lists the outputs and their options, which are values in the file.
 func configKeys(*testing.T) (lines []string) {
 	for _, table := range []struct{ kind, file, pattern string }{
-		{"key", "internal/config/keys.go", `newKey\("([^"]+)"`},
-		{"key", "internal/config/config.go", `v\.key == "([^"]+)"`},
-		{"key", "internal/config/flows.go", `case "(flow\.[^"]+)"`},
-		{"output", "internal/output/spec.go", `(?m)^\t\{"(\w+)", "`},
-		{"output option", "internal/output/options.go", `(?m)^\t(?:\{|toggle\()"([\w-]+)", "`},
+		{"key", "internal/app/config/keys.go", `newKey\("([^"]+)"`},
+		{"key", "internal/app/config/config.go", `v\.key == "([^"]+)"`},
+		{"key", "internal/app/config/flows.go", `case "(flow\.[^"]+)"`},
+		{"output", "internal/app/output/spec.go", `(?m)^\t\{"(\w+)", "`},
+		{"output option", "internal/app/output/options.go", `(?m)^\t(?:\{|toggle\()"([\w-]+)", "`},
 	} {
 		for _, name := range matches(table.pattern, source(table.file)) {
 			lines = append(lines, table.kind+" "+name)
@@ -108,7 +108,7 @@ func metricNames(t *testing.T) (lines []string) {
 
 // httpRoutes asks with a wrong method, which a route refuses at once; a profile takes long.
 func httpRoutes(t *testing.T) []string {
-	url, routes := serve(t), matches(`"(GET /[^"]*)"`, source("internal/daemon/http.go"))
+	url, routes := serve(t), matches(`"(GET /[^"]*)"`, source("internal/app/daemon/http.go"))
 	return slices.DeleteFunc(routes, func(route string) bool {
 		response, err := http.Post(url+strings.TrimPrefix(route, "GET "), "", nil)
 		if err != nil {

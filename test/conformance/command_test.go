@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
 )

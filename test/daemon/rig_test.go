@@ -16,7 +16,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/daemon"
+	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 

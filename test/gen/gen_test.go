@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/gen"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 

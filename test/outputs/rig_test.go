@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"github.com/millrace-io/millrace/internal/affinity"
-	"github.com/millrace-io/millrace/internal/units"
+	"github.com/millrace-io/millrace/internal/app/units"
 	"github.com/millrace-io/millrace/rss"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/app/output"
 )
 
 // A Summary is a run's counts, as written at exit. Its keys never change.

@@ -8,9 +8,9 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/output"
 )
 
 const maxName = 256

@@ -6,7 +6,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/daemon"
-	"github.com/millrace-io/millrace/internal/privilege"
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/privilege"
 	"github.com/millrace-io/millrace/rss"
 )
 

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/loop"
 	"github.com/millrace-io/millrace/internal/send"
 	"github.com/millrace-io/millrace/tile"

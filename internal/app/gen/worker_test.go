@@ -10,8 +10,8 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/mem"
 	"github.com/millrace-io/millrace/internal/send"

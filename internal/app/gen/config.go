@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/packet"
 )

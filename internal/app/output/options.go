@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/units"
+	"github.com/millrace-io/millrace/internal/app/units"
 )
 
 // An option follows a comma in an output's text.

@@ -6,7 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/millrace-io/millrace/internal/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/tile"
 )
 

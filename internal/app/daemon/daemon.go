@@ -15,8 +15,8 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/output"
-	"github.com/millrace-io/millrace/internal/privilege"
+	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/app/privilege"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/mem"
 	"github.com/millrace-io/millrace/internal/send"

@@ -15,7 +15,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/capture"
+	"github.com/millrace-io/millrace/internal/app/capture"
 	"github.com/millrace-io/millrace/internal/softnic"
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/tile"

@@ -13,7 +13,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/millrace-io/millrace/internal/output"
+	"github.com/millrace-io/millrace/internal/app/output"
 )
 
 // An outputSet holds the outputs that flows share. Only stats may be called

@@ -15,8 +15,8 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/gen/stamp"
 	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/loop"
 	"github.com/millrace-io/millrace/internal/route"
