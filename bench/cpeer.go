@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/affinity"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 )
 
 //go:embed c

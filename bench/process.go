@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/affinity"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 )
 
 // A process is a program under test.

@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/header"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/datapath/send"
+	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/mlx5/ring"
-	"github.com/millrace-io/millrace/internal/route"
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 var sendBenchmarks = []benchmark{

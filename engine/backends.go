@@ -10,11 +10,11 @@ import (
 
 	"github.com/millrace-io/millrace/internal/afxdp"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/packet"
-	"github.com/millrace-io/millrace/internal/route"
 	"github.com/millrace-io/millrace/internal/sockets"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
 )
 

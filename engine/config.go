@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/affinity"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/mlx5"
 	"github.com/millrace-io/millrace/rss"
 )

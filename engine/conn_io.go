@@ -8,8 +8,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/tile"
 )
 

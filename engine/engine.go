@@ -16,15 +16,15 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/claim"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/header"
-	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/route"
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/datapath/send"
+	"github.com/millrace-io/millrace/internal/host/claim"
+	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/undo"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 type state int

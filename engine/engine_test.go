@@ -17,7 +17,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/affinity"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/internal/softnic"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"

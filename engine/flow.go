@@ -12,7 +12,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/tile"
 )
 

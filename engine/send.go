@@ -7,7 +7,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/datapath/send"
 )
 
 // A Message is a datagram, with the address that it goes to or came from.

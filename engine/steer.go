@@ -6,10 +6,10 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/claim"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/header"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/host/claim"
+	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 func (e *Engine) publishRules() {

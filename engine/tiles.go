@@ -8,11 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/affinity"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/discover"
-	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/internal/sockets"
 )
 

@@ -4,8 +4,8 @@ package mlx5
 
 import (
 	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/sys"
 )
 
 // Options switch the card's optional features. The zero value is the default.

@@ -10,7 +10,7 @@ package tile
 import (
 	"time"
 
-	"github.com/millrace-io/millrace/internal/loop"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
 )
 
 // A Handler takes one flow's packets on one tile. It is never called

@@ -3,7 +3,7 @@ package tile
 import (
 	"time"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // A Kept is a packet that any goroutine may use until it is released, even

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A Packet is a received UDP datagram. A flow that takes a whole tunnel also

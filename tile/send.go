@@ -3,7 +3,7 @@ package tile
 import (
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/datapath/send"
 )
 
 // The errors of sending. A packet that gets one is also counted among the

@@ -15,8 +15,8 @@ import (
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/header"
 	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 type demoFlags struct {

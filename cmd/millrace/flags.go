@@ -11,10 +11,10 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/affinity"
 	"github.com/millrace-io/millrace/internal/app/config"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/rss"
 )
 

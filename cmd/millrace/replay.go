@@ -15,9 +15,9 @@ import (
 	"github.com/millrace-io/millrace/internal/app/capture"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // replayMTU admits the largest IPv6 packet.

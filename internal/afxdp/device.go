@@ -17,7 +17,7 @@ import (
 	"github.com/millrace-io/millrace/internal/afxdp/filter"
 	"github.com/millrace-io/millrace/internal/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // Options choose how the sockets work.

@@ -10,7 +10,7 @@ import (
 	"github.com/millrace-io/millrace/internal/afxdp/filter"
 	"github.com/millrace-io/millrace/internal/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // The modes, fastest first.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/afxdp/xsk"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // A port is the interface that gets the program and the sockets: the one that

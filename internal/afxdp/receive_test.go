@@ -13,11 +13,11 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // numbered returns a frame for port 9000 with a source port and payload of its own.

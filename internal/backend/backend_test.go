@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 func prefixes(texts ...string) (list []netip.Prefix) {

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // A Scope says which frames on the wire are meant for this host. Steering acts

@@ -1,6 +1,6 @@
 package backend
 
-import "github.com/millrace-io/millrace/internal/mem"
+import "github.com/millrace-io/millrace/internal/hw/mem"
 
 // Offload names the checksums that a device should write into a frame.
 type Offload uint8

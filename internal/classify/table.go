@@ -8,7 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // MaxFlows bounds flow numbers.

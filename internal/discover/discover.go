@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/rdmanl"
-	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/uverbs"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/mdlayher/netlink"
 
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // A Conn is a NETLINK_RDMA socket.

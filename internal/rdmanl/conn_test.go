@@ -9,8 +9,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/softnic"
-	"github.com/millrace-io/millrace/internal/sys"
 )
 
 func dial(t testing.TB) (*softnic.Card, *Conn) {

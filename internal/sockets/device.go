@@ -24,11 +24,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/sockets/mmsg"
-	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/undo"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 const (

@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/sockets/mmsg"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // What the kernel charges to a receive buffer for a packet, besides its data.

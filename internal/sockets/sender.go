@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/sockets/mmsg"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const maxIPLength = 1<<16 - 1

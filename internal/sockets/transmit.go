@@ -5,9 +5,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/sockets/mmsg"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // What every kernel with UDP GSO takes in one message.

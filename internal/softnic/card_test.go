@@ -7,8 +7,8 @@ import (
 	"testing/fstest"
 	"time"
 
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/softnic"
-	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/internal/uverbs"

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // Commands are in the host's order; whatever the card reads or writes is big-endian.

@@ -1,6 +1,6 @@
 package softnic
 
-import "github.com/millrace-io/millrace/internal/sys"
+import "github.com/millrace-io/millrace/internal/hw/sys"
 
 // kernel exists because [sys.Kernel] and [Card] each have a Close of their own.
 type kernel struct{ *Card }

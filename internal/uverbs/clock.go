@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // A Clock is the page in which the kernel relates the card's ticks to the time

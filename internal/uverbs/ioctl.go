@@ -10,7 +10,7 @@ import (
 	"fmt"
 	"runtime"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // An Error is the kernel's refusal of a command.

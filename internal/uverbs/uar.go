@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // A UAR is a mapped page of doorbell registers.

@@ -6,9 +6,9 @@ var (
 	send   = []string{"internal/mlx5/driver Send|ErrorCompletion"}
 	verbs  = []string{"internal/uverbs"}
 	rules  = []string{"internal/mlx5/driver Rule"}
-	mmio   = []string{"internal/mmio"}
-	mem    = []string{"internal/mem"}
-	loop   = []string{"internal/loop", "engine Order|Handler", "test/conformance TestSoftwareNIC"}
+	mmio   = []string{"internal/hw/mmio"}
+	mem    = []string{"internal/hw/mem"}
+	loop   = []string{"internal/datapath/loop", "engine Order|Handler", "test/conformance TestSoftwareNIC"}
 )
 
 var bugs = []bug{
@@ -22,8 +22,8 @@ var bugs = []bug{
 	// Ownership.
 	{"owner bit never flips", "mlx5/ring/cq.go", "min(n&uint32(q.Size), 1)", "0", ring},
 	{"new entries not marked invalid", "mlx5/ring/cq.go", "entries[i].opOwn = cqeInvalid << 4", "entries[i].opOwn = 0", ring},
-	{"invalid opcode taken", "mmio/mmio_amd64.s", "JAE     done", "JA      done", mmio},
-	{"one of eight owners unchecked", "mmio/mmio_amd64.s", "CMPB 511(SI), BX", "CMPB 447(SI), BX", mmio},
+	{"invalid opcode taken", "hw/mmio/mmio_amd64.s", "JAE     done", "JA      done", mmio},
+	{"one of eight owners unchecked", "hw/mmio/mmio_amd64.s", "CMPB 511(SI), BX", "CMPB 447(SI), BX", mmio},
 	{"compressed slots left valid", "mlx5/ring/unpack.go", "mem.At[cqe](cq.addr(cq.consumed)).opOwn = cqeInvalid << 4", "", driver},
 
 	// Off by one.
@@ -31,7 +31,7 @@ var bugs = []bug{
 	{"largest frame refused", "mlx5/ring/rx.go", "size <= uint32(q.Room)", "size < uint32(q.Room)", ring},
 	{"blocks rounded down", "mlx5/ring/tx.go", "(segments + segmentsPerBlock - 1) / segmentsPerBlock", "max(1, segments/segmentsPerBlock)", send},
 	{"empty data segment", "mlx5/ring/tx.go", "if len(frame) > size {", "if len(frame) >= size {", send},
-	{"eight owners past the end", "mmio/mmio_amd64.s", "LEAQ -8(CX), DI", "LEAQ -7(CX), DI", mmio},
+	{"eight owners past the end", "hw/mmio/mmio_amd64.s", "LEAQ -8(CX), DI", "LEAQ -7(CX), DI", mmio},
 	{"completion queue doubled", "uverbs/queues.go", "cqe: uint32(r.Size - 1)", "cqe: uint32(r.Size)", driver},
 	{"last stride overlooked", "mlx5/ring/unpack.go", "u.stride >= Strides", "u.stride > Strides", ring},
 
@@ -39,15 +39,15 @@ var bugs = []bug{
 	{"frames reposted before delivery", "mlx5/ring/rx.go", "rules := b.Rules.Load()", "q.Recycle()\nrules := b.Rules.Load()", ring},
 	{"kept frame stays in the ring", "mlx5/ring/rx.go", "q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)", "", driver},
 	{"send frames freed at the doorbell", "mlx5/ring/tx.go", ".flags = wantCQE", ".flags = wantCQE\nr.Sent += uint64(r.Flushed - r.Done)\nr.Done = r.Flushed", send},
-	{"ticket works twice", "mem/pool.go", "p.releases[t.frame]++", "", mem},
-	{"held frames unmapped", "mem/pool.go", " || len(p.spare)+len(p.returned) < p.spares", "", mem},
-	{"packet kept twice", "loop/batch.go", "d == nil || d.Flags&packet.Kept != 0", "d == nil", loop},
+	{"ticket works twice", "hw/mem/pool.go", "p.releases[t.frame]++", "", mem},
+	{"held frames unmapped", "hw/mem/pool.go", " || len(p.spare)+len(p.returned) < p.spares", "", mem},
+	{"packet kept twice", "datapath/loop/batch.go", "d == nil || d.Flags&packet.Kept != 0", "d == nil", loop},
 
 	// Doorbells and their order.
 	{"send doorbell in the receive word", "mlx5/ring/tx.go", "mmio.Ring(q.SQ.record(recordSend)", "mmio.Ring(q.SQ.record(recordReceive)", send},
 	{"arming in the consumer's word", "mlx5/ring/cq.go", "mmio.Ring(q.record(recordArm)", "mmio.Ring(q.record(recordConsumed)", ring},
-	{"half a doorbell", "mmio/mmio_amd64.s", "MOVQ DX, (CX)", "MOVL DX, (CX)", mmio},
-	{"doorbell before its record", "mmio/mmio_amd64.s", "MOVL BX, (AX)\n\tMOVQ DX, (CX)", "MOVQ DX, (CX)\n\tMOVL BX, (AX)", mmio},
+	{"half a doorbell", "hw/mmio/mmio_amd64.s", "MOVQ DX, (CX)", "MOVL DX, (CX)", mmio},
+	{"doorbell before its record", "hw/mmio/mmio_amd64.s", "MOVL BX, (AX)\n\tMOVQ DX, (CX)", "MOVQ DX, (CX)\n\tMOVL BX, (AX)", mmio},
 	{"entries reposted before completions are freed", "mlx5/ring/rx.go", "q.CQ.publish()\n\tif !q.failed", "defer q.CQ.publish()\n\tif !q.failed", ring},
 	{"send completions never freed", "mlx5/ring/tx.go", "q.CQ.publish()", "", send},
 	{"arm sequence stands still", "mlx5/ring/rx.go", "q.CQ.events++", "", driver},
@@ -65,6 +65,6 @@ var bugs = []bug{
 	{"AVX2 skips the outer checksum", "mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
 	{"vector keeps the first port's flow", "mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
 	{"VLAN priority matched", "uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
-	{"panicked batch not counted", "loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
-	{"sorted flows overlap", "loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},
+	{"panicked batch not counted", "datapath/loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
+	{"sorted flows overlap", "datapath/loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},
 }

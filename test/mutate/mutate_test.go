@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/simd"
+	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/testenv"
 )
 

@@ -13,11 +13,11 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // onEachKernel runs the calling test again in a guest of each series, and

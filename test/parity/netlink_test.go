@@ -8,8 +8,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/rdmanl"
-	"github.com/millrace-io/millrace/internal/sys"
 )
 
 // The guest has one device, which has not been bound again.

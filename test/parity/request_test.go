@@ -8,8 +8,8 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 var host = binary.NativeEndian

@@ -5,8 +5,8 @@ import (
 	"math/bits"
 
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var le, be = binary.LittleEndian, binary.BigEndian

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mmio"
+	"github.com/millrace-io/millrace/internal/hw/mmio"
 )
 
 // kernelBatch is the most frames that one call sends in copy mode (TX_BATCH_SIZE),

@@ -9,10 +9,10 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // These tests play the kernel, whose own indexes always start at 0.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/pelletier/go-toml/v2/unstable"
 
-	"github.com/millrace-io/millrace/internal/affinity"
 	"github.com/millrace-io/millrace/internal/app/units"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/rss"
 )
 

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/discover"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // A Report is what Examine found. Its JSON form is described in docs/doctor.md.

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/softnic"
-	"github.com/millrace-io/millrace/internal/sys"
 )
 
 // A machine is a made-up host. It starts as root, with one fit interface.

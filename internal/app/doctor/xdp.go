@@ -7,7 +7,7 @@ import (
 	"github.com/millrace-io/millrace/internal/afxdp"
 	"github.com/millrace-io/millrace/internal/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // An xdpPort is the interface that package afxdp would attach to.

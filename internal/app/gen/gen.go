@@ -17,9 +17,9 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/header"
-	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/route"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/loop"
-	"github.com/millrace-io/millrace/internal/send"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/tile"
 )
 

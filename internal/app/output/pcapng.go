@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // pcapngHeader opens each file: a section, and one Ethernet interface.

@@ -10,8 +10,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const errNoChecksums = untried("the card offers no checksum offload")

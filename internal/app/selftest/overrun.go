@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/drop"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 const (

@@ -13,10 +13,10 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
 	"github.com/millrace-io/millrace/internal/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
 )
 

@@ -15,10 +15,10 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/softnic"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const neverExpires = time.Minute

@@ -8,10 +8,10 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/discover"
-	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/rdmanl"
-	"github.com/millrace-io/millrace/internal/sys"
 	"github.com/millrace-io/millrace/internal/uverbs"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 const outOfBuffer = "out_of_buffer"

@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
 	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
 )
 

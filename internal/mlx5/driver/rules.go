@@ -7,8 +7,8 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/uverbs"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const innerHash = uverbs.HashInner | uverbs.HashUDP

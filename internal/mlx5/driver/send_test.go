@@ -11,8 +11,8 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/packet"
 	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // An outgoing frame is posted in one form, and must leave in another.

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/uverbs"

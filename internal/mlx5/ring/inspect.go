@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // This file serves the self-test. The data path calls none of it.

@@ -3,7 +3,7 @@ package ring
 import (
 	"unsafe"
 
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A layout says where one kind of datagram has its headers. The vector programs

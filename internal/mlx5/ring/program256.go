@@ -3,7 +3,7 @@ package ring
 import (
 	"bytes"
 
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A program256 has take256 check and describe a packet. AVX2 cannot pick bytes

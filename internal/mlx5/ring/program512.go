@@ -3,7 +3,7 @@ package ring
 import (
 	"bytes"
 
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A program512 has take512 check and describe a packet in 32 lanes. It works out

@@ -5,8 +5,8 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var le = binary.LittleEndian

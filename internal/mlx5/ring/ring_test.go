@@ -8,10 +8,10 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/drop"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/sys"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // These tests play the card by hand, for what the software NIC cannot reach.

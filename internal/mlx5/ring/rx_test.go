@@ -3,7 +3,7 @@ package ring
 import (
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/drop"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // A fault at the first store shows whether the second had been made before it.

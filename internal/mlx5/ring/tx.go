@@ -2,9 +2,9 @@ package ring
 
 import (
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
-	"github.com/millrace-io/millrace/internal/mmio"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const (

@@ -3,8 +3,8 @@ package ring
 import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/packet"
-	"github.com/millrace-io/millrace/internal/simd"
+	"github.com/millrace-io/millrace/internal/hw/simd"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var widest = func() vectorSet {

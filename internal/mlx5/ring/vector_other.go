@@ -5,7 +5,7 @@ package ring
 import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/packet"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const widest = noVectors

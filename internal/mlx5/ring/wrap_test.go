@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 func handTX(t *testing.T, size int) (*TX, *backend.SendRing) {

@@ -3,7 +3,7 @@ package mmsg
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/mem"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // InboxSize is the most messages that one Receive takes.

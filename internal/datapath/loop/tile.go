@@ -1,0 +1,273 @@
+// Package loop runs a tile: one goroutine, locked to its thread, that polls
+// queues and calls handlers. Package tile is its public face.
+//
+// Everything in a Tile belongs to that goroutine, except where a comment says
+// otherwise. Other goroutines reach it through Do.
+package loop
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/datapath/send"
+	"github.com/millrace-io/millrace/internal/host/affinity"
+)
+
+// Unpinned is the CPU of a tile that may run anywhere.
+const Unpinned = -1
+
+const housekeepingInterval = time.Millisecond
+
+// Config describes a tile.
+type Config struct {
+	ID   int
+	CPU  int
+	Spin time.Duration // how long it polls in vain before it sleeps
+	// InOrder delivers each run of one flow's packets by itself, unsorted.
+	InOrder bool
+	Rules   *atomic.Pointer[classify.Table]
+	Report  func(backend.Event)
+	Sender  *send.Sender
+}
+
+// A Tile polls queues and calls handlers.
+type Tile struct {
+	cfg    Config
+	queues []backend.Queue
+	gauged int // how many of them are the back end's own
+	burst  backend.Burst
+	batch  Batch
+
+	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
+	sorter   sorter
+	flushing []*Sink
+	changed  []*Sink // since the last publication
+
+	// Times count from epoch.
+	epoch                             time.Time
+	lastPoll, lastWork, nextHousework time.Duration
+	nextPanicReport                   time.Duration
+	watch                             stopwatch
+	counters                          Counters
+	published                         publication
+
+	producer    Producer
+	nextProduce time.Duration
+
+	mailbox mailbox
+	sleeper sleeper
+	thread  atomic.Int64
+	stopped bool
+	done    chan struct{}
+}
+
+type mailbox struct {
+	filled   atomic.Bool
+	mu       sync.Mutex
+	commands []func()
+}
+
+// New returns a tile with no queues, which must be closed.
+func New(cfg Config) (*Tile, error) {
+	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return nil, fmt.Errorf("creating tile %d: %w", cfg.ID, err)
+	}
+	t := &Tile{
+		cfg: cfg, epoch: time.Now(), done: make(chan struct{}),
+		sinks: new([classify.MaxFlows]atomic.Pointer[Sink]),
+	}
+	t.sleeper.wake = wake
+	t.resetClock()
+	t.SetQueues(nil, nil)
+	t.burst.Rules, t.burst.Drops, t.batch.tile = cfg.Rules, &t.counters.Drops, t
+	return t, nil
+}
+
+// Close frees a tile that has stopped or was never started.
+func (t *Tile) Close() error { return t.sleeper.close() }
+
+// SetQueues replaces the tile's queues: the back end's own, and those that bring
+// what it leaves to the kernel. Call it before Start, or through Do.
+func (t *Tile) SetQueues(own, companions []backend.Queue) {
+	t.queues, t.gauged = slices.Concat(own, companions), len(own)
+	t.sleeper.fds = make([]unix.PollFd, len(t.queues)+1)
+}
+
+// Start starts the tile's goroutine. The tile runs even if it could not be pinned.
+func (t *Tile) Start() (pinning error) {
+	started := make(chan error, 1)
+	go t.run(started)
+	return <-started
+}
+
+// run never unlocks its thread, so that the pinned thread ends with it.
+func (t *Tile) run(started chan<- error) {
+	runtime.LockOSThread()
+	if unix.Gettid() == unix.Getpid() {
+		// The main thread cannot end, and its affinity passes for the process's.
+		// Holding it for a moment makes the next goroutine take another.
+		again := make(chan error, 1)
+		go t.run(again)
+		started <- <-again
+		runtime.UnlockOSThread()
+		return
+	}
+	t.thread.Store(int64(unix.Gettid()))
+	if t.cfg.CPU == Unpinned {
+		started <- nil
+	} else {
+		started <- affinity.Pin(t.cfg.CPU)
+	}
+	defer func() {
+		t.thread.Store(0)
+		if t.stopped {
+			close(t.done)
+		} else { // a handler called runtime.Goexit
+			t.batch.queue.Recycle()
+			go t.run(make(chan error, 1))
+		}
+	}()
+	t.resetClock()
+	for !t.stopped {
+		if producing := t.produce(); t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
+			t.sleep()
+		}
+	}
+}
+
+// Step is one turn of the loop. It returns how many packets it took.
+func (t *Tile) Step() int {
+	taken := t.poll()
+	sending := t.cfg.Sender.Busy()
+	if sending {
+		t.cfg.Sender.Flush()
+	}
+	if t.endTurn(taken > 0) && t.lastPoll >= t.nextHousework {
+		t.nextHousework = t.lastPoll + housekeepingInterval
+		t.flushDue(t.lastPoll)
+		t.publish(false)
+	}
+	if taken > 0 || sending && t.cfg.Sender.Progressed() {
+		t.lastWork = t.lastPoll
+	}
+	if t.mailbox.filled.Load() {
+		t.runCommands()
+	}
+	return taken
+}
+
+func (t *Tile) poll() (taken int) {
+	for _, q := range t.queues {
+		taken += t.pollQueue(q)
+	}
+	return taken
+}
+
+func (t *Tile) pollQueue(q backend.Queue) (taken int) {
+	b := &t.burst
+	b.N, b.Bytes, b.Mixed = 0, 0, 0
+	if taken = q.Poll(b); taken > 0 {
+		t.counters.countBurst(taken)
+		t.deliver(q)
+		q.Recycle()
+	}
+	return taken
+}
+
+// Do has the tile run a command between two batches, after those given earlier.
+// Any goroutine may call it. The channel is closed once the command has run. If a
+// handler ends the goroutine halfway through it, it runs again from its start.
+func (t *Tile) Do(command func()) <-chan struct{} {
+	done := make(chan struct{})
+	t.mailbox.mu.Lock()
+	t.mailbox.commands = append(t.mailbox.commands, func() {
+		command()
+		close(done)
+	})
+	t.mailbox.filled.Store(true)
+	t.mailbox.mu.Unlock()
+	t.Wake()
+	return done
+}
+
+func (t *Tile) runCommands() {
+	for m := &t.mailbox; m.filled.Load(); {
+		m.mu.Lock()
+		command := m.commands[0]
+		m.mu.Unlock()
+		command()
+		m.mu.Lock()
+		m.commands[0], m.commands = nil, m.commands[1:]
+		m.filled.Store(len(m.commands) > 0)
+		m.mu.Unlock()
+	}
+}
+
+// Drain takes what waits in the queues. Other flows may keep one full, so a queue
+// is done once it has been empty or has given all that it can hold. It is still
+// polled until the others are done, lest it overflow. Call it through Do.
+func (t *Tile) Drain() {
+	owed := make([]int, len(t.queues))
+	for i, q := range t.queues {
+		_, size := q.Fill()
+		owed[i] = size + backend.BurstSize
+		q.Woken() // a queue may be waiting to hear that its descriptor is readable
+	}
+	for more := true; more; {
+		more = false
+		for i, q := range t.queues {
+			if taken := t.pollQueue(q); taken > 0 && taken < owed[i] {
+				owed[i], more = owed[i]-taken, true
+			} else {
+				owed[i] = 0
+			}
+		}
+		t.cfg.Sender.Flush()
+	}
+	t.publish(true)
+}
+
+// DrainSends waits for what has been queued to leave, and polls meanwhile. It
+// gives up on a device that makes no progress. Call it through Do.
+func (t *Tile) DrainSends() {
+	const patience = 250 * time.Millisecond
+	s := t.cfg.Sender
+	goal := s.Accepted()
+	for progress := t.now(); s.Busy() && s.Finished() < goal && t.now()-progress < patience; {
+		t.poll()
+		if s.Flush(); s.Progressed() {
+			progress = t.now()
+		}
+	}
+	t.publish(true)
+}
+
+// Stop has the tile drain its queues, flush its flows and end. Any goroutine
+// may call it, once. No command given after it will run.
+func (t *Tile) Stop() <-chan struct{} {
+	t.Do(func() {
+		t.Drain()
+		for len(t.flushing) > 0 {
+			t.Detach(t.flushing[0])
+		}
+		t.SetQueues(nil, nil) // no handler runs after its last batch
+		t.cfg.Sender.Inbox.Close()
+		t.DrainSends()
+		t.cfg.Sender.Abandon()
+		t.publish(true)
+		t.stopped = true
+	})
+	return t.done
+}
+
+// IsCaller reports whether the calling goroutine is the tile's own.
+func (t *Tile) IsCaller() bool { return t.thread.Load() == int64(unix.Gettid()) }

@@ -1,0 +1,120 @@
+package send
+
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"github.com/millrace-io/millrace/internal/datapath/spool"
+)
+
+// InboxSize is the most bytes that may wait for a tile to pick them up.
+const InboxSize = 4 << 20
+
+// inboxBurst bounds one turn's sending, so that receiving goes on beside it.
+const inboxBurst = 256
+
+// An Inbox takes datagrams for a tile to send, from any goroutine.
+type Inbox struct {
+	filled atomic.Bool
+
+	mu      sync.Mutex
+	spool   spool.Spool
+	refused Counts
+	closed  bool
+	emptied chan struct{} // made for those who wait for room
+}
+
+// Put copies datagrams 0 to count-1, and returns how many it took and the first
+// error. The tile must then be woken. It skips and counts those that it refuses.
+//
+// For a patient caller it stops at the first instead. ErrQueueFull, which means
+// that the inbox holds limit bytes, then counts nothing, and comes with a channel
+// that closes when there may be room.
+func (in *Inbox) Put(src netip.AddrPort, count int, datagram func(i int) (netip.AddrPort, []byte), limit int, patient bool) (n int, room <-chan struct{}, err error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.closed {
+		return 0, nil, net.ErrClosed
+	}
+	for i := 0; i < count && (err == nil || !patient); i++ {
+		dst, payload := datagram(i)
+		src, dst := normalize(src, dst)
+		if r, ok := check(dst, payload); !ok {
+			err = cmp.Or(err, in.refused.drop(r))
+		} else if in.spool.Put(src, dst, payload, limit) {
+			n++
+		} else if !patient {
+			err = cmp.Or(err, in.refused.drop(QueueFull))
+		} else {
+			if in.emptied == nil {
+				in.emptied = make(chan struct{})
+			}
+			room, err = in.emptied, ErrQueueFull
+		}
+	}
+	if n > 0 && !in.filled.Load() {
+		in.filled.Store(true)
+	}
+	return n, room, err
+}
+
+// Refused returns the counts of what Put has refused.
+func (in *Inbox) Refused() Counts {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.refused
+}
+
+// Close makes Put refuse everything from now on.
+func (in *Inbox) Close() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.closed = true
+}
+
+func (in *Inbox) waiting() int {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.spool.Len()
+}
+
+// readable is the tile's. It takes the lock only to fetch more.
+func (in *Inbox) readable() bool {
+	if !in.spool.Readable() && in.filled.Load() {
+		in.mu.Lock()
+		in.spool.Swap()
+		in.filled.Store(false)
+		if in.emptied != nil {
+			close(in.emptied)
+			in.emptied = nil
+		}
+		in.mu.Unlock()
+	}
+	return in.spool.Readable()
+}
+
+// takeInbox sends some of the inbox, and reports whether more is left. What
+// finds the ring full stays for the next turn.
+func (s *Sender) takeInbox() (more bool) {
+	in := &s.Inbox
+	for i := 0; i < inboxBurst && in.readable(); i++ {
+		item, payload := in.spool.Front()
+		if n, _ := s.route(item.Src, item.Dst, [][]byte{payload}); n == 0 { // errors have been counted
+			break
+		}
+		in.spool.Pop()
+	}
+	return in.spool.Readable()
+}
+
+// Abandon counts all that is still unsent as failed. The inbox must be closed.
+func (s *Sender) Abandon() {
+	for ; s.Inbox.readable(); s.Inbox.spool.Pop() {
+		s.counts.Drops[Failed]++
+	}
+	s.SetRing(nil, nil)
+	s.busy = false
+}

@@ -1,0 +1,239 @@
+// Package send is a tile's way out. A packet goes into the tile's send ring if
+// its headers are known, and otherwise to a kernel socket.
+package send
+
+import (
+	"errors"
+	"net/netip"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/sockets"
+	"github.com/millrace-io/millrace/internal/wire/header"
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
+
+// Routes finds the headers for a datagram, or nil if the kernel must send it.
+type Routes interface {
+	Lookup(src, dst netip.AddrPort) (t *header.Template, maxPayload int)
+	Router() *route.Router
+}
+
+// A Sender belongs to its tile, all but its Inbox.
+type Sender struct {
+	Inbox Inbox
+
+	own    *atomic.Pointer[header.Own]
+	kernel *sockets.Sender   // nil on a simulated card
+	ring   *backend.SendRing // nil without a bypass device
+	routes Routes            // nil if every Send is the kernel's
+
+	busy    bool // something may be waiting for Flush
+	counts  Counts
+	marked  uint64 // what Progressed last saw
+	scratch []byte // for replies through a raw socket
+}
+
+// New returns a sender with no ring.
+func New(own *atomic.Pointer[header.Own], kernel *sockets.Sender) *Sender {
+	return &Sender{own: own, kernel: kernel}
+}
+
+// SetRing moves to another ring, or to none. What the old one has not sent is
+// counted as failed.
+func (s *Sender) SetRing(ring *backend.SendRing, routes Routes) {
+	if old := s.ring; old != nil && old != ring {
+		old.Reap()
+		s.counts.addRing(old)
+		s.counts.Drops[Failed] += uint64(old.Posted - old.Done)
+	}
+	if s.ring, s.routes = ring, routes; ring == nil {
+		s.routes = nil
+	}
+}
+
+// Counts returns the counts so far, without those of the Inbox.
+func (s *Sender) Counts() Counts {
+	c := s.counts
+	if s.ring != nil {
+		c.addRing(s.ring)
+	}
+	if s.kernel != nil {
+		c.Sent += s.kernel.Sent
+		c.Drops[Failed] += s.kernel.Failed
+	}
+	return c
+}
+
+// Busy reports whether Flush has anything to do.
+func (s *Sender) Busy() bool { return s.busy || s.Inbox.filled.Load() }
+
+// Flush sends what has been queued, and collects completions.
+func (s *Sender) Flush() {
+	s.busy = s.takeInbox()
+	if r := s.ring; r != nil && r.Done != r.Posted {
+		r.Flush()
+		r.Reap()
+		s.busy = s.busy || r.Done != r.Posted
+	}
+	if s.kernel != nil && s.kernel.Pending() > 0 {
+		s.kernel.Flush()
+	}
+}
+
+// Finished returns how many packets have been sent or dropped.
+func (s *Sender) Finished() uint64 {
+	c := s.Counts()
+	for _, n := range c.Drops {
+		c.Sent += n
+	}
+	return c.Sent
+}
+
+// Accepted returns what Finished will be once all that is queued has left.
+func (s *Sender) Accepted() uint64 {
+	n := s.Finished() + uint64(s.Inbox.waiting())
+	if s.ring != nil {
+		n += uint64(s.ring.Posted - s.ring.Done)
+	}
+	if s.kernel != nil {
+		n += uint64(s.kernel.Pending())
+	}
+	return n
+}
+
+// Progressed reports whether any packet has left since the last call.
+func (s *Sender) Progressed() bool {
+	before := s.marked
+	if s.marked = s.counts.ByKernel; s.ring != nil {
+		s.marked += uint64(s.ring.Done)
+	}
+	return s.marked != before
+}
+
+// makeRoom is for a full ring, and reports whether it is full no longer.
+func (s *Sender) makeRoom() bool {
+	s.ring.Flush()
+	s.ring.Reap()
+	return !s.ring.Full()
+}
+
+// Reply answers a packet the way it came.
+func (s *Sender) Reply(d *packet.Desc, payload []byte) error {
+	s.busy = true
+	if r := s.ring; r != nil && d.Flags&packet.ViaKernel == 0 {
+		if r.Full() && !s.makeRoom() {
+			return s.counts.drop(QueueFull)
+		}
+		if n, used, err := header.Reply(r.Next(), d, payload, s.own.Load(), r.Offloads); err == nil {
+			r.Post(n, used)
+			return nil
+		}
+	}
+	if !header.Answerable(d) {
+		return s.counts.drop(Unreachable)
+	}
+	if d.Encap != packet.Plain {
+		return s.replyByRawSocket(d, payload)
+	}
+	src, _ := s.own.Load().Source(d.Src().Addr(), d.Dst().Addr()) // failing that, the kernel chooses
+	if r, ok := check(d.Src(), payload); !ok {
+		return s.counts.drop(r)
+	}
+	return s.sendByKernel(netip.AddrPortFrom(src, d.Dst().Port()), d.Src(), payload)
+}
+
+func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte) error {
+	if s.scratch == nil {
+		s.scratch = make([]byte, 1<<16)
+	}
+	n, local, remote, err := header.ReplyGRE(s.scratch, d, payload, s.own.Load())
+	if err == header.ErrTooLarge {
+		return s.counts.drop(TooLarge)
+	} else if err != nil || s.kernel == nil {
+		return s.counts.drop(Unreachable)
+	}
+	return s.kernelTook(s.kernel.SendGRE(local, remote, s.scratch[:n]))
+}
+
+// Send sends datagrams from src, whose address may be unset. It tries them all,
+// and returns the first error.
+func (s *Sender) Send(src, dst netip.AddrPort, payloads [][]byte) (first error) {
+	src, dst = normalize(src, dst)
+	s.busy = true
+	for len(payloads) > 0 {
+		n, err := s.route(src, dst, payloads)
+		if n == 0 {
+			n, err = 1, s.counts.drop(QueueFull)
+		}
+		if payloads = payloads[n:]; first == nil {
+			first = err
+		}
+	}
+	return first
+}
+
+// route sends or drops the first n payloads. It is 0 if the ring is full, which
+// counts nothing, as the caller may try again.
+func (s *Sender) route(src, dst netip.AddrPort, payloads [][]byte) (n int, err error) {
+	if r, ok := check(dst, payloads[0]); !ok {
+		return 1, s.counts.drop(r)
+	}
+	if r := s.ring; s.routes != nil && src.Port() != 0 {
+		if t, most := s.routes.Lookup(src, dst); t != nil {
+			if most = min(most, r.Room-t.Size()); len(payloads[0]) <= most {
+				if r.Full() && !s.makeRoom() {
+					return 0, nil
+				}
+				if len(payloads) > 1 {
+					return t.Fill(r, payloads, most), nil
+				}
+				r.Post(t.Write(r.Next(), payloads[0], r.Offloads))
+				return 1, nil
+			}
+		}
+	}
+	return 1, s.sendByKernel(src, dst, payloads[0])
+}
+
+func (s *Sender) sendByKernel(src, dst netip.AddrPort, payload []byte) error {
+	if s.kernel == nil {
+		return s.counts.drop(Unreachable)
+	}
+	return s.kernelTook(s.kernel.Send(src, dst, payload))
+}
+
+func (s *Sender) kernelTook(err error) error {
+	switch {
+	case err == nil:
+		s.counts.ByKernel++
+		return nil
+	case errors.Is(err, unix.EMSGSIZE):
+		return s.counts.drop(TooLarge)
+	}
+	return s.counts.drop(Unreachable)
+}
+
+// normalize unwraps an IPv4 destination that package net has mapped into IPv6,
+// and leaves the source address to routing if it is of the other family.
+func normalize(src, dst netip.AddrPort) (_, _ netip.AddrPort) {
+	if dst.Addr().Is4In6() {
+		dst = netip.AddrPortFrom(dst.Addr().Unmap(), dst.Port())
+	}
+	if src.Addr().IsValid() && src.Addr().Is4() != dst.Addr().Is4() {
+		src = netip.AddrPortFrom(netip.Addr{}, src.Port())
+	}
+	return src, dst
+}
+
+// check refuses what no route could carry.
+func check(dst netip.AddrPort, payload []byte) (r Reason, ok bool) {
+	const most6 = 0xffff - packet.UDPSize
+	if !dst.IsValid() || dst.Port() == 0 {
+		return Unreachable, false
+	}
+	return TooLarge, len(payload) <= most6-packet.IPv4Size || dst.Addr().Is6() && len(payload) <= most6
+}

@@ -1,0 +1,154 @@
+package route
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/jsimonetti/rtnetlink/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/wire/header"
+)
+
+// A flow is a pair of endpoints. The source's address may be zero.
+type flow struct{ src, dst netip.AddrPort }
+
+// flowOf drops the differences between ways of writing one flow.
+func flowOf(src, dst netip.AddrPort) flow {
+	from := src.Addr().Unmap().WithZone("")
+	if from.IsUnspecified() {
+		from = netip.Addr{}
+	}
+	return flow{netip.AddrPortFrom(from, src.Port()), netip.AddrPortFrom(dst.Addr().Unmap(), dst.Port())}
+}
+
+func (f flow) withoutPorts() flow {
+	return flow{netip.AddrPortFrom(f.src.Addr(), 0), netip.AddrPortFrom(f.dst.Addr(), 0)}
+}
+
+// A path is how the kernel would send a flow.
+type path struct {
+	spec       header.Spec // lacks DstMAC if there is a next hop
+	maxPayload int
+	next       nextHop // zero for multicast and broadcast
+}
+
+// A hop is the kernel's answer about one IP header.
+type hop struct {
+	link          *link
+	src, dst, via netip.Addr
+	broadcast     bool
+	mtu           int
+	ttl           uint8
+}
+
+// findPath asks the kernel, or says why the port cannot carry the flow.
+func (c *config) findPath(conn sys.Netlink, f flow) (p path, err error) {
+	src, dst := f.src.Addr(), f.dst.Addr()
+	switch {
+	case !dst.IsValid() || dst.IsUnspecified():
+		return p, errors.New("there is no destination address")
+	case src.IsValid() && src.Is4() != dst.Is4():
+		return p, fmt.Errorf("the source %s is of the other IP version", src)
+	case !c.physical.running || c.physical.standby:
+		return p, fmt.Errorf("%s is down, gone, or on standby in its bond", c.physical.name)
+	}
+	zone, err := c.zoneIndex(dst)
+	if err != nil {
+		return p, err
+	}
+	query := attrs{
+		unix.RTA_IP_PROTO: {unix.IPPROTO_UDP},
+		unix.RTA_SPORT:    be.AppendUint16(nil, f.src.Port()), unix.RTA_DPORT: be.AppendUint16(nil, f.dst.Port()),
+	}
+	query.setU32(unix.RTA_OIF, zone)
+	h, err := c.findHop(conn, src, dst.WithZone(""), 0, query)
+	if err != nil {
+		return p, err
+	}
+	p.spec = header.Spec{Src: netip.AddrPortFrom(h.src, f.src.Port()), Dst: netip.AddrPortFrom(h.dst, f.dst.Port()), TTL: h.ttl}
+	p.maxPayload = p.spec.MaxPayload(h.mtu)
+	if tunnel := h.link; tunnel.gre != nil {
+		if p.spec.Tunnel, h, err = c.findTunnel(conn, tunnel); err != nil {
+			return p, fmt.Errorf("the tunnel %s: %w", tunnel.name, err)
+		}
+		p.maxPayload = min(p.maxPayload, p.spec.MaxPayload(h.mtu))
+	}
+	return p, c.addLinkLayer(&p, h)
+}
+
+func (c *config) addLinkLayer(p *path, h hop) (err error) {
+	if p.spec.VLANs, err = c.tagsFor(h.link); err != nil {
+		return err
+	}
+	if !h.link.ethernet || !h.link.running || p.maxPayload < 0 {
+		return fmt.Errorf("%s is down, is not Ethernet, or has too small an MTU", h.link.name)
+	}
+	p.spec.SrcMAC = h.link.mac
+	switch next := cmp.Or(h.via, h.dst); {
+	case h.broadcast:
+		p.spec.DstMAC = [6]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
+	case next.IsMulticast():
+		p.spec.DstMAC = backend.MACFor(next, [6]byte{})
+	default:
+		p.next = nextHop{h.link.index, next}
+	}
+	return nil
+}
+
+func (c *config) findHop(conn sys.Netlink, src, dst netip.Addr, tos uint8, query attrs) (hop, error) {
+	head := &rtnetlink.RouteMessage{Family: familyOf(dst), DstLength: uint8(dst.BitLen()), Tos: tos}
+	if query[unix.RTA_DST] = dst.AsSlice(); src.IsValid() {
+		query[unix.RTA_SRC], head.SrcLength = src.AsSlice(), head.DstLength
+	}
+	reply, err := get(conn, unix.RTM_GETROUTE, head, query)
+	switch {
+	case errors.Is(err, unix.EINVAL):
+		return hop{}, fmt.Errorf("the route to %s is a blackhole, or the source cannot use it: %w", dst, err)
+	case err != nil && src.IsValid():
+		return hop{}, fmt.Errorf("no route to %s from %s, which must be an address of this host: %w", dst, src, err)
+	case err != nil:
+		return hop{}, fmt.Errorf("no route to %s: %w", dst, err)
+	}
+	return c.parseHop(reply, src, dst)
+}
+
+func (c *config) parseHop(reply []byte, src, dst netip.Addr) (h hop, err error) {
+	var m rtnetlink.RouteMessage
+	if err := m.UnmarshalBinary(reply[:min(len(reply), unix.SizeofRtMsg)]); err != nil {
+		return h, err
+	}
+	a := parseAttrs(reply, unix.SizeofRtMsg)
+	metrics := a.nested(unix.RTA_METRICS)
+	h = hop{
+		link: c.links[a.u32(unix.RTA_OIF)], src: cmp.Or(src, a.addr(unix.RTA_PREFSRC)), dst: dst,
+		via: a.addr(unix.RTA_GATEWAY), broadcast: m.Type == unix.RTN_BROADCAST,
+	}
+	if via := a[unix.RTA_VIA]; len(via) > 2 { // a family, then a gateway of that family
+		h.via, _ = netip.AddrFromSlice(via[2:])
+	}
+	switch {
+	case m.Type == unix.RTN_LOCAL || m.Type == unix.RTN_ANYCAST:
+		return h, fmt.Errorf("%s is an address of this host", dst)
+	case m.Type != unix.RTN_UNICAST && m.Type != unix.RTN_MULTICAST && !h.broadcast || h.link == nil:
+		return h, fmt.Errorf("the route to %s leads to no interface", dst)
+	case a.has(unix.RTA_ENCAP) || a.has(unix.RTA_MULTIPATH):
+		return h, fmt.Errorf("the route to %s has an encapsulation or a choice of hops that only the kernel can apply", dst)
+	case dst.Is4() && metrics.u32(unix.RTAX_LOCK)&(1<<unix.RTAX_MTU) != 0:
+		return h, fmt.Errorf("the route to %s locks its MTU, so its packets must allow fragmenting", dst)
+	case h.src.BitLen() != dst.BitLen() || h.src.IsUnspecified():
+		return h, fmt.Errorf("%s has no address from which to send to %s", h.link.name, dst)
+	}
+	if h.mtu, h.ttl = h.link.mtu, c.ttl4; dst.Is6() {
+		h.mtu, h.ttl = h.link.mtu6, h.link.ttl6
+	}
+	h.mtu = min(cmp.Or(int(metrics.u32(unix.RTAX_MTU)), h.mtu), h.link.mtu)
+	if h.ttl = cmp.Or(uint8(metrics.u32(unix.RTAX_HOPLIMIT)), h.ttl); dst.IsMulticast() {
+		h.ttl = 1 // a socket's default
+	}
+	return h, nil
+}

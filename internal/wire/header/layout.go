@@ -1,0 +1,149 @@
+package header
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
+
+var be = binary.BigEndian
+
+const (
+	macsSize     = 12
+	greFieldSize = 4
+	dontFragment = 0x4000 // with it, the identification may stay 0 (RFC 6864)
+)
+
+// A layout describes headers whose lengths and checksums are still zero.
+type layout struct {
+	size         int
+	greAt        int
+	outer, inner ipHeader
+	pseudoSum    uint16 // without the length
+	portSum      uint16
+	greChecksum  bool
+	// offload is what a device needs to finish the frame, or NoOffload if none can.
+	offload backend.Offload
+}
+
+type ipHeader struct {
+	at      int
+	sum     uint16 // of an IPv4 header
+	version uint8  // 0 if there is no header
+}
+
+// finish adds the payload to the headers in frame, and completes them.
+func (l *layout) finish(frame, payload []byte, can backend.Offload) (n int, used backend.Offload) {
+	n = l.size + len(payload)
+	frame = frame[:n]
+	if can >= l.offload {
+		used = l.offload
+	}
+	l.inner.finish(frame, used)
+	l.outer.finish(frame, used)
+	udp, length := frame[l.size-packet.UDPSize:], uint16(packet.UDPSize+len(payload))
+	sum := add(l.pseudoSum, length)
+	if used == backend.NoOffload {
+		sum = udpChecksum(add(sum, l.portSum), length, payload)
+	}
+	be.PutUint32(udp[4:], uint32(length)<<16|uint32(sum))
+	if l.greChecksum {
+		// A datagram and its pseudo-header sum to zero, which saves reading it again.
+		headers := packet.Fold(packet.Sum(frame[l.greAt:l.size-packet.UDPSize], 0))
+		be.PutUint16(frame[l.greAt+packet.GRESize:], ^add(headers, ^add(l.pseudoSum, length)))
+	}
+	copy(frame[l.size:], payload)
+	return n, used
+}
+
+func (h *ipHeader) finish(frame []byte, used backend.Offload) {
+	switch ip := frame[h.at:]; h.version {
+	case 4:
+		be.PutUint16(ip[2:], uint16(len(ip)))
+		if used == backend.NoOffload {
+			be.PutUint16(ip[10:], ^add(h.sum, uint16(len(ip))))
+		}
+	case 6:
+		be.PutUint16(ip[4:], uint16(len(ip)-packet.IPv6Size))
+	}
+}
+
+// add is addition in ones' complement.
+func add(a, b uint16) uint16 {
+	sum := uint32(a) + uint32(b)
+	return uint16(sum + sum>>16)
+}
+
+// udpChecksum takes the sum of the pseudo-header and the ports.
+func udpChecksum(headers, length uint16, payload []byte) uint16 {
+	sum := ^packet.Fold(packet.Sum(payload, packet.SumOf(add(headers, length))))
+	if sum == 0 {
+		return 0xffff // 0 means that there is none
+	}
+	return sum
+}
+
+// putIP appends an IP header to the layout's bytes in b.
+func (l *layout) putIP(b []byte, src, dst netip.Addr, protocol, ttl, tos uint8) ipHeader {
+	h := ipHeader{at: l.size}
+	if b = b[l.size:]; dst.Is4() {
+		be.PutUint64(b, 0x45<<56|uint64(tos)<<48|dontFragment)
+		be.PutUint32(b[8:], uint32(ttl)<<24|uint32(protocol)<<16)
+		*(*[4]byte)(b[12:]), *(*[4]byte)(b[16:]) = src.As4(), dst.As4()
+		h.version, h.sum = 4, packet.Fold(packet.Sum(b[:packet.IPv4Size], 0))
+	} else {
+		be.PutUint64(b, 6<<60|uint64(tos)<<52|uint64(protocol)<<8|uint64(ttl))
+		*(*[16]byte)(b[8:]), *(*[16]byte)(b[24:]) = src.As16(), dst.As16()
+		h.version = 6
+	}
+	l.size += ipSize(dst)
+	return h
+}
+
+// putDatagram appends the innermost IP header and the UDP header.
+func (l *layout) putDatagram(b []byte, src, dst netip.AddrPort, ttl, tos uint8) {
+	l.inner = l.putIP(b, src.Addr(), dst.Addr(), packet.ProtoUDP, ttl, tos)
+	addresses := b[l.size-dst.Addr().BitLen()/4 : l.size]
+	l.pseudoSum = packet.Fold(packet.Sum(addresses, packet.SumOf(packet.ProtoUDP)))
+	l.portSum = add(src.Port(), dst.Port())
+	be.PutUint64(b[l.size:], uint64(src.Port())<<48|uint64(dst.Port())<<32)
+	l.size += packet.UDPSize
+}
+
+// putGRE appends a GRE header.
+func (l *layout) putGRE(b []byte, t *Tunnel, protocol uint16) {
+	var flags uint16
+	l.greAt = l.size
+	l.size += packet.GRESize
+	if t.Checksum {
+		flags |= packet.GREHasChecksum
+		l.greChecksum, l.offload = true, backend.NoOffload
+		l.putWord(b, 0)
+	}
+	if t.HasKey {
+		flags |= packet.GREHasKey
+		l.putWord(b, t.Key)
+	}
+	be.PutUint32(b[l.greAt:], uint32(flags)<<16|uint32(protocol))
+}
+
+func (l *layout) putWord(b []byte, word uint32) {
+	be.PutUint32(b[l.size:], word)
+	l.size += 4
+}
+
+func ipSize(a netip.Addr) int {
+	if a.Is4() {
+		return packet.IPv4Size
+	}
+	return packet.IPv6Size
+}
+
+func etherType(a netip.Addr) uint16 {
+	if a.Is4() {
+		return packet.TypeIPv4
+	}
+	return packet.TypeIPv6
+}
