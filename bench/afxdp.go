@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/afxdp/xsk"
+	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 )
 
 // A sender on veth is slower than either receiver, which spins for the rest, so

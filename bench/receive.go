@@ -14,15 +14,15 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/internal/undo"
-	"github.com/millrace-io/millrace/internal/uverbs"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 

@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/millrace-io/millrace/internal/afxdp"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/afxdp"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -77,7 +77,7 @@ func (e *Engine) openBackend() error {
 		e.info.Reason = "the card is simulated"
 		return nil
 	}
-	kernel, err := sockets.Open(e.devices, sockets.Options{Companion: e.bypass != nil, ReceiveBuffer: c.ReceiveBuffer, GRO: c.GRO})
+	kernel, err := socket.Open(e.devices, socket.Options{Companion: e.bypass != nil, ReceiveBuffer: c.ReceiveBuffer, GRO: c.GRO})
 	if err != nil {
 		return fmt.Errorf("socket: %w", err)
 	}
@@ -125,7 +125,7 @@ func (e *Engine) choose() (err error) {
 func (e *Engine) openBypass(b Backend) (err error) {
 	var d backend.Device
 	if b == MLX5 {
-		d, err = driver.Open(e.devices, driver.Options(e.cfg.MLX5))
+		d, err = mlx5.Open(e.devices, mlx5.Options(e.cfg.MLX5))
 	} else {
 		d, err = afxdp.Open(e.devices, afxdp.Options{Mode: e.cfg.XDP.Mode, BusyPoll: e.cfg.XDP.BusyPoll})
 	}

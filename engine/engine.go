@@ -16,12 +16,12 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/claim"
 	"github.com/millrace-io/millrace/internal/host/route"
-	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/header"
@@ -57,7 +57,7 @@ type Engine struct {
 	withdrawing bool // bypass has failed, and the tiles are leaving it
 	// kernel is the socket back end, or the sockets that accompany the others.
 	// It is nil on a simulated card.
-	kernel          *sockets.Device
+	kernel          *socket.Device
 	router          *route.Router // for bypass, unless it is simulated
 	scope           *backend.Scope
 	carrier         bool

@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
-	"github.com/millrace-io/millrace/internal/discover"
 	"github.com/millrace-io/millrace/internal/host/affinity"
-	"github.com/millrace-io/millrace/internal/sockets"
 )
 
 func (e *Engine) openTiles() error {
@@ -30,7 +30,7 @@ func (e *Engine) openTiles() error {
 		spin = cmp.Or(e.cfg.Spin, 20*time.Microsecond) // each poll is a system call
 	}
 	for id := range e.cfg.Tiles {
-		var kernel *sockets.Sender
+		var kernel *socket.Sender
 		if e.kernel != nil {
 			kernel = e.kernel.Sender(id)
 		}

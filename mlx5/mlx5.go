@@ -3,9 +3,9 @@
 package mlx5
 
 import (
-	"github.com/millrace-io/millrace/internal/discover"
+	driver "github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
 )
 
 // Options switch the card's optional features. The zero value is the default.

@@ -16,9 +16,9 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -115,8 +115,8 @@ func portDrops(t *testing.T) uint64 {
 }
 
 // openBare opens the driver with no tile to poll it.
-func openBare(t *testing.T, opts driver.Options) *driver.Device {
-	d, err := driver.Open(backend.Config{
+func openBare(t *testing.T, opts mlx5.Options) *mlx5.Device {
+	d, err := mlx5.Open(backend.Config{
 		Kernel: sys.Linux{}, Interface: testenv.HostLink, Tiles: 1, RingSize: smallRing, SendSize: smallRing,
 		Report: func(e backend.Event) { t.Errorf("%+v", e) },
 	}, opts)
@@ -140,7 +140,7 @@ func TestVMFeatures(t *testing.T) {
 	}
 	// Only an inline send can take its frame from memory that the card cannot read.
 	t.Run("inline frames need no read", func(t *testing.T) {
-		ring, before := openBare(t, driver.Options{InlineSend: true}).SendRing(0), s.ask(t, 0, 0, 0)
+		ring, before := openBare(t, mlx5.Options{InlineSend: true}).SendRing(0), s.ask(t, 0, 0, 0)
 		private, err := mem.Map(sys.Linux{}, smallRing*int(ring.Stride))
 		succeed(t, err)
 		defer private.Close()
@@ -199,7 +199,7 @@ func TestVMDropCounters(t *testing.T) {
 		countByTile(t, s, mlx5.Options{InlineSend: true, CQECompression: true, StridingRQ: true}, 3*512, 4*512)
 	})
 	t.Run("bound to a queue pair", func(t *testing.T) {
-		d, before := openBare(t, driver.Options{NoDEVX: true}), portDrops(t)
+		d, before := openBare(t, mlx5.Options{NoDEVX: true}), portDrops(t)
 		scope := backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{featuresAddr.Addr()}}
 		succeed(t, d.Steer([]flow.Rule{{Port: featuresPort}}, &scope))
 		set, err := d.BindCounters(0)

@@ -1,11 +1,11 @@
 package mutate_test
 
 var (
-	ring   = []string{"internal/mlx5/ring", "internal/mlx5/driver"}
-	driver = []string{"internal/mlx5/driver"}
-	send   = []string{"internal/mlx5/driver Send|ErrorCompletion"}
-	verbs  = []string{"internal/uverbs"}
-	rules  = []string{"internal/mlx5/driver Rule"}
+	ring   = []string{"internal/backend/mlx5/ring", "internal/backend/mlx5"}
+	driver = []string{"internal/backend/mlx5"}
+	send   = []string{"internal/backend/mlx5 Send|ErrorCompletion"}
+	verbs  = []string{"internal/backend/mlx5/uverbs"}
+	rules  = []string{"internal/backend/mlx5 Rule"}
 	mmio   = []string{"internal/hw/mmio"}
 	mem    = []string{"internal/hw/mem"}
 	loop   = []string{"internal/datapath/loop", "engine Order|Handler", "test/conformance TestSoftwareNIC"}
@@ -13,58 +13,58 @@ var (
 
 var bugs = []bug{
 	// Byte order.
-	{"length in host order", "mlx5/ring/rx.go", "size := be32(e.byteCnt)", "size := e.byteCnt", ring},
-	{"receive key in host order", "mlx5/ring/rx.go", "be32(uint32(q.Room)), be32(q.LKey)", "be32(uint32(q.Room)), q.LKey", driver},
-	{"send counter in host order", "mlx5/ring/tx.go", "int(be16(e.wqeCounter))", "int(e.wqeCounter)", send},
-	{"rule's port in host order", "uverbs/flow.go", "be.PutUint16(value.dstPort", "binary.LittleEndian.PutUint16(value.dstPort", rules},
-	{"vector port in host order", "mlx5/ring/vector_amd64.s", "ROLW    $8, AX", "ROLW    $16, AX", ring},
+	{"length in host order", "backend/mlx5/ring/rx.go", "size := be32(e.byteCnt)", "size := e.byteCnt", ring},
+	{"receive key in host order", "backend/mlx5/ring/rx.go", "be32(uint32(q.Room)), be32(q.LKey)", "be32(uint32(q.Room)), q.LKey", driver},
+	{"send counter in host order", "backend/mlx5/ring/tx.go", "int(be16(e.wqeCounter))", "int(e.wqeCounter)", send},
+	{"rule's port in host order", "backend/mlx5/uverbs/flow.go", "be.PutUint16(value.dstPort", "binary.LittleEndian.PutUint16(value.dstPort", rules},
+	{"vector port in host order", "backend/mlx5/ring/vector_amd64.s", "ROLW    $8, AX", "ROLW    $16, AX", ring},
 
 	// Ownership.
-	{"owner bit never flips", "mlx5/ring/cq.go", "min(n&uint32(q.Size), 1)", "0", ring},
-	{"new entries not marked invalid", "mlx5/ring/cq.go", "entries[i].opOwn = cqeInvalid << 4", "entries[i].opOwn = 0", ring},
+	{"owner bit never flips", "backend/mlx5/ring/cq.go", "min(n&uint32(q.Size), 1)", "0", ring},
+	{"new entries not marked invalid", "backend/mlx5/ring/cq.go", "entries[i].opOwn = cqeInvalid << 4", "entries[i].opOwn = 0", ring},
 	{"invalid opcode taken", "hw/mmio/mmio_amd64.s", "JAE     done", "JA      done", mmio},
 	{"one of eight owners unchecked", "hw/mmio/mmio_amd64.s", "CMPB 511(SI), BX", "CMPB 447(SI), BX", mmio},
-	{"compressed slots left valid", "mlx5/ring/unpack.go", "mem.At[cqe](cq.addr(cq.consumed)).opOwn = cqeInvalid << 4", "", driver},
+	{"compressed slots left valid", "backend/mlx5/ring/unpack.go", "mem.At[cqe](cq.addr(cq.consumed)).opOwn = cqeInvalid << 4", "", driver},
 
 	// Off by one.
-	{"one entry too many posted", "mlx5/ring/rx.go", "q.finished+uint32(q.WQ.Size)", "q.finished+uint32(q.WQ.Size)+1", ring},
-	{"largest frame refused", "mlx5/ring/rx.go", "size <= uint32(q.Room)", "size < uint32(q.Room)", ring},
-	{"blocks rounded down", "mlx5/ring/tx.go", "(segments + segmentsPerBlock - 1) / segmentsPerBlock", "max(1, segments/segmentsPerBlock)", send},
-	{"empty data segment", "mlx5/ring/tx.go", "if len(frame) > size {", "if len(frame) >= size {", send},
+	{"one entry too many posted", "backend/mlx5/ring/rx.go", "q.finished+uint32(q.WQ.Size)", "q.finished+uint32(q.WQ.Size)+1", ring},
+	{"largest frame refused", "backend/mlx5/ring/rx.go", "size <= uint32(q.Room)", "size < uint32(q.Room)", ring},
+	{"blocks rounded down", "backend/mlx5/ring/tx.go", "(segments + segmentsPerBlock - 1) / segmentsPerBlock", "max(1, segments/segmentsPerBlock)", send},
+	{"empty data segment", "backend/mlx5/ring/tx.go", "if len(frame) > size {", "if len(frame) >= size {", send},
 	{"eight owners past the end", "hw/mmio/mmio_amd64.s", "LEAQ -8(CX), DI", "LEAQ -7(CX), DI", mmio},
-	{"completion queue doubled", "uverbs/queues.go", "cqe: uint32(r.Size - 1)", "cqe: uint32(r.Size)", driver},
-	{"last stride overlooked", "mlx5/ring/unpack.go", "u.stride >= Strides", "u.stride > Strides", ring},
+	{"completion queue doubled", "backend/mlx5/uverbs/queues.go", "cqe: uint32(r.Size - 1)", "cqe: uint32(r.Size)", driver},
+	{"last stride overlooked", "backend/mlx5/ring/unpack.go", "u.stride >= Strides", "u.stride > Strides", ring},
 
 	// Early reuse.
-	{"frames reposted before delivery", "mlx5/ring/rx.go", "rules := b.Rules.Load()", "q.Recycle()\nrules := b.Rules.Load()", ring},
-	{"kept frame stays in the ring", "mlx5/ring/rx.go", "q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)", "", driver},
-	{"send frames freed at the doorbell", "mlx5/ring/tx.go", ".flags = wantCQE", ".flags = wantCQE\nr.Sent += uint64(r.Flushed - r.Done)\nr.Done = r.Flushed", send},
+	{"frames reposted before delivery", "backend/mlx5/ring/rx.go", "rules := b.Rules.Load()", "q.Recycle()\nrules := b.Rules.Load()", ring},
+	{"kept frame stays in the ring", "backend/mlx5/ring/rx.go", "q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)", "", driver},
+	{"send frames freed at the doorbell", "backend/mlx5/ring/tx.go", ".flags = wantCQE", ".flags = wantCQE\nr.Sent += uint64(r.Flushed - r.Done)\nr.Done = r.Flushed", send},
 	{"ticket works twice", "hw/mem/pool.go", "p.releases[t.frame]++", "", mem},
 	{"held frames unmapped", "hw/mem/pool.go", " || len(p.spare)+len(p.returned) < p.spares", "", mem},
 	{"packet kept twice", "datapath/loop/batch.go", "d == nil || d.Flags&packet.Kept != 0", "d == nil", loop},
 
 	// Doorbells and their order.
-	{"send doorbell in the receive word", "mlx5/ring/tx.go", "mmio.Ring(q.SQ.record(recordSend)", "mmio.Ring(q.SQ.record(recordReceive)", send},
-	{"arming in the consumer's word", "mlx5/ring/cq.go", "mmio.Ring(q.record(recordArm)", "mmio.Ring(q.record(recordConsumed)", ring},
+	{"send doorbell in the receive word", "backend/mlx5/ring/tx.go", "mmio.Ring(q.SQ.record(recordSend)", "mmio.Ring(q.SQ.record(recordReceive)", send},
+	{"arming in the consumer's word", "backend/mlx5/ring/cq.go", "mmio.Ring(q.record(recordArm)", "mmio.Ring(q.record(recordConsumed)", ring},
 	{"half a doorbell", "hw/mmio/mmio_amd64.s", "MOVQ DX, (CX)", "MOVL DX, (CX)", mmio},
 	{"doorbell before its record", "hw/mmio/mmio_amd64.s", "MOVL BX, (AX)\n\tMOVQ DX, (CX)", "MOVQ DX, (CX)\n\tMOVL BX, (AX)", mmio},
-	{"entries reposted before completions are freed", "mlx5/ring/rx.go", "q.CQ.publish()\n\tif !q.failed", "defer q.CQ.publish()\n\tif !q.failed", ring},
-	{"send completions never freed", "mlx5/ring/tx.go", "q.CQ.publish()", "", send},
-	{"arm sequence stands still", "mlx5/ring/rx.go", "q.CQ.events++", "", driver},
+	{"entries reposted before completions are freed", "backend/mlx5/ring/rx.go", "q.CQ.publish()\n\tif !q.failed", "defer q.CQ.publish()\n\tif !q.failed", ring},
+	{"send completions never freed", "backend/mlx5/ring/tx.go", "q.CQ.publish()", "", send},
+	{"arm sequence stands still", "backend/mlx5/ring/rx.go", "q.CQ.events++", "", driver},
 
 	// Wraps.
-	{"consumer not cut to 24 bits", "mlx5/ring/cq.go", "be32(q.consumed&counterMask)", "be32(q.consumed)", ring},
-	{"arm sequence not cut to 2 bits", "mlx5/ring/cq.go", "q.events&3<<28", "q.events<<28", ring},
-	{"send index not cut to 16 bits", "mlx5/ring/tx.go", "uint32(uint16(q.blocks))<<8", "q.blocks<<8", ring},
-	{"drop counter not widened", "mlx5/driver/counters.go", "uint64(now - c.last)", "uint64(now) - uint64(c.last)", driver},
-	{"clock not masked", "uverbs/clock.go", "(ticks - cycles) & mask", "ticks - cycles", verbs},
+	{"consumer not cut to 24 bits", "backend/mlx5/ring/cq.go", "be32(q.consumed&counterMask)", "be32(q.consumed)", ring},
+	{"arm sequence not cut to 2 bits", "backend/mlx5/ring/cq.go", "q.events&3<<28", "q.events<<28", ring},
+	{"send index not cut to 16 bits", "backend/mlx5/ring/tx.go", "uint32(uint16(q.blocks))<<8", "q.blocks<<8", ring},
+	{"drop counter not widened", "backend/mlx5/counters.go", "uint64(now - c.last)", "uint64(now) - uint64(c.last)", driver},
+	{"clock not masked", "backend/mlx5/uverbs/clock.go", "(ticks - cycles) & mask", "ticks - cycles", verbs},
 
 	// Trust and counts.
-	{"one checksum bit is enough", "mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
-	{"vector skips the outer checksum", "mlx5/ring/vector_amd64.s", "CHECK_512; CHECK_OUTER_SUM", "CHECK_512", ring},
-	{"AVX2 skips the outer checksum", "mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
-	{"vector keeps the first port's flow", "mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
-	{"VLAN priority matched", "uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
+	{"one checksum bit is enough", "backend/mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
+	{"vector skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "CHECK_512; CHECK_OUTER_SUM", "CHECK_512", ring},
+	{"AVX2 skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
+	{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
+	{"VLAN priority matched", "backend/mlx5/uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
 	{"panicked batch not counted", "datapath/loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
 	{"sorted flows overlap", "datapath/loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},
 }

@@ -12,9 +12,9 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
 	"github.com/millrace-io/millrace/internal/testenv"
 	"github.com/millrace-io/millrace/internal/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -52,7 +52,7 @@ var hostScope = backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Add
 
 // A port is the driver with two tiles, which the test's goroutine plays.
 type port struct {
-	*driver.Device
+	*mlx5.Device
 	t        *testing.T
 	table    atomic.Pointer[classify.Table]
 	events   testenv.Buffer
@@ -66,10 +66,10 @@ func openPort(t *testing.T, k sys.Kernel, rule string) *port {
 	check(t, err)
 	p.table.Store(classify.New([]classify.Entry{{Rule: r}}))
 	// The key is zero, so every frame goes to tile 0.
-	p.Device, err = driver.Open(backend.Config{
+	p.Device, err = mlx5.Open(backend.Config{
 		Kernel: k, Interface: testenv.HostLink, Tiles: 2, RingSize: 64, SendSize: 64,
 		Report: func(e backend.Event) { fmt.Fprintf(&p.events, "%s %d: %v\n", e.Kind, e.Tile, e.Err) },
-	}, driver.Options{})
+	}, mlx5.Options{})
 	check(t, err)
 	t.Cleanup(func() {
 		if err := p.Close(); err != nil {

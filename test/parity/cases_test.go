@@ -12,10 +12,10 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/uverbs"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -29,7 +29,7 @@ func wholeDriver(s *side) {
 		return err
 	}
 	defer func() { s.intercept = nil }()
-	d := must(driver.Open(backend.Config{Kernel: s, Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, driver.Options{}))
+	d := must(mlx5.Open(backend.Config{Kernel: s, Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, mlx5.Options{}))
 	var rules []flow.Rule
 	for _, text := range []string{"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan"} {
 		rules = append(rules, must(flow.Parse(text)))

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/softnic"
-	"github.com/millrace-io/millrace/internal/uverbs"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/rss"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 
+	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/rdmanl"
 )
 
 // The guest has one device, which has not been bound again.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 )
 
 func TestParity(t *testing.T) {

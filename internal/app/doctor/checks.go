@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 

@@ -7,7 +7,7 @@ import (
 	"io/fs"
 	"slices"
 
-	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 

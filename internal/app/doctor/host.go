@@ -9,7 +9,7 @@ import (
 	"github.com/jsimonetti/rtnetlink/v2"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/afxdp/xsk"
+	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 

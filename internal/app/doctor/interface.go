@@ -8,11 +8,11 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/rdmanl"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -79,7 +79,7 @@ func (x *exam) tryMLX5(i *Interface, link sys.Link) string {
 	i.Checks = append(i.Checks, memlock)
 	i.Card = &Card{Device: card.Port.Device, Port: int(card.Port.Number), Counters: x.portCounters(card)}
 
-	caps, err := driver.Probe(x.kernel, card)
+	caps, err := mlx5.Probe(x.kernel, card)
 	if i.Card.Firmware = caps.Firmware; caps.Firmware != "" {
 		i.Card.Capabilities = map[string]bool{
 			"rss": caps.Toeplitz, "gre_offload": caps.GRE, "checksum_offload": caps.Checksums, "multi_packet": caps.MultiPacket, "timestamps": caps.Clock,

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/millrace-io/millrace/internal/afxdp"
-	"github.com/millrace-io/millrace/internal/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/afxdp"
+	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 

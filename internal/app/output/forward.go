@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/sockets/mmsg"
+	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 )
 
 // The kernel accepts datagrams for a neighbour that never answers, holds them

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/sockets/mmsg"
 )
 
 // patience is how long a socket may send nothing before its destination counts

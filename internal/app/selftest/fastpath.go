@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -15,18 +15,18 @@ const streamSize = 24 * batchSize
 func fastPathChecks() (checks []check) {
 	for _, f := range []struct {
 		name, feature string
-		turnOn        func(*driver.Options)
+		turnOn        func(*mlx5.Options)
 	}{
-		{"plain", "", func(*driver.Options) {}},
-		{"multi_packet", "multi_packet_send", func(o *driver.Options) { o.NoMultiPacket = false }},
-		{"inline", "inline_send", func(o *driver.Options) { o.NoMultiPacket, o.InlineSend = false, true }},
-		{"compression", "cqe_compression", func(o *driver.Options) { o.CQECompression = true }},
-		{"striding", "striding_rq", func(o *driver.Options) { o.StridingRQ = true }},
-		{"relaxed_ordering", "relaxed_ordering", func(o *driver.Options) { o.NoRelaxedOrdering = false }},
-		{"vector", "vector", func(o *driver.Options) { o.NoVector = false }},
-		{"together", "", func(o *driver.Options) { *o = driver.Options{InlineSend: true, CQECompression: true, StridingRQ: true} }},
+		{"plain", "", func(*mlx5.Options) {}},
+		{"multi_packet", "multi_packet_send", func(o *mlx5.Options) { o.NoMultiPacket = false }},
+		{"inline", "inline_send", func(o *mlx5.Options) { o.NoMultiPacket, o.InlineSend = false, true }},
+		{"compression", "cqe_compression", func(o *mlx5.Options) { o.CQECompression = true }},
+		{"striding", "striding_rq", func(o *mlx5.Options) { o.StridingRQ = true }},
+		{"relaxed_ordering", "relaxed_ordering", func(o *mlx5.Options) { o.NoRelaxedOrdering = false }},
+		{"vector", "vector", func(o *mlx5.Options) { o.NoVector = false }},
+		{"together", "", func(o *mlx5.Options) { *o = mlx5.Options{InlineSend: true, CQECompression: true, StridingRQ: true} }},
 	} {
-		s := setup{1, driver.Options{NoMultiPacket: true, NoRelaxedOrdering: true, NoVector: true}}
+		s := setup{1, mlx5.Options{NoMultiPacket: true, NoRelaxedOrdering: true, NoVector: true}}
 		f.turnOn(&s.Options)
 		checks = append(checks, check{name: "path_" + f.name, setup: s, run: func(r *rig) (string, error) { return r.checkPath(f.feature) }})
 	}

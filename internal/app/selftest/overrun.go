@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -18,7 +18,7 @@ const (
 
 func overrunChecks() []check {
 	return []check{
-		{name: "overrun_port", setup: setup{1, driver.Options{NoDEVX: true}}, run: (*rig).overrun},
+		{name: "overrun_port", setup: setup{1, mlx5.Options{NoDEVX: true}}, run: (*rig).overrun},
 		{name: "devx_on_verbs_queue", setup: single, observes: true, run: observeDEVX},
 		{name: "overrun_devx", setup: single, run: func(r *rig) (string, error) {
 			if !r.countsByTile() {

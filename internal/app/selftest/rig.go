@@ -12,10 +12,10 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
-	"github.com/millrace-io/millrace/internal/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -31,7 +31,7 @@ const (
 // A rig is an open device. One goroutine plays every tile, and tile 0 sends.
 type rig struct {
 	*tester
-	driver.Inspector
+	mlx5.Inspector
 	setup setup
 	key   rss.Key
 	heard bool // its first frame came back
@@ -58,7 +58,7 @@ type arrival struct {
 func (t *tester) open(s setup) (*rig, error) {
 	r := &rig{tester: t, setup: s, key: rss.RandomKey(), arrivals: map[uint32]arrival{}}
 	var err error
-	r.Device, err = driver.Open(backend.Config{
+	r.Device, err = mlx5.Open(backend.Config{
 		Kernel: t.kernel, Interface: t.Interface, Tiles: s.tiles, RingSize: ringSize, SendSize: sendSize, Key: r.key, Loopback: true,
 		Report: func(e backend.Event) { r.failure.CompareAndSwap(nil, &e) },
 	}, s.Options)

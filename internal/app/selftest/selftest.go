@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/mlx5/driver"
 )
 
 const (
@@ -49,7 +49,7 @@ type check struct {
 // A setup is a way to open the device. Checks in a row with the same one share it.
 type setup struct {
 	tiles int
-	driver.Options
+	mlx5.Options
 }
 
 var (

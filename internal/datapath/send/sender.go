@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/host/route"
-	"github.com/millrace-io/millrace/internal/sockets"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -27,7 +27,7 @@ type Sender struct {
 	Inbox Inbox
 
 	own    *atomic.Pointer[header.Own]
-	kernel *sockets.Sender   // nil on a simulated card
+	kernel *socket.Sender    // nil on a simulated card
 	ring   *backend.SendRing // nil without a bypass device
 	routes Routes            // nil if every Send is the kernel's
 
@@ -38,7 +38,7 @@ type Sender struct {
 }
 
 // New returns a sender with no ring.
-func New(own *atomic.Pointer[header.Own], kernel *sockets.Sender) *Sender {
+func New(own *atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
 	return &Sender{own: own, kernel: kernel}
 }
 

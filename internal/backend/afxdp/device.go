@@ -1,0 +1,182 @@
+// Package afxdp moves packets through AF_XDP sockets, as a [backend.Device].
+//
+//	XDP program -> a socket for each receive queue -> tile (queue number mod tiles)
+//	wire <- the socket of the tile's first queue
+package afxdp
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/afxdp/filter"
+	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+)
+
+// Options choose how the sockets work.
+type Options struct {
+	// Mode is ZeroCopy, Copy or Generic. Empty tries them in that order.
+	Mode string
+	// BusyPoll has an idle tile run the driver, in place of interrupts.
+	BusyPoll bool
+}
+
+// A Device is an interface with the program attached.
+type Device struct {
+	cfg  backend.Config
+	opts Options
+	port *port
+	info backend.Info
+
+	mode         string
+	socketConfig xsk.Config
+	attached     attachment
+	filter       *filter.Filter
+	sockets      []*xsk.Socket // by queue
+	watcher      io.Closer
+	dropped      uint64 // the last count, which outlasts the sockets
+}
+
+var _ backend.Device = (*Device)(nil)
+
+// Open binds to every receive queue of cfg.Interface. It takes no traffic until
+// Steer, but attaches the program at once: only that shows which modes work, and
+// several drivers cannot send in zero-copy mode without one. After an error
+// nothing is left behind.
+func Open(cfg backend.Config, opts Options) (*Device, error) {
+	p, err := findPort(cfg.Kernel, cfg.Interface)
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{cfg: cfg, opts: opts, port: p, info: backend.Info{Device: p.Name, Netdev: p.Name, Features: map[string]string{}}}
+	for _, step := range []func() error{d.openBest, d.watch} {
+		if err := step(); err != nil {
+			return nil, errors.Join(fmt.Errorf("AF_XDP on %s: %w", p.Name, err), d.Close())
+		}
+	}
+	d.describe()
+	return d, nil
+}
+
+// watch reports the interface's removal, which wakes nobody who polls a socket.
+func (d *Device) watch() (err error) {
+	report := sync.OnceFunc(func() {
+		d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("%s was removed", d.port.Name)})
+	})
+	check := func() {
+		if d.sockets[0].Orphaned() {
+			report()
+		}
+	}
+	if d.watcher, err = d.cfg.Kernel.WatchLinks(check); err == nil {
+		check()
+	}
+	return err
+}
+
+func (d *Device) describe() {
+	p, maxFrame := d.port, d.socketConfig.MaxFrame()
+	maps.Copy(d.info.Features, map[string]string{
+		"mode": d.mode, "queues": strconv.Itoa(p.Queues), "driver": p.Driver, "pages": string(d.sockets[0].Pages),
+		"max_frame": strconv.Itoa(maxFrame), "multi_buffer": strconv.FormatBool(d.attached.multiBuffer), "busy_poll": strconv.FormatBool(d.opts.BusyPoll),
+	})
+	if d.cfg.Tiles > p.Queues {
+		d.warn(fmt.Sprintf("only %d of %d tiles have a queue of %s to receive and send on; use fewer tiles, or add queues with `ethtool -L %[3]s`", p.Queues, d.cfg.Tiles, p.Name))
+	}
+	if maxFrame < d.socketConfig.Room {
+		d.warn(fmt.Sprintf("frames over %d bytes go through the kernel, or are dropped as xdp_ring if meant for another host or an any-port flow; lower the MTU, or use Linux 6.6 or later and a driver with multi-buffer XDP", maxFrame))
+	}
+	if p.underVLAN {
+		d.warn(p.tagWarning())
+	}
+}
+
+func (d *Device) warn(warning string) {
+	if warning != "" && !slices.Contains(d.info.Warnings, warning) {
+		d.info.Warnings = append(d.info.Warnings, warning)
+	}
+}
+
+// Info implements [backend.Device]. Steer may add warnings about its rules.
+func (d *Device) Info() backend.Info { return d.info }
+
+// Queues implements [backend.Device].
+func (d *Device) Queues(tile int) (queues []backend.Queue) {
+	for queue := tile; queue < len(d.sockets); queue += d.cfg.Tiles {
+		queues = append(queues, d.sockets[queue].RX)
+	}
+	return queues
+}
+
+// SendRing implements [backend.Device]. A tile without a queue has none.
+func (d *Device) SendRing(tile int) *backend.SendRing {
+	if tile >= len(d.sockets) {
+		return nil
+	}
+	return d.sockets[tile].Send
+}
+
+// Steer implements [backend.Device].
+func (d *Device) Steer(rules []flow.Rule, scope *backend.Scope) error {
+	if d.filter == nil {
+		return errors.New("the AF_XDP device is closed")
+	}
+	if err := d.filter.Steer(rules, scope); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
+		d.warn(d.port.tagWarning())
+	}
+	lacksSocket := func(r flow.Rule) bool { return r.AnyPort || r.Tunnel != flow.NoTunnel || scope.Promiscuous }
+	if d.seesBatches() && slices.ContainsFunc(rules, lacksSocket) {
+		d.warn("in generic mode, tunnel, any-port and promiscuous flows cannot split a local sender's UDP GSO batches; run `ethtool -K IF tx-udp-segmentation off` on the sender's interface")
+	}
+	return nil
+}
+
+// Drops implements [backend.Device].
+func (d *Device) Drops(total *drop.Counts) {
+	var sum uint64
+	for _, s := range d.sockets {
+		if n, err := s.Dropped(); err == nil {
+			sum += n
+		}
+	}
+	d.dropped = max(d.dropped, sum)
+	total[drop.XDPRing] += d.dropped
+}
+
+// Close implements [backend.Device]. It can be repeated.
+func (d *Device) Close() error {
+	var err error
+	if d.watcher != nil {
+		err, d.watcher = d.watcher.Close(), nil
+	}
+	return errors.Join(err, d.closeFilter(), d.closeSockets())
+}
+
+func (d *Device) closeFilter() (err error) {
+	if d.filter != nil {
+		err, d.filter = d.filter.Close(), nil
+	}
+	return err
+}
+
+// closeSockets works in parallel, as each close waits for an RCU grace period.
+func (d *Device) closeSockets() error {
+	errs := make([]error, len(d.sockets))
+	var closing sync.WaitGroup
+	for i, s := range d.sockets {
+		closing.Go(func() { errs[i] = s.Close() })
+	}
+	closing.Wait()
+	d.sockets = nil
+	return errors.Join(errs...)
+}

@@ -1,0 +1,131 @@
+// Package mlx5 sets up a ConnectX port through uverbs, as a [backend.Device].
+//
+//	flow rules -> RSS queue pairs -> one indirection table -> a WQ and CQ for each tile
+//	wire <- a send-only raw-packet queue pair and CQ for each tile
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/undo"
+)
+
+// Options are those that package mlx5 documents.
+type Options struct {
+	NoMultiPacket     bool
+	NoChecksumOffload bool
+	NoRelaxedOrdering bool
+	NoDEVX            bool
+	NoVector          bool
+	InlineSend        bool
+	CQECompression    bool
+	StridingRQ        bool
+}
+
+// A Device is an open port.
+type Device struct {
+	cfg   backend.Config
+	opts  Options
+	card  *discover.Card
+	info  backend.Info
+	verbs *uverbs.Context
+	pd    uverbs.Handle
+	clock *uverbs.Clock
+	tiles []*tileQueues
+
+	troubles [][2]trouble // by tile and direction
+	spread   spread
+	steered  steering
+	tag      uint32
+	port     portCounter
+
+	// The card may write to memory until its objects are gone, so it goes last.
+	objects, memory undo.Stack
+}
+
+// Open sets up the port behind cfg.Interface. It takes no traffic until Steer.
+// After an error nothing is left behind.
+func Open(cfg backend.Config, opts Options) (*Device, error) {
+	host, err := discover.Scan(cfg.Kernel)
+	if err != nil {
+		return nil, err
+	}
+	card, err := host.Find(cfg.Interface)
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{
+		cfg: cfg, opts: opts, card: card,
+		info:     backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
+		troubles: make([][2]trouble, cfg.Tiles),
+		// With a tag of our own, the kernel refuses another process's equal
+		// rule, where it would otherwise deliver to both.
+		tag: 1 + rand.Uint32N(1<<24-1),
+	}
+	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS} {
+		if err := step(); err != nil {
+			return nil, errors.Join(fmt.Errorf("%s: %w", card.Port.Device, withFix(err)), d.Close())
+		}
+	}
+	d.describeCounters()
+	return d, nil
+}
+
+func openVerbs(cfg *backend.Config, card *discover.Card, devx bool) (*uverbs.Context, error) {
+	return uverbs.Open(cfg.Kernel, "/dev/infiniband/"+card.Node.Name, card.Node.DeviceNumber, uint8(card.Port.Number), devx)
+}
+
+func (d *Device) openContext() (err error) {
+	if d.verbs, err = openVerbs(&d.cfg, d.card, !d.opts.NoDEVX); err != nil {
+		return err
+	}
+	d.objects.Push(d.verbs.Close)
+	// Without O_NONBLOCK the file would miss the poller, and Close would not end its Read.
+	err = unix.SetNonblock(d.verbs.AsyncFD, true)
+	d.objects.Push(d.watchEvents(os.NewFile(uintptr(d.verbs.AsyncFD), "uverbs events")))
+	return err
+}
+
+func (d *Device) openShared() (err error) {
+	if d.pd, err = d.verbs.AllocPD(); err != nil {
+		return err
+	}
+	d.objects.Push(func() error { return d.verbs.DeallocPD(d.pd) })
+	if d.verbs.Clock {
+		if d.clock, err = d.verbs.MapClock(); err != nil {
+			d.warn("packets get the host's time rather than the card's: %v", err)
+		} else {
+			d.objects.Push(func() error { return d.verbs.UnmapClock(d.clock) })
+		}
+	}
+	d.info.Features["firmware"] = d.verbs.Firmware
+	d.info.Features["min_inline"] = strconv.Itoa(d.verbs.MinInline)
+	return nil
+}
+
+func (d *Device) feature(name string, on bool) { d.info.Features[name] = strconv.FormatBool(on) }
+
+func (d *Device) warn(format string, err error) {
+	d.info.Warnings = append(d.info.Warnings, fmt.Sprintf(format, err))
+}
+
+// Info implements [backend.Device].
+func (d *Device) Info() backend.Info { return d.info }
+
+// Queues implements [backend.Device].
+func (d *Device) Queues(tile int) []backend.Queue { return []backend.Queue{d.tiles[tile].rx} }
+
+// SendRing implements [backend.Device].
+func (d *Device) SendRing(tile int) *backend.SendRing { return d.tiles[tile].send }
+
+// Close implements [backend.Device].
+func (d *Device) Close() error { return errors.Join(d.objects.Run(), d.memory.Run()) }

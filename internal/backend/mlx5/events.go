@@ -1,0 +1,70 @@
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+)
+
+type direction uint64
+
+const (
+	receiving direction = iota
+	sending
+)
+
+func (d direction) String() string { return [...]string{"receive", "send"}[d] }
+
+// eventID is how the kernel names a queue in its events.
+func eventID(tile int, of direction) uint64 { return uint64(tile)<<1 | uint64(of) }
+
+// watchEvents reports the device's events until stop closes the file. Unread
+// ones would pile up in the kernel.
+func (d *Device) watchEvents(file *os.File) (stop func() error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for {
+			var e uverbs.Event
+			_, err := file.Read(mem.BytesOf(&e))
+			if errors.Is(err, os.ErrClosed) {
+				return
+			}
+			if err != nil || e.Type == uverbs.EventDeviceFatal {
+				d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("%s has failed or was removed", d.card.Port.Device)})
+				return
+			}
+			d.handleEvent(e)
+		}
+	}()
+	return func() error {
+		err := file.Close()
+		<-done
+		return err
+	}
+}
+
+// handleEvent ignores link events: the engine hears of those from rtnetlink,
+// for every back end and for the interface that the user named.
+func (d *Device) handleEvent(e uverbs.Event) {
+	tile, of := e.Element>>1, direction(e.Element&1)
+	if tile >= uint64(len(d.troubles)) {
+		return
+	}
+	switch e.Type {
+	case uverbs.EventCQError:
+		d.troubles[tile][of].overran.Store(true)
+		d.reportFailure(int(tile), of, fmt.Errorf("the %v completion queue overran", of))
+	case uverbs.EventQPFatal, uverbs.EventQPRequest, uverbs.EventQPAccess, uverbs.EventWorkQueueDead:
+		d.reportFailure(int(tile), of, fmt.Errorf("the card stopped the %v queue", of))
+	}
+}
+
+func (d *Device) reportFailure(tile int, of direction, err error) {
+	d.troubles[tile][of].failed.Store(true)
+	d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: err})
+}

@@ -1,0 +1,243 @@
+package ring
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
+
+// RXConfig describes a receive queue.
+type RXConfig struct {
+	WQ      Memory
+	CQ      *CQ // with room for all that the work queue can complete
+	Pool    *mem.Pool
+	Room    int // bytes a frame
+	LKey    uint32
+	Channel int           // for completion events, or uverbs.NoChannel
+	Clock   *uverbs.Clock // or nil
+	Trust   packet.Trust
+	Failed  func(error) // called once, on the tile
+
+	Striding   bool // each entry is a buffer for many packets
+	Compressed bool // the card may compress completions
+	NoVector   bool
+}
+
+// An RX is a receive queue, and implements [backend.Queue].
+//
+// The card fills entries in order. So an entry keeps its frame from lap to lap,
+// and reposting a burst is one store to the doorbell record. Only Keep rewrites
+// an entry.
+type RX struct {
+	RXConfig
+	frames   []uintptr // by slot; with striding, the buffers
+	slots    []uint16  // by frame
+	finished uint32    // entries that the card and we are done with
+	unpacker *unpacker // nil unless completions are compressed or strided
+	shapes   *shapes   // nil without the vector instructions
+
+	event  uverbs.CompletionEvent // a local one would escape under the race detector
+	armed  bool
+	failed bool
+}
+
+// NewRX posts every frame. The work queue must be ready.
+func NewRX(cfg RXConfig, poolSize int) *RX {
+	q := &RX{RXConfig: cfg, frames: make([]uintptr, cfg.WQ.Size), slots: make([]uint16, poolSize)}
+	for slot := range q.frames {
+		if q.frames[slot] = q.Pool.Frame(0) + uintptr(slot)*StridingBuffer; !q.Striding {
+			q.frames[slot] = q.Pool.Frame(slot)
+		}
+	}
+	if widest != noVectors && !cfg.NoVector {
+		q.shapes = newShapes(cfg.Room, widest)
+	}
+	q.Restart(cfg.WQ, cfg.CQ)
+	return q
+}
+
+// Restart posts every frame to a work queue that is new or has been reset, and
+// is now ready.
+func (q *RX) Restart(wq Memory, cq *CQ) {
+	q.armed = q.armed && cq == q.CQ
+	q.WQ, q.CQ, q.finished, q.failed = wq, cq, 0, false
+	if q.Striding || q.Compressed {
+		q.unpacker = newUnpacker(cq)
+	}
+	for slot, frame := range q.frames {
+		q.place(slot, frame)
+	}
+	q.Recycle()
+}
+
+// Stop posts nothing more, and has drain poll until the completions are gone.
+// The work queue must have been reset, which also wants its record at zero.
+func (q *RX) Stop(drain func()) {
+	q.Drain(drain)
+	mmio.Publish(q.WQ.record(recordReceive), 0)
+}
+
+// Drain is Stop for a work queue that is to be destroyed.
+func (q *RX) Drain(drain func()) {
+	q.failed = true
+	for laps := q.CQ.Size; laps > 0; laps-- {
+		if waiting, _ := q.Fill(); waiting == 0 {
+			break
+		}
+		drain()
+	}
+}
+
+func (q *RX) fail(err error) {
+	if !q.failed {
+		q.failed = true
+		q.Failed(err)
+	}
+}
+
+func (q *RX) place(slot int, frame uintptr) {
+	segments := mem.Slice[dataSegment](q.WQ.Entries, q.WQ.Size*EntrySize(q.Striding)/SegmentSize)
+	if q.Striding { // the first segment is an unused link
+		segments[2*slot+1] = dataSegment{be32(StridingBuffer), be32(q.LKey), be64(uint64(frame))}
+		return
+	}
+	q.frames[slot], q.slots[q.Pool.Index(frame)] = frame, uint16(slot)
+	segments[slot] = dataSegment{be32(uint32(q.Room)), be32(q.LKey), be64(uint64(frame))}
+}
+
+// Poll implements [backend.Queue].
+func (q *RX) Poll(b *backend.Burst) int {
+	var cqes []cqe
+	var frames []uintptr
+	if q.unpacker != nil {
+		cqes, frames = q.unpack()
+	} else {
+		frames = q.frames[int(q.finished)&(len(q.frames)-1):]
+		n := q.CQ.ready(min(backend.BurstSize, len(frames)))
+		cqes, frames = mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), n), frames[:n]
+		q.CQ.consumed += uint32(n)
+		q.finished += uint32(n)
+	}
+	if len(cqes) == 0 {
+		return 0
+	}
+	mmio.Prefetch(frames)
+	rules := b.Rules.Load()
+	taken, i := len(cqes), 0
+	if q.shapes != nil && len(cqes) >= shortestRun {
+		if i = q.shapes.take(b, rules, cqes, frames); i == taken {
+			return taken
+		}
+	} else {
+		i = plainRun(b, rules, cqes, frames, q.Room)
+	}
+	for ; i < len(cqes); i++ {
+		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < len(cqes) && !q.slow(b, rules, &cqes[i], frames[i]) {
+			taken--
+		}
+	}
+	if taken == 0 {
+		q.Recycle()
+	}
+	return taken
+}
+
+// slow takes any completion, and reports whether it stands for a packet.
+func (q *RX) slow(b *backend.Burst, rules *classify.Table, e *cqe, frame uintptr) bool {
+	if size := be32(e.byteCnt); e.opcode() == cqeReceived && size <= uint32(q.Room) {
+		trust := q.Trust
+		if e.valid&sumsOK == sumsOK && e.tunnel&cqeTunnelled != 0 {
+			trust |= packet.TrustInner
+		} else if e.valid&sumsOK == sumsOK {
+			trust |= packet.TrustPlain
+		}
+		b.Add(rules, mem.Slice[byte](frame, int(size)), trust, be64(e.timestamp))
+		return true
+	}
+	reason := drop.ReceiveError
+	if e.opcode() == cqeReceiveError {
+		switch syndrome := e.failure().syndrome; syndrome {
+		case syndromeLength:
+			reason = drop.TooLong
+		case syndromeOperation, syndromeProtection, syndromeFlushed: // cqe_syndrome_needs_recover
+			if !q.failed { // spares making an error for each flushed entry
+				q.fail(e.err("receive"))
+			}
+			if syndrome == syndromeFlushed {
+				return false // an unused entry coming back
+			}
+		}
+	}
+	b.Drops[reason]++
+	return true
+}
+
+// Recycle implements [backend.Queue]. The completions are freed first, so that
+// there is room for those of the reposted entries.
+func (q *RX) Recycle() {
+	q.CQ.publish()
+	if !q.failed {
+		mmio.Publish(q.WQ.record(recordReceive), be32(uint32(uint16(q.finished+uint32(q.WQ.Size)))))
+	}
+}
+
+// Keep implements [backend.Queue] by giving the packet's entry a spare frame. With
+// striding, where one packet would hold a whole buffer, it copies instead.
+func (q *RX) Keep(h *backend.Held) bool {
+	spare, ok := q.Pool.Spare()
+	if !ok {
+		return false
+	}
+	if d := &h.Desc; q.Striding {
+		frame := d.Bytes()
+		d.Frame = spare
+		copy(d.Bytes(), frame)
+	} else {
+		q.place(int(q.slots[q.Pool.Index(d.Frame)]), spare)
+	}
+	h.Pool, h.Ticket = q.Pool, q.Pool.Hold(h.Desc.Frame)
+	return true
+}
+
+// UnixNano implements [backend.Queue].
+func (q *RX) UnixNano(stamp uint64) int64 {
+	if q.Clock == nil {
+		return backend.NoTime
+	}
+	return q.Clock.UnixNano(stamp)
+}
+
+// Arm implements [backend.Queue]. An earlier request stands until its event is read.
+func (q *RX) Arm() int {
+	if q.Channel != uverbs.NoChannel && !q.armed {
+		q.CQ.arm()
+		q.armed = true
+	}
+	return q.Channel
+}
+
+// Woken implements [backend.Queue].
+func (q *RX) Woken() {
+	switch n, err := unix.Read(q.Channel, mem.BytesOf(&q.event)); {
+	case n > 0:
+		q.CQ.events++
+		q.armed = false
+	case err == unix.EAGAIN || err == unix.EINTR:
+	default: // the device is gone, and the channel would stay readable for good
+		q.Channel = uverbs.NoChannel
+	}
+}
+
+// Fill implements [backend.Queue]. With striding it counts strides.
+func (q *RX) Fill() (waiting, size int) {
+	if q.unpacker != nil {
+		return q.waitingPlaces(), q.CQ.Size
+	}
+	return q.CQ.waiting(), q.CQ.Size
+}

@@ -1,0 +1,202 @@
+package mlx5_test
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/testframe"
+)
+
+type spec = testframe.Spec
+
+var (
+	at   = netip.MustParseAddrPort
+	addr = netip.MustParseAddr
+)
+
+const gre, teb = testframe.GRE, testframe.GREEthernet
+
+var ruleForms = []struct {
+	rule string
+	// The card steers the first two kinds, and software then refuses the second.
+	delivered, refused, left []spec
+}{
+	{
+		rule:      "udp:9000",
+		delivered: []spec{{}, {Dst: at("[fd00::2]:9000"), Options: true}, {VLANs: []uint16{3, 4}, Options: true}},
+		left:      []spec{{Dst: at("198.18.0.2:9001")}, {Src: at("198.18.0.1:9000"), Dst: at("198.18.0.2:1")}, {Dst: at("198.18.0.3:9000")}, {DstMAC: net.HardwareAddr{2, 0, 0, 0, 0, 3}}, {Tunnel: gre}},
+	},
+	{rule: "udp:*", delivered: []spec{{Dst: at("198.18.0.2:1")}, {Dst: at("[fd00::2]:65535")}}, left: []spec{{Tunnel: gre}}},
+	{rule: "udp:198.18.0.9:9000", delivered: []spec{{Dst: at("198.18.0.9:9000")}}, left: []spec{{}}},
+	{rule: "udp:0.0.0.0:9000", delivered: []spec{{}}, left: []spec{{Dst: at("[fd00::2]:9000")}}},
+	{rule: "udp:[::]:9000", delivered: []spec{{Dst: at("[fd00::2]:9000")}}, left: []spec{{}}},
+	{rule: "udp:239.129.2.3:9000", delivered: []spec{{Dst: at("239.129.2.3:9000"), DstMAC: net.HardwareAddr{1, 0, 0x5e, 1, 2, 3}}}, left: []spec{{}}},
+	{rule: "udp:[ff02::1]:5000", delivered: []spec{{Dst: at("[ff02::1]:5000"), DstMAC: net.HardwareAddr{0x33, 0x33, 0, 0, 0, 1}}}, left: []spec{{Dst: at("[fd00::2]:5000")}}},
+	{rule: "udp:9000,src=198.19.0.0/17", delivered: []spec{{Src: at("198.19.127.1:1")}}, left: []spec{{Src: at("198.19.128.1:1")}, {Src: at("[fd00::1]:1")}}},
+	{rule: "udp:9000,src=fd01::/16", delivered: []spec{{Src: at("[fd01::5]:1")}}, left: []spec{{Src: at("[fd00::5]:1")}, {}}},
+	{rule: "udp:9000,vlan=300", delivered: []spec{{VLANs: []uint16{300}}}, left: []spec{{}, {VLANs: []uint16{44}}, {VLANs: []uint16{1, 300}}}},
+	{
+		rule: "gre/udp:9000",
+		delivered: []spec{
+			{Tunnel: gre}, {Tunnel: gre, Checksum: true, Sequence: true, Key: 5}, {Tunnel: teb, InnerVLAN: 9},
+			{Tunnel: gre, OuterDst: addr("fd00::2"), Dst: at("198.19.0.1:9000")}, {Tunnel: teb, Dst: at("[fd00::77]:9000")},
+		},
+		left: []spec{{}, {Tunnel: gre, Dst: at("198.18.0.2:9001")}, {Tunnel: gre, OuterDst: addr("198.18.0.3")}, {Tunnel: testframe.ERSPAN2}},
+	},
+	{
+		rule:      "gre/udp:198.19.0.2:9000,key=7,src=198.18.0.0/24",
+		delivered: []spec{{Tunnel: gre, Key: 7, Dst: at("198.19.0.2:9000"), OuterSrc: addr("fd00::1")}},
+		left:      []spec{{Tunnel: gre, Key: 7}, {Tunnel: gre, Key: 7 << 24, Dst: at("198.19.0.2:9000")}, {Tunnel: gre, Key: 7, Dst: at("198.19.0.2:9000"), Src: at("198.18.1.1:1")}},
+	},
+	{rule: "gre/udp:*,key=0", refused: []spec{{Tunnel: gre}}, left: []spec{{Tunnel: gre, Key: 1}}},
+	{rule: "gre", delivered: []spec{{Tunnel: gre}, {Tunnel: teb, OuterSrc: addr("fd00::1")}}, refused: []spec{{Tunnel: testframe.ERSPAN2}}, left: []spec{{}}},
+	{
+		rule:      "gre,key=7,src=198.19.0.0/16",
+		delivered: []spec{{Tunnel: gre, Key: 7, OuterSrc: addr("198.19.0.1")}},
+		left:      []spec{{Tunnel: gre, Key: 7, Src: at("198.19.0.1:1")}, {Tunnel: gre, OuterSrc: addr("198.19.0.1")}},
+	},
+	{rule: "erspan", delivered: []spec{{Tunnel: testframe.ERSPAN1}, {Tunnel: testframe.ERSPAN2}, {Tunnel: testframe.ERSPAN3Platform}}, left: []spec{{Tunnel: gre}, {}}},
+	{
+		rule:      "erspan/udp:9000,key=5",
+		delivered: []spec{{Tunnel: testframe.ERSPAN2, Key: 5}, {Tunnel: testframe.ERSPAN3, Key: 5, OuterSrc: addr("fd00::1")}},
+		refused:   []spec{{Tunnel: testframe.ERSPAN2, Key: 6}, {Tunnel: testframe.ERSPAN2, Key: 5, Dst: at("198.18.0.2:1")}},
+		left:      []spec{{Tunnel: gre, Key: 5}},
+	},
+}
+
+func TestRuleForms(t *testing.T) {
+	for _, c := range ruleForms {
+		t.Run(c.rule, func(t *testing.T) {
+			toKernel := 0
+			r := start(t, softnic.Config{ToKernel: func([]byte) { toKernel++ }}, 3, c.rule)
+			for _, s := range c.delivered {
+				r.receive(s.Build(), softnic.Queued)
+				if got := r.drain(); len(got) != 1 || got[0].dst != s.Filled().Dst {
+					t.Errorf("%+v gave %+v", s, got)
+				}
+			}
+			for _, s := range c.refused {
+				r.receive(s.Build(), softnic.Queued)
+			}
+			for _, s := range c.left {
+				r.receive(s.Build(), softnic.Unsteered)
+			}
+			if got := r.drain(); len(got) != 0 || int(r.drops.Named()["no_flow"]) != len(c.refused) || toKernel != len(c.left) {
+				t.Errorf("delivered %+v, dropped %v and left %d to the kernel", got, r.drops.Named(), toKernel)
+			}
+		})
+	}
+}
+
+func TestACardWithoutGREDeliversTheSame(t *testing.T) {
+	for _, c := range ruleForms {
+		r := start(t, softnic.Config{NoGRE: true}, 3, c.rule)
+		for _, s := range slices.Concat(c.delivered, c.refused, c.left) {
+			r.card.Receive(s.Build())
+		}
+		if got := r.drain(); len(got) != len(c.delivered) {
+			t.Errorf("%s: delivered %+v", c.rule, got)
+		}
+	}
+}
+
+func TestScopes(t *testing.T) {
+	r := start(t, softnic.Config{}, 1)
+	check(t, r.steerIn(backend.Scope{Promiscuous: true}, "udp:9000", "gre/udp:9000"))
+	foreign := net.HardwareAddr{2, 9, 9, 9, 9, 9}
+	r.receive(spec{DstMAC: foreign, Dst: at("198.19.1.1:9000")}.Build(), softnic.Queued)
+	r.receive(spec{DstMAC: foreign, Tunnel: gre, OuterDst: addr("fd77::1")}.Build(), softnic.Queued)
+
+	tagged := hostScope
+	tagged.VLAN = 7
+	check(t, r.steerIn(tagged, "udp:9000"))
+	r.receive(spec{VLANs: []uint16{7}}.Build(), softnic.Queued)
+	r.receive(spec{}.Build(), softnic.Unsteered)
+}
+
+func TestFragmentsStayWithTheKernel(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:*", "gre/udp:*")
+	for _, s := range []spec{{}, {Tunnel: gre}} {
+		frame := s.Build()
+		frame[20] |= 0x20 // more fragments
+		r.receive(frame, softnic.Unsteered)
+	}
+}
+
+func (r *rig) takes(port uint16) bool {
+	defer r.drain()
+	return r.card.Receive(spec{Dst: netip.AddrPortFrom(addr("198.18.0.2"), port)}.Build()) == softnic.Queued
+}
+
+func TestRulesComeAndGo(t *testing.T) {
+	r := start(t, softnic.Config{}, 2, "udp:1", "erspan/udp:1", "erspan/udp:2")
+	installed, calls := r.card.Rules(), r.card.Calls()
+	check(t, r.steer("udp:1", "erspan/udp:2"))
+	if r.card.Rules() != installed || r.card.Calls() != calls {
+		t.Error("removing a flow touched rules that another still needs")
+	}
+	check(t, r.steer("udp:2"))
+	if r.takes(1) || !r.takes(2) {
+		t.Error("the rule was not replaced")
+	}
+	check(t, r.steer())
+	if r.takes(2) || r.card.Rules() != 0 {
+		t.Errorf("%d rules are left", r.card.Rules())
+	}
+}
+
+func TestAFailedChangeIsRolledBack(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:1", "udp:2")
+	installed := r.card.Rules()
+	for n := 1; ; n++ {
+		r.card.FailCall(r.card.Calls()+n, unix.ENOSPC)
+		err := r.steer("udp:3", "gre")
+		if err == nil {
+			if r.card.FailCall(r.card.Calls()+1, 0); n != r.card.Rules()+installed+1 {
+				t.Errorf("the change took %d calls", n-1)
+			}
+			return
+		}
+		wantError(t, err, unix.ENOSPC, "flow rule")
+		if r.card.Rules() != installed || !r.takes(1) || !r.takes(2) || r.takes(3) {
+			t.Fatalf("after call %d failed there are %d rules, want the first %d", n, r.card.Rules(), installed)
+		}
+	}
+}
+
+func TestASecondProcessIsRefusedTheSameRule(t *testing.T) {
+	first := start(t, softnic.Config{}, 1, "udp:9000")
+	second := open(t, first.card, 1, mlx5.Options{}, "udp:9001")
+	wantError(t, second.steer("udp:9001", "udp:9000"), backend.ErrInUse, "another process")
+	if faults := first.card.TakeFaults(); len(faults) != 1 {
+		t.Errorf("faults %q, want only the refusal", faults)
+	}
+	first.receive(datagram("x"), softnic.Queued)
+	if len(first.drain()) != 1 || len(second.drain()) != 0 || !second.takes(9001) {
+		t.Error("the refusal disturbed the rules")
+	}
+}
+
+func TestClaimCoversWhatIsSteered(t *testing.T) {
+	whole := func(tunnel flow.Tunnel) flow.Rule { return flow.Rule{Tunnel: tunnel, Everything: true} }
+	port := func(tunnel flow.Tunnel) flow.Rule { return flow.Rule{Tunnel: tunnel, Port: 1} }
+	capable, plain := start(t, softnic.Config{}, 1), start(t, softnic.Config{NoGRE: true}, 1)
+	for i, c := range []struct{ got, want []flow.Rule }{
+		{capable.Claim(port(flow.GRE)), []flow.Rule{port(flow.GRE)}},
+		{capable.Claim(port(flow.ERSPAN)), []flow.Rule{whole(flow.ERSPAN)}},
+		{plain.Claim(port(flow.NoTunnel)), []flow.Rule{port(flow.NoTunnel)}},
+		{plain.Claim(port(flow.GRE)), []flow.Rule{whole(flow.GRE), whole(flow.ERSPAN)}},
+	} {
+		if !slices.Equal(c.got, c.want) {
+			t.Errorf("case %d: got %v, want %v", i, c.got, c.want)
+		}
+	}
+}

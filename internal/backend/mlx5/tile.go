@@ -1,0 +1,274 @@
+package mlx5
+
+import (
+	"errors"
+	"math/bits"
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/undo"
+)
+
+// tileQueues is everything on the card that belongs to one tile.
+type tileQueues struct {
+	*Device
+	id      int
+	uar     *uverbs.UAR
+	pool    *mem.Pool
+	lkey    uint32
+	room    int
+	channel int
+
+	receiver, sender queuePair
+	rx               *ring.RX
+	tx               *ring.TX
+	send             *backend.SendRing
+	counter          *tileCounter // nil without DEVX
+}
+
+// A queuePair is a work queue or a send queue, and its completion queue.
+type queuePair struct {
+	uverbs.Queue
+	memory ring.Memory
+	cq     *ring.CQ
+
+	objects, mappings undo.Stack
+}
+
+// closePair leaves the rings of an object that it could not destroy mapped
+// until the context is gone.
+func (t *tileQueues) closePair(p *queuePair) error {
+	if err := p.objects.Run(); err != nil {
+		t.memory.Push(p.mappings.Run)
+		return err
+	}
+	return p.mappings.Run()
+}
+
+// trouble is set from the event goroutine, and cleared by Repair.
+type trouble struct{ failed, overran atomic.Bool }
+
+func (d *Device) openTiles() error {
+	for id := range d.cfg.Tiles {
+		t := &tileQueues{Device: d, id: id, room: backend.FrameRoom(d.card.Physical.MTU)}
+		d.tiles = append(d.tiles, t)
+		for _, step := range []func() error{t.openUAR, t.openFrames, t.openChannel, t.openCounter, t.openRX, t.openTX} {
+			if err := step(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (t *tileQueues) openUAR() (err error) {
+	if t.uar, err = t.verbs.AllocUAR(); err == nil {
+		t.objects.Push(func() error { return t.verbs.FreeUAR(t.uar) })
+	}
+	return err
+}
+
+// stridingEntries fills the ring's usual memory as nearly as a power of two can.
+func (t *tileQueues) stridingEntries() int {
+	fit := min(t.cfg.RingSize*backend.FrameStride(t.room)/ring.StridingBuffer, t.verbs.MaxCQ/ring.Strides)
+	return 1 << (bits.Len(uint(max(fit, 2))) - 1)
+}
+
+// openFrames lays out one region as receive frames, spares, then send frames.
+func (t *tileQueues) openFrames() error {
+	stride, queued := backend.FrameStride(t.room), t.cfg.RingSize
+	if t.opts.StridingRQ {
+		queued = max(queued, t.stridingEntries()*ring.StridingBuffer/stride+1)
+	}
+	region, err := mem.MapHuge(t.cfg.Kernel, stride*(queued+t.cfg.Spares+t.cfg.SendSize))
+	if err != nil {
+		return err
+	}
+	t.pool = mem.NewPool(region, stride, queued, t.cfg.Spares)
+	t.memory.Push(t.pool.Close)
+	t.info.Features["pages"] = string(region.Pages)
+	t.send = &backend.SendRing{
+		Base: t.pool.Frame(queued + t.cfg.Spares), Stride: uintptr(stride), Room: t.room, Frames: make([]backend.Outgoing, t.cfg.SendSize),
+	}
+
+	mr, lkey, err := t.verbs.Register(t.pd, region.Bytes, !t.opts.NoRelaxedOrdering)
+	if err != nil && !t.opts.NoRelaxedOrdering {
+		t.opts.NoRelaxedOrdering = true
+		mr, lkey, err = t.verbs.Register(t.pd, region.Bytes, false)
+	}
+	if err != nil {
+		return err
+	}
+	t.lkey = lkey
+	t.objects.Push(func() error { return t.verbs.Deregister(mr) })
+	t.feature("relaxed_ordering", !t.opts.NoRelaxedOrdering)
+	return nil
+}
+
+func (t *tileQueues) openChannel() (err error) {
+	if t.channel, err = t.verbs.CreateChannel(); err != nil {
+		t.warn("an idle tile wakes every millisecond rather than on a packet: %v", err)
+	} else {
+		t.objects.Push(func() error { return unix.Close(t.channel) })
+	}
+	return nil
+}
+
+// mapRing maps a queue's entries, and after them a page for its doorbell record.
+func (t *tileQueues) mapRing(p *queuePair, size, entrySize int) (ring.Memory, error) {
+	bytes := mem.RoundUp(size*entrySize, os.Getpagesize())
+	region, err := mem.Map(t.cfg.Kernel, bytes+os.Getpagesize())
+	if err != nil {
+		return ring.Memory{}, err
+	}
+	p.mappings.Push(region.Close)
+	return ring.Memory{Entries: mem.Addr(region.Bytes), Size: size, Record: mem.Addr(region.Bytes[bytes:])}, nil
+}
+
+func (t *tileQueues) describe(m ring.Memory, of direction) uverbs.Ring {
+	return uverbs.Ring{Entries: m.Entries, Size: m.Size, Record: m.Record, EventID: eventID(t.id, of)}
+}
+
+func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uverbs.Queue, error) {
+	m, err := t.mapRing(p, size, ring.CQESize)
+	if err != nil {
+		return uverbs.Queue{}, err
+	}
+	p.cq = ring.NewCQ(m, t.uar.Addr())
+	q, err := t.verbs.CreateCQ(t.describe(m, of), t.uar, channel, t.id%max(1, t.verbs.CompletionVectors), of == receiving && t.opts.CQECompression)
+	if err == nil {
+		p.cq.Number = q.Number
+		p.objects.Push(func() error { return t.verbs.DestroyCQ(q) })
+	}
+	return q, err
+}
+
+// newReceiver makes a work queue in its reset state, or nothing.
+func (t *tileQueues) newReceiver() (p queuePair, err error) {
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, t.closePair(&p))
+		}
+	}()
+	entries, completions := t.cfg.RingSize, t.cfg.RingSize
+	if t.opts.StridingRQ {
+		entries, completions = t.stridingEntries(), t.stridingEntries()*ring.Strides
+	}
+	cq, err := t.openCQ(&p, completions, t.channel, receiving)
+	if err != nil {
+		return p, err
+	}
+	if p.memory, err = t.mapRing(&p, entries, ring.EntrySize(t.opts.StridingRQ)); err != nil {
+		return p, err
+	}
+	wq, err := t.verbs.CreateWQ(t.describe(p.memory, receiving), t.pd, cq, t.opts.StridingRQ)
+	if err == nil {
+		p.Queue = wq
+		p.objects.Push(func() error { return t.verbs.DestroyWQ(wq) })
+	}
+	return p, err
+}
+
+// firstReceiver gives up, for all tiles, the optional features that the kernel
+// refuses although its capabilities promised them.
+func (t *tileQueues) firstReceiver() (queuePair, error) {
+	p, refusal := t.newReceiver()
+	if refusal == nil || t.id > 0 {
+		return p, refusal
+	}
+	striding, compression := t.opts.StridingRQ, t.opts.CQECompression
+	for _, without := range []struct {
+		striding, compression bool
+		name                  string
+	}{{true, false, "striding receive queues"}, {false, true, "CQE compression"}, {true, true, "striding receive queues and CQE compression"}} {
+		if without.striding && !striding || without.compression && !compression {
+			continue
+		}
+		t.opts.StridingRQ, t.opts.CQECompression = striding && !without.striding, compression && !without.compression
+		if p, err := t.newReceiver(); err == nil {
+			t.warn("the card refused "+without.name+": %v", refusal)
+			return p, nil
+		}
+	}
+	return queuePair{}, refusal
+}
+
+func (t *tileQueues) openRX() (err error) {
+	t.objects.Push(func() error { return t.closePair(&t.receiver) })
+	t.receiver, err = t.firstReceiver()
+	if err == nil {
+		err = t.startWQ()
+	}
+	if err != nil {
+		return err
+	}
+	cfg := ring.RXConfig{
+		WQ: t.receiver.memory, CQ: t.receiver.cq, Pool: t.pool, Room: t.room, LKey: t.lkey, Channel: t.channel, Trust: t.cfg.Trust,
+		Striding: t.opts.StridingRQ, Compressed: t.opts.CQECompression, NoVector: t.opts.NoVector,
+		Failed: func(err error) { t.reportFailure(t.id, receiving, err) },
+	}
+	if !cfg.Compressed { // which leaves out the packets' times
+		cfg.Clock = t.clock
+	}
+	t.rx = ring.NewRX(cfg, t.pool.Index(t.send.Base))
+	t.feature("timestamps", cfg.Clock != nil)
+	t.feature("striding_rq", cfg.Striding)
+	t.feature("cqe_compression", cfg.Compressed)
+	t.feature("vector", t.rx.UsesVector())
+	return nil
+}
+
+func (t *tileQueues) openTX() error {
+	t.objects.Push(func() error { return t.closePair(&t.sender) })
+	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
+		if t.send.Offloads = backend.OffloadPlain; t.verbs.GRE {
+			t.send.Offloads = backend.OffloadTunnel
+		}
+	}
+	if err := t.openSender(); err != nil {
+		return err
+	}
+	t.feature("multi_packet_send", t.tx.MultiPacketSize > 0)
+	t.feature("inline_send", t.tx.InlineFrames)
+	t.feature("checksum_offload", t.send.Offloads != backend.NoOffload)
+	return nil
+}
+
+func (t *tileQueues) openSender() error {
+	p := &t.sender
+	cq, err := t.openCQ(p, t.cfg.SendSize, uverbs.NoChannel, sending)
+	if err != nil {
+		return err
+	}
+	if p.memory, err = t.mapRing(p, t.cfg.SendSize*ring.BlocksPerFrame(t.verbs.MinInline, t.opts.InlineSend), ring.BlockSize); err != nil {
+		return err
+	}
+	if p.Queue, err = t.verbs.CreateSendQP(t.describe(p.memory, sending), t.pd, cq, t.uar); err != nil {
+		return err
+	}
+	qp := p.Queue
+	p.objects.Push(func() error { return t.verbs.DestroyQP(qp) })
+	return t.startSender()
+}
+
+func (t *tileQueues) startSender() error {
+	if err := t.verbs.StartQP(t.sender.Queue); err != nil {
+		return err
+	}
+	cfg := ring.TXConfig{
+		SQ: t.sender.memory, CQ: t.sender.cq, Number: t.sender.Number, UAR: t.uar.Addr(), LKey: t.lkey,
+		MinInline: t.verbs.MinInline, InlineFrames: t.opts.InlineSend, NoVector: t.opts.NoVector,
+		Failed: func(err error) { t.reportFailure(t.id, sending, err) },
+	}
+	if !t.opts.NoMultiPacket {
+		cfg.MultiPacketSize = t.verbs.MaxSendEntry
+	}
+	t.tx = ring.NewTX(cfg, t.send)
+	return nil
+}

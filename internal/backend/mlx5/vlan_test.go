@@ -1,0 +1,14 @@
+package mlx5_test
+
+import (
+	"testing"
+
+	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+)
+
+func TestAVLANRuleIgnoresPriority(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:9000,vlan=300")
+	frame := spec{VLANs: []uint16{300}}.Build()
+	frame[14] |= 0xf0 // priority 7, and eligible for dropping
+	r.receive(frame, softnic.Queued)
+}

@@ -1,0 +1,71 @@
+package socket
+
+import (
+	"net"
+	"net/netip"
+	"runtime"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+)
+
+// BenchmarkDrain fills a queue's socket and an ordinary one in turn, and times
+// the emptying of each. Taking turns and medians keeps noise out of the ratio.
+func BenchmarkDrain(b *testing.B) {
+	b.Run("address", func(b *testing.B) { benchmarkDrain(b, loopback4, loopback4) })
+	b.Run("port", func(b *testing.B) { benchmarkDrain(b, netip.Addr{}, loopback4) })
+	b.Run("pktinfo", func(b *testing.B) { benchmarkDrain(b, netip.Addr{}, addr("127.0.0.2")) })
+}
+
+func benchmarkDrain(b *testing.B, on, dst netip.Addr) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	r, from := newRig(b, backend.Config{}, Options{ReceiveBuffer: 4 << 20}), bound(b, loopback4)
+	ours, payload := netip.AddrPortFrom(dst, must(r.Reserve(on))), pattern(64, 0)
+	r.steer(flow.Rule{Addr: on, Port: ours.Port()}.String())
+	plain := must(net.ListenUDP("udp4", &net.UDPAddr{IP: on.AsSlice()}))
+	defer plain.Close()
+	_, granted := r.Buffer()
+	check(b, plain.SetReadBuffer(granted))
+	theirs := netip.AddrPortFrom(dst, nameOf(plain).Port())
+	var fd int
+	check(b, must(plain.SyscallConn()).Control(func(s uintptr) { fd = int(s) }))
+	n, room := granted/1024, make([]byte, 2048)
+	timed := func(to netip.AddrPort, take func() int) float64 {
+		send(from, to, n, payload)
+		start := threadTime()
+		for got := 0; got < n; {
+			got += take()
+		}
+		return float64(threadTime()-start) / float64(n)
+	}
+	var queue, loop, ratio, bareRatio []float64
+	for b.Loop() {
+		q := timed(ours, func() int { return r.poll(r.queues[0]) })
+		bare := timed(theirs, func() int { return r.leftovers.inbox.Receive(fd) })
+		l := timed(theirs, func() int {
+			if _, _, err := plain.ReadFromUDPAddrPort(room); err != nil {
+				b.Fatal(err)
+			}
+			return 1
+		})
+		queue, loop, ratio = append(queue, q), append(loop, l), append(ratio, q/l)
+		bareRatio = append(bareRatio, bare/l)
+	}
+	b.ReportMetric(0, "ns/op")
+	for unit, samples := range map[string][]float64{"queue-ns/packet": queue, "loop-ns/packet": loop, "ratio": ratio, "bare-ratio": bareRatio} {
+		slices.Sort(samples)
+		b.ReportMetric(samples[len(samples)/2], unit)
+	}
+}
+
+// threadTime leaves out the time for which other programs had the processor.
+func threadTime() int64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &now)
+	return now.Nano()
+}

@@ -1,0 +1,97 @@
+package socket
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+)
+
+// A binding is what a socket is bound to. It is always of one family.
+type binding struct {
+	addr netip.Addr
+	port uint16
+	gre  bool // a raw socket, with an unspecified address and no port
+}
+
+var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
+
+func unspecified(v6 bool) netip.Addr {
+	if v6 {
+		return netip.IPv6Unspecified()
+	}
+	return netip.IPv4Unspecified()
+}
+
+func (b binding) String() string {
+	if b.gre {
+		return "GRE to " + b.addr.String()
+	}
+	return "UDP " + netip.AddrPortFrom(b.addr, b.port).String()
+}
+
+// wildcard returns the binding for every address of b's family.
+func (b binding) wildcard() binding { return binding{unspecified(b.addr.Is6()), b.port, b.gre} }
+
+// clashes reports whether the kernel would refuse to bind both.
+func (b binding) clashes(o binding) bool { return b == o || b == o.wildcard() || o == b.wildcard() }
+
+// bindings returns those that a rule's packets arrive at.
+func (d *Device) bindings(r flow.Rule) (list []binding) {
+	gre := r.Tunnel != flow.NoTunnel
+	switch {
+	case !gre && r.AnyPort:
+		return nil
+	case !gre && r.Addr.IsValid():
+		return []binding{{addr: r.Addr, port: r.Port}}
+	case gre && !r.Everything:
+		r = flow.Rule{} // it speaks only of the inner packet
+	}
+	for _, v6 := range []bool{false, true} {
+		if backend.InFamily(v6, r.Src.Addr()) && (!v6 || d.ipv6 || r.Src.IsValid()) {
+			list = append(list, binding{unspecified(v6), r.Port, gre})
+		}
+	}
+	return list
+}
+
+// A demand holds the rules that ask for each binding.
+type demand map[binding][]flow.Rule
+
+func (d *Device) demandOf(rules []flow.Rule) demand {
+	want := demand{}
+	for _, r := range rules {
+		for _, b := range d.bindings(r) {
+			want[b] = append(want[b], r)
+		}
+	}
+	return want
+}
+
+// served returns the rules whose packets arrive at e. The kernel prefers a
+// socket with an address to a wildcard, so the former serves the latter's rules.
+func (want demand) served(e *endpoint) []flow.Rule {
+	rules := want[e.binding]
+	if e.specific() && !e.group {
+		rules = append(rules[:len(rules):len(rules)], want[e.wildcard()]...)
+	}
+	return rules
+}
+
+func (b binding) specific() bool { return !b.addr.IsUnspecified() }
+
+// isBroadcast asks the routing table: connecting sends nothing, and is refused
+// for a broadcast address unless the socket has SO_BROADCAST.
+func isBroadcast(addr netip.Addr) bool {
+	if !addr.Is4() || addr == limitedBroadcast {
+		return addr.Is4()
+	}
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return unix.Connect(fd, &unix.SockaddrInet4{Addr: addr.As4()}) == unix.EACCES
+}

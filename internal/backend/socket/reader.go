@@ -1,0 +1,211 @@
+package socket
+
+import (
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
+
+// A slot is room for made-up headers and then the largest message. Its size is
+// an odd number of cache lines and of pages, which spreads the slots over the
+// sets of the cache and of the TLB. Only the pages that packets reach are used.
+const (
+	headroom    = 64
+	messageRoom = 1 << 16
+	slotSize    = headroom + messageRoom + 4096
+)
+
+type readerMemory struct {
+	slots [mmsg.InboxSize][slotSize]byte
+	inbox mmsg.Inbox
+}
+
+// A reader turns the messages of one read into bursts.
+type reader struct {
+	*readerMemory
+	device *Device
+
+	from        *socket
+	count, next int // messages
+	offset      int // within a coalesced message
+	recentSize  int
+	last        verdict
+}
+
+// A verdict is a remembered search of the rules.
+type verdict struct {
+	rules    *classify.Table
+	datagram classify.Datagram
+	flow     uint16
+	found    bool
+}
+
+func (d *Device) newReader() (*reader, error) {
+	m, err := mapFor[readerMemory](d)
+	if err != nil {
+		return nil, err
+	}
+	m.inbox.Init(mem.Addr(m.slots[0][headroom:]), slotSize, messageRoom)
+	return &reader{readerMemory: m, device: d}, nil
+}
+
+func (r *reader) read(s *socket) {
+	r.from, r.count, r.next = s, r.inbox.Receive(s.fd), 0
+	if r.count > 0 {
+		r.recentSize = r.inbox.Len(0)
+	}
+}
+
+func (r *reader) pending() bool { return r.next < r.count }
+
+// take moves pending packets to an empty burst or its drops, and returns how many.
+func (r *reader) take(b *backend.Burst) int {
+	if !r.pending() {
+		return 0
+	}
+	if r.from.gre {
+		return r.takeGRE(b, b.Rules.Load())
+	}
+	return r.takeUDP(b, b.Rules.Load())
+}
+
+func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
+	s := r.from
+	v6, wildcard, port := s.addr.Is6(), !s.specific(), s.port
+	bound := s.addr.As16()
+	arrival := mmsg.Arrival{Dst6: bound, Dst4: le.Uint32(bound[12:])} // unless control messages say more
+	headSize := uint32(head4Size)
+	if v6 {
+		headSize = head6Size
+	}
+	onlyFlow, oneFlow := s.onlyFlow(rules)
+	for r.next < r.count && taken < backend.BurstSize {
+		i := r.next
+		if arrival.Segment = 0; r.inbox.HasControl(i) {
+			r.inbox.Arrival(i, &arrival)
+		}
+		if wildcard && arrival.Dst4 != arrival.Local4 && !r.ownsBroadcast(arrival.Dst4) {
+			r.next, r.offset = i+1, 0
+			continue
+		}
+		if r.inbox.Cut(i) {
+			b.Drops[drop.TooLong]++
+			r.next++
+			taken++
+			continue
+		}
+		slot, from, total := &r.slots[i], r.inbox.From(i), r.inbox.Len(i)
+		size := total
+		if arrival.Segment > 0 {
+			size = min(total, int(arrival.Segment))
+		}
+		if v6 {
+			putHead6((*[head6Size]byte)(slot[headroom-head6Size:]), from.Addr6(), &arrival.Dst6, from.Port(), port, size)
+		} else {
+			putHead4((*[head4Size]byte)(slot[headroom-head4Size:]), from.Addr4(), arrival.Dst4, from.Port(), port, size)
+		}
+		flow, found := onlyFlow, true
+		if !oneFlow {
+			flow, found = r.find(rules, from, &arrival)
+		}
+		for {
+			length := min(size, total-r.offset)
+			if found {
+				d := &b.Descs[b.N]
+				d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), 0
+				d.PayloadAt, d.PayloadLen, d.Trailer = headSize+uint32(r.offset), uint16(length), 0
+				d.IPAt, d.UDPAt = packet.EthernetSize, uint16(headSize-packet.UDPSize)
+				d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel
+				b.Commit()
+			} else {
+				b.Drops[drop.NoFlow]++
+			}
+			taken++
+			if r.offset += length; r.offset == total {
+				r.next, r.offset = i+1, 0
+				break
+			} else if taken == backend.BurstSize {
+				break
+			}
+		}
+	}
+	return taken
+}
+
+func addr4(loaded uint32) netip.Addr {
+	var b [4]byte
+	le.PutUint32(b[:], loaded)
+	return netip.AddrFrom4(b)
+}
+
+func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (flow uint16, found bool) {
+	src, dst := addr4(from.Addr4()), addr4(a.Dst4)
+	if r.from.addr.Is6() {
+		src, dst = netip.AddrFrom16(*from.Addr6()), netip.AddrFrom16(a.Dst6)
+	}
+	d := classify.Datagram{Src: src, Dst: dst, Port: r.from.port, VLAN: r.device.links.Load().vlans[a.Link]}
+	if r.last.rules == rules && r.last.datagram == d {
+		return r.last.flow, r.last.found
+	}
+	r.last.rules, r.last.datagram = rules, d
+	r.last.flow, r.last.found = search(rules, d)
+	return r.last.flow, r.last.found
+}
+
+// onlyFlow returns the flow that takes all of e's packets, if one does. A
+// datagram with no source and no tag fits only a rule that asks for neither.
+func (e *endpoint) onlyFlow(rules *classify.Table) (flow uint16, found bool) {
+	if s := rules.Quick[0][e.port]; s&classify.AnyAddress != 0 && !e.group {
+		return uint16(s & classify.FlowMask), true
+	}
+	return search(rules, classify.Datagram{Dst: e.addr, Port: e.port})
+}
+
+// search is Find, but gives multicast only to a rule that names the group.
+func search(rules *classify.Table, d classify.Datagram) (flow uint16, found bool) {
+	if flow, found = rules.Find(&d); found && d.Dst.IsMulticast() {
+		// Rules do not overlap, so if a wildcard fits, it was the one found.
+		d.Dst = unspecified(d.Dst.Is6())
+		_, byWildcard := rules.Find(&d)
+		found = !byWildcard
+	}
+	return flow, found
+}
+
+// ownsBroadcast picks one of the copies that the kernel gives to every socket on the port.
+func (r *reader) ownsBroadcast(dst uint32) bool {
+	for _, e := range (*r.device.ports.Load())[r.from.port] {
+		if e.addr == addr4(dst) {
+			return false
+		}
+	}
+	return r.from.first
+}
+
+// discard empties a socket that no tile reads, and returns how many packets a
+// tile would have taken from it.
+func (r *reader) discard(s *socket) (packets uint64) {
+	var rules atomic.Pointer[classify.Table]
+	for range r.device.socketCapacity() {
+		if r.read(s); !r.pending() {
+			break
+		}
+		if rules.Load() == nil {
+			entries := make([]classify.Entry, len(s.rules))
+			for i, rule := range s.rules {
+				entries[i].Rule = rule
+			}
+			rules.Store(classify.New(entries))
+		}
+		for r.pending() {
+			packets += uint64(r.take(&backend.Burst{Rules: &rules, Drops: new(drop.Counts)}))
+		}
+	}
+	return packets
+}

@@ -1,0 +1,188 @@
+package socket
+
+import (
+	"bytes"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
+
+var (
+	addr      = netip.MustParseAddr
+	addrPort  = netip.MustParseAddrPort
+	loopback4 = addr("127.0.0.1")
+	anySource netip.AddrPort
+)
+
+// A rig plays the engine. A rule's flow number is its place in the list.
+type rig struct {
+	*Device
+	t     testing.TB
+	rules atomic.Pointer[classify.Table]
+	drops drop.Counts
+	burst backend.Burst
+}
+
+type arrived struct {
+	src, dst netip.AddrPort
+	payload  []byte
+	flow     uint16
+	tile     int
+	encap    packet.Encap
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func newRig(t testing.TB, cfg backend.Config, opts Options) *rig {
+	t.Helper()
+	cfg.Tiles, cfg.Spares = max(cfg.Tiles, 1), 4
+	d, err := Open(cfg, opts)
+	check(t, err)
+	t.Cleanup(func() { check(t, d.Close()) })
+	r := &rig{Device: d, t: t}
+	r.rules.Store(classify.New(nil))
+	return r
+}
+
+func parse(texts ...string) (rules []flow.Rule) {
+	for _, text := range texts {
+		rules = append(rules, must(flow.Parse(text)))
+	}
+	return rules
+}
+
+func tableOf(rules []flow.Rule) *classify.Table {
+	var entries []classify.Entry
+	for i, rule := range rules {
+		entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
+	}
+	return classify.New(entries)
+}
+
+func (r *rig) steer(texts ...string) {
+	r.t.Helper()
+	r.rules.Store(tableOf(parse(texts...)))
+	check(r.t, r.Steer(parse(texts...), nil))
+}
+
+// listen steers one flow on a free port.
+func (r *rig) listen(on netip.Addr) netip.AddrPort {
+	at := netip.AddrPortFrom(on, must(r.Reserve(on)))
+	r.steer("udp:" + at.String())
+	return at
+}
+
+func (r *rig) poll(q backend.Queue) int {
+	r.burst.N, r.burst.Bytes, r.burst.Mixed, r.burst.Rules, r.burst.Drops = 0, 0, 0, &r.rules, &r.drops
+	r.burst.ByKernel = 0
+	taken := q.Poll(&r.burst)
+	if r.burst.ByKernel != uint64(taken) {
+		r.t.Errorf("%d of %d packets were counted as the kernel's", r.burst.ByKernel, taken)
+	}
+	return taken
+}
+
+// drain takes what waits now.
+func (r *rig) drain() (got []arrived) {
+	for tile, q := range r.queues {
+		for r.poll(q) > 0 {
+			for _, d := range r.burst.Descs[:r.burst.N] {
+				if d.Flags != packet.ViaKernel {
+					r.t.Errorf("flags %v", d.Flags)
+				}
+				got = append(got, arrived{d.Src(), d.Dst(), bytes.Clone(d.Payload()), d.Flow, tile, d.Encap})
+			}
+			q.Recycle()
+		}
+	}
+	return got
+}
+
+// expect waits for exactly n packets.
+func (r *rig) expect(n int) (got []arrived) {
+	r.t.Helper()
+	testenv.Eventually(r.t, "packets", func() bool {
+		got = append(got, r.drain()...)
+		return len(got) >= n
+	})
+	if got = append(got, r.drain()...); len(got) != n {
+		r.t.Fatalf("got %d packets, want %d", len(got), n)
+	}
+	return got
+}
+
+func (r *rig) kernelDrops() int {
+	var total drop.Counts
+	r.Drops(&total)
+	return int(total[drop.SocketBuffer])
+}
+
+// account drains until n packets have arrived or been dropped by the kernel.
+func (r *rig) account(n int) (received int) {
+	r.t.Helper()
+	testenv.Eventually(r.t, "every packet to be accounted for", func() bool {
+		received += len(r.drain())
+		return received+r.kernelDrops() >= n
+	})
+	if dropped := r.kernelDrops(); received+dropped != n {
+		r.t.Fatalf("%d received and %d dropped, of %d", received, dropped, n)
+	}
+	return received
+}
+
+func bound(t testing.TB, on netip.Addr) *net.UDPConn {
+	conn := must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(on, 0))))
+	t.Cleanup(func() { conn.Close() })
+	return conn
+}
+
+func inPeer(t testing.TB, peer *testenv.Peer, on string) (conn *net.UDPConn) {
+	peer.Do(func() error { conn = bound(t, addr(on)); return nil })
+	return conn
+}
+
+func nameOf(conn *net.UDPConn) netip.AddrPort { return conn.LocalAddr().(*net.UDPAddr).AddrPort() }
+
+func send(conn *net.UDPConn, to netip.AddrPort, n int, payload []byte) {
+	for range n {
+		must(conn.WriteToUDPAddrPort(payload, to))
+	}
+}
+
+func receive(t testing.TB, conn *net.UDPConn) ([]byte, netip.AddrPort) {
+	t.Helper()
+	check(t, conn.SetReadDeadline(time.Now().Add(30*time.Second)))
+	b := make([]byte, 1<<16)
+	n, from, err := conn.ReadFromUDPAddrPort(b)
+	check(t, err)
+	return b[:n], from
+}
+
+func pattern(size, seed int) []byte {
+	b := make([]byte, size)
+	for i := range b {
+		b[i] = byte(i*7 + i>>8 + seed)
+	}
+	return b
+}

@@ -1,0 +1,126 @@
+package socket
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
+)
+
+// A datagram that waits for its neighbour's address stays charged to its
+// socket, so the send buffer must have room for many silent neighbours' queues.
+const sendBuffer = 16 << 20
+
+var admitNothing = unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
+
+// newSocket returns a shut socket for UDP, or a raw one for GRE.
+func (d *Device) newSocket(v6 bool, kind int) (int, error) {
+	family, protocol := unix.AF_INET, unix.IPPROTO_UDP
+	if v6 {
+		family = unix.AF_INET6
+	}
+	if kind == unix.SOCK_RAW {
+		protocol = unix.IPPROTO_GRE
+	}
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return -1, socketError(err, kind)
+	}
+	err = errors.Join(shut(fd), enable(fd, unix.SOL_SOCKET, unix.SO_BROADCAST))
+	if v6 && kind == unix.SOCK_DGRAM {
+		err = errors.Join(err, enable(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY))
+	}
+	if err != nil {
+		unix.Close(fd)
+		return -1, fmt.Errorf("setting up a socket: %w", err)
+	}
+	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	// Should the interface be gone, the routing table decides.
+	if link := d.links.Load().own; link != 0 && v6 {
+		_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_MULTICAST_IF, link)
+	} else if link != 0 {
+		_ = unix.SetsockoptIPMreqn(fd, unix.SOL_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Ifindex: int32(link)})
+	}
+	return fd, nil
+}
+
+func socketError(err error, kind int) error {
+	switch {
+	case kind == unix.SOCK_RAW && (err == unix.EPERM || err == unix.EACCES):
+		return fmt.Errorf("opening a raw socket: %w; GRE and ERSPAN need root or CAP_NET_RAW", err)
+	case err == unix.EMFILE:
+		return fmt.Errorf("opening a socket: %w; raise the limit with ulimit -n", err)
+	}
+	return fmt.Errorf("opening a socket: %w", err)
+}
+
+func enable(fd, level, option int) error { return unix.SetsockoptInt(fd, level, option, 1) }
+
+func shut(fd int) error {
+	return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &admitNothing)
+}
+
+// setBuffer gets as near to size as the process's privileges allow.
+func setBuffer(fd, forced, capped, size int) {
+	if size = min(size, maxBuffer); unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, size) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, capped, size) // caps rather than fails
+	}
+}
+
+// A socket is one tile's share of an endpoint.
+type socket struct {
+	*endpoint
+	fd    int
+	first bool // of its endpoint
+	queue *queue
+	reads uint16 // the tile's own
+
+	mu        sync.Mutex
+	admitting bool
+	counter   uint32 // the kernel's, when last read
+	drops     uint64
+}
+
+// dropped returns how many packets the kernel has dropped while s admitted any.
+func (s *socket) dropped() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.readCounter()
+	return s.drops
+}
+
+func (s *socket) readCounter() {
+	if _, counter, err := mmsg.Memory(s.fd); err == nil {
+		if s.admitting {
+			s.drops += uint64(counter - s.counter)
+		}
+		s.counter = counter
+	}
+}
+
+// admit opens or shuts the filter. The kernel counts what the filter refuses as
+// dropped, so its counter is read while the filter is shut, when it can no
+// longer, or not yet, miss an overflow.
+func (s *socket) admit(on bool) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if on == s.admitting {
+		return nil
+	}
+	var err error
+	if on {
+		s.readCounter()
+		err = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0)
+	} else {
+		err = shut(s.fd)
+		s.readCounter()
+	}
+	if err != nil {
+		return fmt.Errorf("filtering %v: %w", s.binding, err)
+	}
+	s.admitting = on
+	return nil
+}
