@@ -21,7 +21,7 @@ import (
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/tile"
 )

@@ -5,14 +5,14 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestChoice(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.NewPeer(t, 1)
+	testutil.NewPeer(t, 1)
 	expect := func(cfg engine.Config, backend engine.Backend, reasons ...string) {
 		t.Helper()
 		e, err := engine.Open(cfg)
@@ -29,11 +29,11 @@ func TestChoice(t *testing.T) {
 			}
 		}
 	}
-	auto := engine.Config{Interface: testenv.HostLink, RingSize: 64}
+	auto := engine.Config{Interface: testutil.HostLink, RingSize: 64}
 	expect(engine.Config{}, engine.Socket, "no interface was named")
-	expect(engine.Config{Interface: testenv.HostLink, Backend: engine.MLX5}, "", "not a ConnectX port")
+	expect(engine.Config{Interface: testutil.HostLink, Backend: engine.MLX5}, "", "not a ConnectX port")
 	expect(auto, engine.AFXDP, "not mlx5: eth0 is not a ConnectX port")
 	expect(auto, engine.Socket, "not mlx5", "not afxdp", "another XDP program")
-	expect(engine.Config{Interface: testenv.HostLink, Backend: engine.AFXDP}, "", "another XDP program")
-	expect(engine.Config{Interface: testenv.HostLink, Promiscuous: true}, "", "promiscuous needs")
+	expect(engine.Config{Interface: testutil.HostLink, Backend: engine.AFXDP}, "", "another XDP program")
+	expect(engine.Config{Interface: testutil.HostLink, Promiscuous: true}, "", "promiscuous needs")
 }

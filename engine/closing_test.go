@@ -8,7 +8,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -20,7 +20,7 @@ func TestOnEventClosesAFlowOfAClosingEngine(t *testing.T) {
 	f = b.add(1, func(*tile.Batch) { panic("boom") })
 	b.send(1)
 	b.check(b.Start())
-	testenv.Eventually(t, "OnEvent to return", func() bool { return len(closed) > 0 })
+	testutil.Eventually(t, "OnEvent to return", func() bool { return len(closed) > 0 })
 	b.check(<-closed)
 }
 

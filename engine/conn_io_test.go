@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -129,7 +129,7 @@ func TestConnCountsWhatASlowReaderMisses(t *testing.T) {
 		r.must(err)
 	}
 	var s engine.Stats
-	testenv.Eventually(t, "every datagram to be counted", func() bool {
+	testutil.Eventually(t, "every datagram to be counted", func() bool {
 		s = r.engine.Stats()
 		return s.Received+s.Drops["socket_buffer"] == offered
 	})
@@ -189,7 +189,7 @@ func TestConnEndsWithItsEngine(t *testing.T) {
 	result := r.blocked(connRead(idle))
 	_, err := peer.WriteTo(nil, unread.LocalAddr())
 	r.must(err)
-	testenv.Eventually(t, "the datagram", func() bool { return r.engine.Stats().Delivered == 1 })
+	testutil.Eventually(t, "the datagram", func() bool { return r.engine.Stats().Delivered == 1 })
 	r.must(r.engine.Close())
 
 	r.wantError(<-result, "read", net.ErrClosed)
@@ -226,7 +226,7 @@ func TestConnClosesUnderLoad(t *testing.T) {
 					}
 				})
 			}
-			testenv.Eventually(t, "some traffic", func() bool { return r.engine.Stats().Delivered > 2000 })
+			testutil.Eventually(t, "some traffic", func() bool { return r.engine.Stats().Delivered > 2000 })
 			if closing == "connection" {
 				r.must(c.Close())
 			}

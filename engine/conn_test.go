@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // A udpConn is what a PacketConn and a *net.UDPConn have in common.
@@ -31,7 +31,7 @@ type connRig struct {
 
 // newConnRig leaves its engine unstarted.
 func newConnRig(t *testing.T, tiles int) connRig {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r := connRig{T: t}
 	e, err := engine.Open(engine.Config{Tiles: tiles})
 	r.must(err)

@@ -19,8 +19,8 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/host/affinity"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/rss"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -33,7 +33,7 @@ type bench struct {
 }
 
 func newBench(t *testing.T, cfg engine.Config) *bench {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	b := &bench{t: t, card: softnic.New(softnic.Config{})}
 	cfg.Interface, cfg.RingSize = b.card.Interface(), 256
 	var err error
@@ -71,7 +71,7 @@ func (b *bench) send(ports ...uint16) {
 
 func (b *bench) awaitReceived(n uint64) engine.Stats {
 	b.t.Helper()
-	testenv.Eventually(b.t, fmt.Sprint(n, " packets"), func() bool { return b.Stats().Received >= n })
+	testutil.Eventually(b.t, fmt.Sprint(n, " packets"), func() bool { return b.Stats().Received >= n })
 	return b.Stats()
 }
 
@@ -163,14 +163,14 @@ func TestCloseFromAnywhere(t *testing.T) {
 		close(opened)
 		b.check(b.Start())
 		b.card.SetLink(false)
-		testenv.Eventually(t, "the engine to close", func() bool { return b.Health() != nil })
+		testutil.Eventually(t, "the engine to close", func() bool { return b.Health() != nil })
 	})
 	t.Run("beside a handler", func(t *testing.T) {
 		b, entered := newBench(t, engine.Config{}), make(chan struct{})
 		var finished atomic.Bool
 		b.add(1, func(batch *tile.Batch) {
 			close(entered)
-			testenv.Eventually(t, "Close to begin", func() bool { return b.card.Rules() == 0 })
+			testutil.Eventually(t, "Close to begin", func() bool { return b.card.Rules() == 0 })
 			time.Sleep(20 * time.Millisecond)
 			finished.Store(batch.Packets()[0].Payload()[0] == 0)
 		})
@@ -238,12 +238,12 @@ func TestStalledTile(t *testing.T) {
 	b.add(1, func(*tile.Batch) { <-release })
 	b.check(b.Start())
 	b.send(1)
-	testenv.Eventually(t, "ill health", func() bool { return b.Health() != nil })
+	testutil.Eventually(t, "ill health", func() bool { return b.Health() != nil })
 	if s := b.Stats(); s.Tiles[0].Stalled == s.Tiles[1].Stalled || s.Events[engine.TileStalled] != 1 {
 		t.Errorf("%+v", s)
 	}
 	close(release)
-	testenv.Eventually(t, "good health", func() bool { return b.Health() == nil })
+	testutil.Eventually(t, "good health", func() bool { return b.Health() == nil })
 	if s := b.Stats(); max(s.Tiles[0].LongestPollGap, s.Tiles[1].LongestPollGap) < 2*time.Second || s.Events[engine.TileResumed] != 1 {
 		t.Errorf("%+v", s)
 	}
@@ -285,7 +285,7 @@ func TestEmptyBatches(t *testing.T) {
 	f := counter(2, &rarely, time.Hour)
 	counter(3, &rarely, time.Hour)
 	b.check(b.Start())
-	testenv.Eventually(t, "empty batches on idle tiles", func() bool { return often.Load() > 20 })
+	testutil.Eventually(t, "empty batches on idle tiles", func() bool { return often.Load() > 20 })
 	if b.check(f.Close()); rarely.Load() != 2 {
 		t.Errorf("%d last batches for a flow on two tiles", rarely.Load())
 	}

@@ -6,18 +6,18 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/tile"
 )
 
 func TestASnoopingBridgeLearnsOfGroupsOnAFXDP(t *testing.T) {
-	testenv.NeedTool(t, "bridge")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "bridge")
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
-	peer.Sh("ip link add switch type bridge mcast_snooping 1 && ip link set " + testenv.PeerLink + " master switch && ip link set switch up")
-	e, err := engine.Open(engine.Config{Interface: testenv.HostLink, Backend: engine.AFXDP, RingSize: 64})
+	peer := testutil.NewPeer(t, 1)
+	peer.Sh("ip link add switch type bridge mcast_snooping 1 && ip link set " + testutil.PeerLink + " master switch && ip link set switch up")
+	e, err := engine.Open(engine.Config{Interface: testutil.HostLink, Backend: engine.AFXDP, RingSize: 64})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -26,6 +26,6 @@ func TestASnoopingBridgeLearnsOfGroupsOnAFXDP(t *testing.T) {
 		if _, err := e.AddFlow(engine.FlowConfig{Rule: flow.MustParse(rule), NewHandler: always(func(*tile.Batch) {})}); err != nil {
 			t.Fatal(err)
 		}
-		testenv.Eventually(t, "the bridge to learn of "+group, func() bool { return strings.Contains(peer.Sh("bridge mdb show"), group) })
+		testutil.Eventually(t, "the bridge to learn of "+group, func() bool { return strings.Contains(peer.Sh("bridge mdb show"), group) })
 	}
 }

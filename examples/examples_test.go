@@ -16,14 +16,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // An example is a running program, and a socket that is connected to its flow.
 type example struct {
 	*testing.T
 	cmd      *exec.Cmd
-	out, log testenv.Buffer
+	out, log testutil.Buffer
 	conn     net.Conn
 }
 
@@ -37,7 +37,7 @@ func (e *example) must(err error) {
 // start builds an example, and runs it as an ordinary user.
 func start(t *testing.T, name string, args ...string) *example {
 	e, dir := &example{T: t}, t.TempDir()
-	testenv.Sh(t, fmt.Sprintf("CGO_ENABLED=0 go build -buildvcs=false -o '%s' ./%s && chmod -R a+rx '%s'", dir, name, filepath.Dir(dir)))
+	testutil.Sh(t, fmt.Sprintf("CGO_ENABLED=0 go build -buildvcs=false -o '%s' ./%s && chmod -R a+rx '%s'", dir, name, filepath.Dir(dir)))
 	free, err := net.ListenPacket("udp", "127.0.0.1:0")
 	e.must(err)
 	e.conn, err = net.Dial("udp", free.LocalAddr().String())
@@ -50,7 +50,7 @@ func start(t *testing.T, name string, args ...string) *example {
 		e.cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	}
 	e.must(e.cmd.Start())
-	testenv.Eventually(t, name+" to start", func() bool { return strings.Contains(e.log.String(), "\n") })
+	testutil.Eventually(t, name+" to start", func() bool { return strings.Contains(e.log.String(), "\n") })
 	if !strings.Contains(e.log.String(), "by the socket back end") {
 		t.Fatal(&e.log)
 	}
@@ -111,7 +111,7 @@ func TestStatsd(t *testing.T) {
 	e.send(many.String())
 
 	var page []byte
-	testenv.Eventually(t, "both datagrams", func() bool {
+	testutil.Eventually(t, "both datagrams", func() bool {
 		response, err := http.Get(regexp.MustCompile(`http://\S+`).FindString(e.log.String()))
 		e.must(err)
 		defer response.Body.Close()

@@ -14,7 +14,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/app/daemon"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 type outcome struct {
@@ -23,7 +23,7 @@ type outcome struct {
 }
 
 func millrace(t *testing.T, args ...string) outcome {
-	var stdout, stderr testenv.Buffer
+	var stdout, stderr testutil.Buffer
 	status := execute(t.Context(), args, &stdout, &stderr)
 	return outcome{status, stdout.String(), stderr.String()}
 }
@@ -63,12 +63,12 @@ func TestBadUsage(t *testing.T) {
 }
 
 // asOrdinaryUser starts the built command with no privilege.
-func asOrdinaryUser(t *testing.T, args ...string) (d *testenv.Daemon, get func(path string) string) {
-	cmd := exec.Command(testenv.Millrace(t), append(args, "--metrics", ":0", "--summary", "-")...)
+func asOrdinaryUser(t *testing.T, args ...string) (d *testutil.Daemon, get func(path string) string) {
+	cmd := exec.Command(testutil.Millrace(t), append(args, "--metrics", ":0", "--summary", "-")...)
 	if cmd.Dir = "/"; os.Geteuid() == 0 {
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	}
-	d = testenv.Start(t, cmd)
+	d = testutil.Start(t, cmd)
 	address := regexp.MustCompile(`"address": "(127\.0\.0\.1:\d+)`).FindStringSubmatch(d.Log.String())[1]
 	return d, func(path string) string {
 		response, err := http.Get("http://" + address + path)
@@ -86,7 +86,7 @@ func asOrdinaryUser(t *testing.T, args ...string) (d *testenv.Daemon, get func(p
 
 func TestDemoAsOrdinaryUser(t *testing.T) {
 	d, get := asOrdinaryUser(t, "demo", "--duration", "0", "--tiles", "3")
-	testenv.Eventually(t, "a live rate", func() bool { return strings.Contains(d.Log.String(), "Mpps simulated") })
+	testutil.Eventually(t, "a live rate", func() bool { return strings.Contains(d.Log.String(), "Mpps simulated") })
 	metrics := get("/metrics") + get("/healthz") + get("/readyz")
 	for _, want := range []string{
 		`millrace_rx_packets_total{tile="2"}`, `millrace_rx_bytes_total{tile="0"}`, `millrace_rx_drops_total{reason="out_of_buffer"} 0`,

@@ -19,8 +19,8 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	"github.com/millrace-io/millrace/internal/app/daemon"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 type row struct {
@@ -75,7 +75,7 @@ func (r replayed) expect(t *testing.T, status int, want []string) {
 }
 
 func TestReplayPublicCaptures(t *testing.T) {
-	captures, _ := filepath.Glob(filepath.Join(testenv.Shared(t, "captures"), "*.pcap*"))
+	captures, _ := filepath.Glob(filepath.Join(testutil.Shared(t, "captures"), "*.pcap*"))
 	if len(captures) == 0 {
 		t.Fatal("no captures")
 	}

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 var update = flag.Bool("update", false, "add new lines to the records; none is ever removed")
@@ -58,7 +58,7 @@ func must[T any](v T, err error) T {
 func run(t *testing.T, name string, args ...string) string {
 	t.Helper()
 	cmd, log := exec.Command(name, args...), new(strings.Builder)
-	cmd.Dir, cmd.Stderr = testenv.Root(), log
+	cmd.Dir, cmd.Stderr = testutil.Root(), log
 	out, err := cmd.Output()
 	if err != nil {
 		t.Fatalf("%v: %v\n%s", cmd.Args, err, log)
@@ -68,5 +68,5 @@ func run(t *testing.T, name string, args ...string) string {
 
 func millrace(t *testing.T, args ...string) string {
 	t.Helper()
-	return run(t, testenv.Millrace(t), args...)
+	return run(t, testutil.Millrace(t), args...)
 }

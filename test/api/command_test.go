@@ -17,7 +17,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // matches returns the first group of each match.
@@ -29,7 +29,7 @@ func matches(pattern, text string) (found []string) {
 }
 
 func source(path string) string {
-	return string(must(os.ReadFile(filepath.Join(testenv.Root(), path))))
+	return string(must(os.ReadFile(filepath.Join(testutil.Root(), path))))
 }
 
 func commandFlags(t *testing.T) (lines []string) {
@@ -74,7 +74,7 @@ func configKeys(*testing.T) (lines []string) {
 func serve(t *testing.T) string {
 	free := must(net.ListenPacket("udp4", "127.0.0.1:0"))
 	free.Close()
-	d := testenv.Start(t, exec.Command(testenv.Millrace(t), "run", "--flow", "udp:"+free.LocalAddr().String(), "--metrics", "127.0.0.1:0", "--pprof",
+	d := testutil.Start(t, exec.Command(testutil.Millrace(t), "run", "--flow", "udp:"+free.LocalAddr().String(), "--metrics", "127.0.0.1:0", "--pprof",
 		"--output", "verify", "--output", "echo", "--output", "pcap:"+filepath.Join(t.TempDir(), "a.pcapng"), "--output", "udp:127.0.0.1:9101+127.0.0.1:9102"))
 	return "http://" + matches(`"address": "([^"]+)"`, d.Log.String())[0]
 }

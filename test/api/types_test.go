@@ -15,7 +15,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const module = "github.com/millrace-io/millrace/"
@@ -108,7 +108,7 @@ func reportKeys(t *testing.T) (lines []string) {
 	positions, info := token.NewFileSet(), &types.Info{Types: map[ast.Expr]types.TypeAndValue{}}
 	var files []*ast.File
 	for _, name := range strings.Fields(run(t, "go", "list", "-f", `{{join .GoFiles " "}}`, "./cmd/millrace")) {
-		files = append(files, must(parser.ParseFile(positions, filepath.Join(testenv.Root(), "cmd/millrace", name), nil, 0)))
+		files = append(files, must(parser.ParseFile(positions, filepath.Join(testutil.Root(), "cmd/millrace", name), nil, 0)))
 	}
 	must((&types.Config{Importer: newImporter(t)}).Check("main", positions, files, info))
 	for expr := range info.Types {

@@ -13,14 +13,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // The agent is this test binary, run at the far end of the cable. The suite
 // calls it through pipes or, from a guest, by TCP over the cable itself.
 const (
 	agentArgument = "agent"
-	agentAddress  = testenv.PeerIP4 + ":7000"
+	agentAddress  = testutil.PeerIP4 + ":7000"
 )
 
 // A Datagram is one that a socket of the agent's sends or has received.
@@ -73,7 +73,7 @@ func bigSocket(domain, kind int) (int, error) {
 }
 
 // Reopen attaches to the cable, which may have been replaced.
-func (a *Agent) Reopen(_ bool, _ *bool) error { return a.attach(testenv.PeerLink) }
+func (a *Agent) Reopen(_ bool, _ *bool) error { return a.attach(testutil.PeerLink) }
 
 func (a *Agent) attach(name string) error {
 	link, err := net.InterfaceByName(name)

@@ -19,25 +19,25 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 // command returns millrace with the site's interface and back end.
 func (s *site) command(t *testing.T, subcommand string, args ...string) *exec.Cmd {
 	binary := os.Getenv("MILLRACE_BINARY") // a guest is too slow to build it
 	if binary == "" {
-		binary = testenv.Millrace(t)
+		binary = testutil.Millrace(t)
 	}
 	return exec.Command(binary, append([]string{subcommand, "--backend", string(s.cfg.Backend), "--interface", s.cfg.Interface}, args...)...)
 }
 
-func (s *site) daemon(t *testing.T, args ...string) *testenv.Daemon {
+func (s *site) daemon(t *testing.T, args ...string) *testutil.Daemon {
 	args = append(args, "--tiles", "3", "--flow", "udp:9000", "--flow", "gre/udp:9001", "--summary", "-", "--xdp-mode", s.cfg.XDP.Mode)
-	return testenv.Start(t, s.command(t, "run", args...))
+	return testutil.Start(t, s.command(t, "run", args...))
 }
 
-func summaryOf(t *testing.T, d *testenv.Daemon) (s daemon.Summary) {
+func summaryOf(t *testing.T, d *testutil.Daemon) (s daemon.Summary) {
 	t.Helper()
 	d.Stop()
 	must(t, json.Unmarshal([]byte(d.Out.String()), &s))
@@ -50,7 +50,7 @@ func testCommand(t *testing.T, s *site) {
 	t.Run("restarts after a kill", func(t *testing.T) {
 		s.daemon(t).Signal(syscall.SIGKILL)
 		c := listen(t, at(host4, 9000))
-		testenv.Eventually(t, "the kernel to have the port again", func() bool {
+		testutil.Eventually(t, "the kernel to have the port again", func() bool {
 			s.wire.inject(t, spec{Payload: []byte("the kernel's")}.Build())
 			return readable(c)
 		})
@@ -76,7 +76,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 		frames, want = append(frames, k.Build()), append(want, fmt.Sprintf("%v %v %v %x", encapOf[k.Tunnel], k.Src, k.Dst, k.Payload))
 	}
 	s.wire.inject(t, frames...)
-	s.peer.sh(t, "ping -c 1 -W 20 "+testenv.HostIP4)
+	s.peer.sh(t, "ping -c 1 -W 20 "+testutil.HostIP4)
 	if out, err := s.command(t, "run", "--flow", "udp:9000", "--duration", "1s").CombinedOutput(); err == nil || !regexp.MustCompile("already taken|another XDP program").Match(out) {
 		t.Errorf("a second process on the port: %v\n%s", err, out)
 	}
@@ -108,8 +108,8 @@ func testCommandCounts(t *testing.T, s *site) {
 	const offered = 3000
 	d := s.daemon(t, "--ring-size", "256", "--receive-buffer", "64KiB")
 	must(t, d.Process.Signal(syscall.SIGSTOP))
-	testenv.Eventually(t, "the process to stop", func() bool {
-		return strings.Trim(testenv.Sh(t, fmt.Sprintf("cut -d' ' -f3 /proc/%d/task/*/stat", d.Process.Pid)), "T\n") == ""
+	testutil.Eventually(t, "the process to stop", func() bool {
+		return strings.Trim(testutil.Sh(t, fmt.Sprintf("cut -d' ' -f3 /proc/%d/task/*/stat", d.Process.Pid)), "T\n") == ""
 	})
 	frames, _ := stream("", spec{}, offered)
 	s.wire.inject(t, frames...)

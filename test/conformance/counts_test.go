@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -46,7 +46,7 @@ func testKernelKeepsTheRest(t *testing.T, s *site) {
 		s.peer.send(t, d)
 		expectRead(t, other, d.Payload)
 	}
-	s.peer.sh(t, "ping -c 1 -W 20 "+testenv.HostIP4)
+	s.peer.sh(t, "ping -c 1 -W 20 "+testutil.HostIP4)
 	if stats := r.stop(); stats.Received != 0 {
 		t.Errorf("the engine took %d packets", stats.Received)
 	}
@@ -85,7 +85,7 @@ func testMulticast(t *testing.T, s *site) {
 	var want []delivery
 	for group := range groups {
 		r.record("udp:" + group)
-		if joined := testenv.Sh(t, "ip maddress show "+s.cfg.Interface); !strings.Contains(joined, addrPort(group).Addr().String()) {
+		if joined := testutil.Sh(t, "ip maddress show "+s.cfg.Interface); !strings.Contains(joined, addrPort(group).Addr().String()) {
 			t.Errorf("%s was not joined:\n%s", group, joined)
 		}
 	}
@@ -104,8 +104,8 @@ func testMulticast(t *testing.T, s *site) {
 func testNewAddress(t *testing.T, s *site) {
 	r := s.start(t, nil)
 	r.add("udp:9000", func(*tile.Batch) {})
-	testenv.Sh(t, "ip address add 198.18.0.50/32 dev "+s.cfg.Interface)
-	defer testenv.Sh(t, "ip address delete 198.18.0.50/32 dev "+s.cfg.Interface)
+	testutil.Sh(t, "ip address add 198.18.0.50/32 dev "+s.cfg.Interface)
+	defer testutil.Sh(t, "ip address delete 198.18.0.50/32 dev "+s.cfg.Interface)
 	r.awaitStats("a packet to the new address", func(stats engine.Stats) bool {
 		s.wire.inject(t, spec{Dst: addrPort("198.18.0.50:9000"), VLANs: []uint16{7}}.Build())
 		return stats.Delivered > 0

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -204,5 +204,5 @@ func (s *site) promiscuity(t *testing.T) string {
 	if s.peer == nil {
 		return ""
 	}
-	return regexp.MustCompile(`promiscuity \d+`).FindString(testenv.Sh(t, "ip -details link show "+s.cfg.Interface))
+	return regexp.MustCompile(`promiscuity \d+`).FindString(testutil.Sh(t, "ip -details link show "+s.cfg.Interface))
 }

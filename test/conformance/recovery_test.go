@@ -7,17 +7,17 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
-func guestCard(t *testing.T, request string) { testenv.Sh(t, "$VM_SHARE/card "+request) }
+func guestCard(t *testing.T, request string) { testutil.Sh(t, "$VM_SHARE/card "+request) }
 
 // awaitEvent waits for an event, and forgets it and those before it.
 func (r *rig) awaitEvent(kind engine.EventKind) (e engine.Event) {
 	r.t.Helper()
-	testenv.Eventually(r.t, string(kind), func() bool {
+	testutil.Eventually(r.t, string(kind), func() bool {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		i := slices.IndexFunc(r.events, func(e engine.Event) bool { return e.Kind == kind })
@@ -150,7 +150,7 @@ func testLinkFlap(t *testing.T, s *site) {
 	s.setLink(t, "up")
 	v.awaitEvent(engine.LinkUp)
 	if s.peer != nil {
-		s.peer.sh(t, "ping -c 1 -w 20 "+testenv.HostIP4)
+		s.peer.sh(t, "ping -c 1 -w 20 "+testutil.HostIP4)
 	}
 	v.works()
 	v.finish()
@@ -163,7 +163,7 @@ type loss struct {
 }
 
 func (s *site) losses(t *testing.T) []loss {
-	sh := func(command string) func() { return func() { testenv.Sh(t, command) } }
+	sh := func(command string) func() { return func() { testutil.Sh(t, command) } }
 	switch {
 	case s.card != nil:
 		return []loss{{s.card.Remove, s.card.Restore, false}}
@@ -199,8 +199,8 @@ func testDeviceLoss(t *testing.T, s *site) {
 		l.restore()
 		v.awaitEvent(engine.DeviceRestored)
 		if s.peer != nil {
-			s.peer.sh(t, "ping -c 1 -w 20 "+testenv.HostIP4)
-			testenv.Sh(t, "ip maddress show eth0 | grep 239.1.1.1")
+			s.peer.sh(t, "ping -c 1 -w 20 "+testutil.HostIP4)
+			testutil.Sh(t, "ip maddress show eth0 | grep 239.1.1.1")
 		}
 		v.works()
 		tagged := spec{VLANs: []uint16{7}} // which only the fast path brings

@@ -10,8 +10,8 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -107,7 +107,7 @@ func (r *rig) expect(want ...delivery) {
 		}
 	}()
 	n := 0
-	testenv.Eventually(r.t, fmt.Sprint(len(want), " deliveries"), func() bool {
+	testutil.Eventually(r.t, fmt.Sprint(len(want), " deliveries"), func() bool {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		for _, d := range r.got {
@@ -120,7 +120,7 @@ func (r *rig) expect(want ...delivery) {
 
 func (r *rig) awaitStats(what string, done func(engine.Stats) bool) {
 	r.t.Helper()
-	testenv.Eventually(r.t, what, func() bool { return done(r.Stats()) })
+	testutil.Eventually(r.t, what, func() bool { return done(r.Stats()) })
 }
 
 // stop closes the engine and checks the law of counts.

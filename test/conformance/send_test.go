@@ -16,7 +16,7 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -50,7 +50,7 @@ func path(frame []byte, back bool) string {
 
 func (s *site) awaitSent(t *testing.T, n int) (frames [][]byte) {
 	t.Helper()
-	testenv.Eventually(t, fmt.Sprint(n, " frames on the wire"), func() bool {
+	testutil.Eventually(t, fmt.Sprint(n, " frames on the wire"), func() bool {
 		frames = append(frames, s.wire.sent(t)...)
 		return len(frames) >= n
 	})
@@ -62,8 +62,8 @@ func (s *site) judgeChecksums(t *testing.T, frames [][]byte) {
 	t.Helper()
 	dir, sh := os.Getenv("VM_SHARE"), func(command string) string { return s.peer.sh(t, command) }
 	if dir == "" { // in a guest the peer runs it, many times faster
-		testenv.NeedTool(t, "tshark")
-		dir, sh = t.TempDir(), func(command string) string { return testenv.Sh(t, command) }
+		testutil.NeedTool(t, "tshark")
+		dir, sh = t.TempDir(), func(command string) string { return testutil.Sh(t, command) }
 	}
 	var file bytes.Buffer
 	w := pcapgo.NewWriter(&file)
@@ -87,9 +87,9 @@ func (s *site) judgeChecksums(t *testing.T, frames [][]byte) {
 
 func testReply(t *testing.T, s *site) {
 	if s.veth != nil { // or the kernel's frames would reach the peer unfinished
-		testenv.NeedTool(t, "ethtool")
-		testenv.Sh(t, "ethtool -K eth0 tx off")
-		defer testenv.Sh(t, "ethtool -K eth0 tx on")
+		testutil.NeedTool(t, "ethtool")
+		testutil.Sh(t, "ethtool -K eth0 tx off")
+		defer testutil.Sh(t, "ethtool -K eth0 tx on")
 	}
 	r := s.start(t, nil)
 	for _, rule := range []string{"udp:9000", "gre/udp:9000", "erspan/udp:9000"} {
@@ -134,7 +134,7 @@ func (s *site) reach(t *testing.T, r *rig, f *engine.Flow, dst netip.AddrPort) {
 	t.Helper()
 	s.peer.receive(t, dst)
 	direct := map[string]bool{}
-	testenv.Eventually(t, "a direct datagram to "+dst.String(), func() bool {
+	testutil.Eventually(t, "a direct datagram to "+dst.String(), func() bool {
 		before := r.Stats()
 		payload := fmt.Sprint("probe ", before.Sent+sum(before.SendDrops))
 		_, err := f.Send(engine.Message{Addr: dst, Payload: []byte(payload)})
@@ -212,29 +212,29 @@ func testSend(t *testing.T, s *site) {
 
 func testRerouting(t *testing.T, s *site) {
 	const timers = "ip ntable change name arp_cache dev eth0 base_reachable %d delay_probe %d retrans %d"
-	testenv.Sh(t, fmt.Sprintf(timers, 500, 200, 200))
-	defer testenv.Sh(t, fmt.Sprintf(timers, 30000, 5000, 1000))
+	testutil.Sh(t, fmt.Sprintf(timers, 500, 200, 200))
+	defer testutil.Sh(t, fmt.Sprintf(timers, 30000, 5000, 1000))
 	s.peer.sh(t, "ip address add 198.19.0.1/32 dev lo")
 	defer s.peer.sh(t, "ip address delete 198.19.0.1/32 dev lo")
 	r := s.start(t, nil)
 	f, near, far := r.record("udp:9000"), at(peer4, 2003), addrPort("198.19.0.1:2003")
 	s.reach(t, r, f, near)
 
-	testenv.Sh(t, "ip neighbour flush dev eth0")
+	testutil.Sh(t, "ip neighbour flush dev eth0")
 	s.reach(t, r, f, near)
 
-	for _, mac := range []string{"02:00:00:00:00:11", testenv.PeerMAC} {
+	for _, mac := range []string{"02:00:00:00:00:11", testutil.PeerMAC} {
 		s.peer.sh(t, "ip link set wire address "+mac)
 		s.reach(t, r, f, near)
 	}
 
-	testenv.Sh(t, "ip neighbour add 198.18.0.99 lladdr 02:00:00:00:00:99 dev eth0 && ip route add 198.19.0.0/24 via 198.18.0.99")
-	defer testenv.Sh(t, "ip route delete 198.19.0.0/24 && ip neighbour delete 198.18.0.99 dev eth0")
+	testutil.Sh(t, "ip neighbour add 198.18.0.99 lladdr 02:00:00:00:00:99 dev eth0 && ip route add 198.19.0.0/24 via 198.18.0.99")
+	defer testutil.Sh(t, "ip route delete 198.19.0.0/24 && ip neighbour delete 198.18.0.99 dev eth0")
 	r.awaitStats("the wrong route to be in use", func(before engine.Stats) bool {
 		_, err := f.Send(engine.Message{Addr: far, Payload: []byte("lost")})
 		must(t, err)
 		return slices.ContainsFunc(s.wire.sent(t), func(frame []byte) bool { return frame[5] == 0x99 }) && before.Sent > 0
 	})
-	testenv.Sh(t, "ip route replace 198.19.0.0/24 via "+testenv.PeerIP4)
+	testutil.Sh(t, "ip route replace 198.19.0.0/24 via "+testutil.PeerIP4)
 	s.reach(t, r, f, far)
 }

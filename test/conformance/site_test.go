@@ -14,12 +14,12 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 var (
-	host4, peer4 = netip.MustParseAddr(testenv.HostIP4), netip.MustParseAddr(testenv.PeerIP4)
-	host6, peer6 = netip.MustParseAddr(testenv.HostIP6), netip.MustParseAddr(testenv.PeerIP6)
+	host4, peer4 = netip.MustParseAddr(testutil.HostIP4), netip.MustParseAddr(testutil.PeerIP4)
+	host6, peer6 = netip.MustParseAddr(testutil.HostIP6), netip.MustParseAddr(testutil.PeerIP6)
 
 	at, addrPort = netip.AddrPortFrom, netip.MustParseAddrPort
 )
@@ -30,7 +30,7 @@ type site struct {
 	wire   wire
 	peer   *peer // nil for the software NIC
 	card   *softnic.Card
-	veth   *testenv.Peer
+	veth   *testutil.Peer
 	queues int // of veth
 	mtu    int
 }
@@ -88,7 +88,7 @@ func (w *simulatedWire) sent(*testing.T) (frames [][]byte) {
 type peer struct{ *rpc.Client }
 
 func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
-	veth := testenv.NewPeer(t, queues)
+	veth := testutil.NewPeer(t, queues)
 	agent := veth.Command(os.Args[0], agentArgument)
 	in, err := agent.StdinPipe()
 	must(t, err)
@@ -101,7 +101,7 @@ func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
 		p.Close()
 		must(t, agent.Wait())
 	})
-	cfg.Interface = testenv.HostLink
+	cfg.Interface = testutil.HostLink
 	return &site{cfg: cfg, wire: p, peer: p, veth: veth, queues: queues, mtu: 1500}
 }
 
@@ -140,7 +140,7 @@ func (p *peer) receive(t *testing.T, local netip.AddrPort) (datagrams []Datagram
 // await returns the next n datagrams of a socket, and any that came with them.
 func (p *peer) await(t *testing.T, local netip.AddrPort, n int) (datagrams []Datagram) {
 	t.Helper()
-	testenv.Eventually(t, "datagrams at "+local.String(), func() bool {
+	testutil.Eventually(t, "datagrams at "+local.String(), func() bool {
 		datagrams = append(datagrams, p.receive(t, local)...)
 		return len(datagrams) >= n
 	})

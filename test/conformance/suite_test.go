@@ -10,7 +10,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // A need is what a case asks of a site.
@@ -55,7 +55,7 @@ func (s *site) runSuite(t *testing.T) {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {
-			testenv.NoLeaks(t)
+			testutil.NoLeaks(t)
 			s.wire.sent(t)
 			c.run(t, s)
 		})
@@ -90,7 +90,7 @@ func TestAFXDPGeneric(t *testing.T) {
 }
 
 func onVeth(t *testing.T, queues int, cfg engine.Config) {
-	if testenv.Isolate(t) {
+	if testutil.Isolate(t) {
 		vethSite(t, queues, cfg).runSuite(t)
 	}
 }

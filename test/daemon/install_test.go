@@ -13,7 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const demoDelivers = `^\d+ offered: [1-9]\d* delivered`
@@ -21,31 +21,31 @@ const demoDelivers = `^\d+ offered: [1-9]\d* delivered`
 // TestDeb installs into overlays, which end with the test's mount namespace.
 func TestDeb(t *testing.T) {
 	const debVariable = "MILLRACE_TEST_DEB"
-	testenv.NeedRoot(t)
-	testenv.NeedTool(t, "dpkg", "systemd-analyze", "setpriv")
+	testutil.NeedRoot(t)
+	testutil.NeedTool(t, "dpkg", "systemd-analyze", "setpriv")
 	if os.Getenv(debVariable) == "" { // before isolation, as it may download nfpm
 		dir := t.TempDir()
-		testenv.Sh(t, "VERSION=v1.2.3-rc1 "+source("configs/package/build")+" "+dir)
+		testutil.Sh(t, "VERSION=v1.2.3-rc1 "+source("configs/package/build")+" "+dir)
 		t.Setenv(debVariable, must(filepath.Glob(dir + "/millrace_1.2.3~rc1_*.deb"))[0])
 	}
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	// An empty /run keeps the package's scripts away from this machine's systemd.
-	testenv.Sh(t, `set -e; mount -t tmpfs tmpfs /run
+	testutil.Sh(t, `set -e; mount -t tmpfs tmpfs /run
 		for d in etc usr var; do
 			mkdir /run/$d.upper /run/$d.work
 			mount -t overlay overlay -o lowerdir=/$d,upperdir=/run/$d.upper,workdir=/run/$d.work /$d
 		done
 		dpkg --no-triggers --path-include='*' --install "$`+debVariable+`"`)
-	expect(t, testenv.Sh(t, "/usr/bin/millrace version && /usr/bin/millrace demo --duration 300ms"), `^millrace v1.2.3~rc1 `, demoDelivers)
-	expect(t, testenv.Sh(t, "zcat /usr/share/man/man1/millrace.1.gz /usr/share/man/man1/millrace-run.1.gz"), `millrace-top\(1\)`, `udp:\[ADDR:\]PORT`)
-	expect(t, testenv.Sh(t, `bash -c '. /usr/share/bash-completion/completions/millrace && complete -p millrace'`), "__start_millrace")
-	if out := testenv.Sh(t, "systemd-analyze verify --man=no /usr/lib/systemd/system/millrace.service"); strings.Contains(out, "millrace") {
+	expect(t, testutil.Sh(t, "/usr/bin/millrace version && /usr/bin/millrace demo --duration 300ms"), `^millrace v1.2.3~rc1 `, demoDelivers)
+	expect(t, testutil.Sh(t, "zcat /usr/share/man/man1/millrace.1.gz /usr/share/man/man1/millrace-run.1.gz"), `millrace-top\(1\)`, `udp:\[ADDR:\]PORT`)
+	expect(t, testutil.Sh(t, `bash -c '. /usr/share/bash-completion/completions/millrace && complete -p millrace'`), "__start_millrace")
+	if out := testutil.Sh(t, "systemd-analyze verify --man=no /usr/lib/systemd/system/millrace.service"); strings.Contains(out, "millrace") {
 		t.Errorf("systemd-analyze says %s", out)
 	}
 	runAsTheUnit(t)
-	testenv.Sh(t, "dpkg --no-triggers --purge millrace && ! test -e /usr/bin/millrace && ! test -e /etc/millrace")
+	testutil.Sh(t, "dpkg --no-triggers --purge millrace && ! test -e /usr/bin/millrace && ! test -e /etc/millrace")
 }
 
 // runAsTheUnit gives the unit's command its user and capabilities, though not
@@ -59,32 +59,32 @@ func runAsTheUnit(t *testing.T) {
 	if unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}) != nil {
 		caps += ",+ipc_lock" // stands in for LimitMEMLOCK= where even root may not raise it
 	}
-	testenv.NewPeer(t, 1)
+	testutil.NewPeer(t, 1)
 	args := fmt.Sprintf("--reuid %s --regid %[1]s --init-groups --no-new-privs --inh-caps -all,%s --ambient-caps -all,%[2]s --bounding-set -all,%[2]s %s --backend afxdp --interface %s",
-		setting("User"), caps, setting("ExecStart"), testenv.HostLink)
-	d := testenv.Start(t, exec.Command("setpriv", strings.Fields(args)...))
+		setting("User"), caps, setting("ExecStart"), testutil.HostLink)
+	d := testutil.Start(t, exec.Command("setpriv", strings.Fields(args)...))
 	send(9000, 3)
 	awaitFlow(t, "example", 3)
 	expect(t, d.Log.String(), `dropped privileges.*"millrace".*CAP_BPF"`)
-	testenv.Sh(t, setting("ExecReload"))
+	testutil.Sh(t, setting("ExecReload"))
 	d.Stop()
 }
 
 func TestGoInstallFromAFreshClone(t *testing.T) {
-	testenv.NeedTool(t, "git")
+	testutil.NeedTool(t, "git")
 	if _, err := os.Stat(source(".git")); err != nil {
-		testenv.Skip(t, "needs a git checkout")
+		testutil.Skip(t, "needs a git checkout")
 	}
-	expect(t, testenv.Sh(t, fmt.Sprintf(`set -e; cd %s; git clone --quiet %s clone; cd clone
+	expect(t, testutil.Sh(t, fmt.Sprintf(`set -e; cd %s; git clone --quiet %s clone; cd clone
 		if grep -w replace go.mod; then echo "a replace line stops go install ...@latest"; exit 1; fi
 		GOBIN=$PWD/../bin GOWORK=off go install ./cmd/millrace
-		../bin/millrace demo --duration 300ms`, t.TempDir(), testenv.Root())), demoDelivers)
+		../bin/millrace demo --duration 300ms`, t.TempDir(), testutil.Root())), demoDelivers)
 }
 
 // TestDaemonSet runs the pod's command with its file and capabilities, and tries its probes.
 func TestDaemonSet(t *testing.T) {
-	testenv.NeedTool(t, "setpriv")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "setpriv")
+	if !testutil.Isolate(t) {
 		return
 	}
 	var manifests struct {
@@ -108,14 +108,14 @@ func TestDaemonSet(t *testing.T) {
 	}
 	dir, pod := openDir(t), manifests.Spec.Template.Spec.Containers[0]
 	write(t, filepath.Join(dir, "millrace.toml"), manifests.Data["millrace.toml"])
-	testenv.NewPeer(t, 2)
-	testenv.Sh(t, "ip address add 198.18.0.100/32 dev lo && ip route add 198.18.2.0/24 via "+testenv.PeerIP4)
-	args := "--no-new-privs --inh-caps -all --bounding-set -all,+" + strings.ToLower(strings.Join(pod.Security.Capabilities.Add, ",+")) + " " + testenv.Millrace(t) + " " +
-		strings.NewReplacer("/etc/millrace", dir, "$(NODE_IP)", testenv.HostIP4).Replace(strings.Join(pod.Args, " "))
-	d := testenv.Start(t, exec.Command("setpriv", strings.Fields(args)...))
+	testutil.NewPeer(t, 2)
+	testutil.Sh(t, "ip address add 198.18.0.100/32 dev lo && ip route add 198.18.2.0/24 via "+testutil.PeerIP4)
+	args := "--no-new-privs --inh-caps -all --bounding-set -all,+" + strings.ToLower(strings.Join(pod.Security.Capabilities.Add, ",+")) + " " + testutil.Millrace(t) + " " +
+		strings.NewReplacer("/etc/millrace", dir, "$(NODE_IP)", testutil.HostIP4).Replace(strings.Join(pod.Args, " "))
+	d := testutil.Start(t, exec.Command("setpriv", strings.Fields(args)...))
 	expect(t, d.Log.String(), `"backend":"afxdp"`, `dropped privileges`)
 	for _, probe := range regexp.MustCompile(`path: (/\w+)`).FindAllStringSubmatch(text, -1) {
-		_, body := get("http://" + net.JoinHostPort(testenv.HostIP4, "9464") + probe[1])
+		_, body := get("http://" + net.JoinHostPort(testutil.HostIP4, "9464") + probe[1])
 		expect(t, body, "^ok$")
 	}
 	d.Stop()

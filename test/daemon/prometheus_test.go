@@ -12,18 +12,18 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const prometheusAddress = "127.0.0.1:9090"
 
-func source(path string) string { return filepath.Join(testenv.Root(), path) }
+func source(path string) string { return filepath.Join(testutil.Root(), path) }
 
 func readSource(path string) string { return string(must(os.ReadFile(source(path)))) }
 
 func TestAlertRules(t *testing.T) {
-	testenv.NeedTool(t, "promtool")
-	testenv.Sh(t, "promtool test rules "+source("configs/prometheus/alerts_test.yml"))
+	testutil.NeedTool(t, "promtool")
+	testutil.Sh(t, "promtool test rules "+source("configs/prometheus/alerts_test.yml"))
 	for _, alert := range regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(readSource("configs/prometheus/alerts.yml"), -1) {
 		expect(t, readSource("configs/prometheus/alerts_test.yml"), "alertname: "+alert[1]+"$")
 	}
@@ -35,14 +35,14 @@ func startWithEveryMetric(t *testing.T) *rig {
 }
 
 func TestMetricsAreCleanAndDocumented(t *testing.T) {
-	testenv.NeedTool(t, "promtool")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "promtool")
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := startWithEveryMetric(t)
 	_, body := get("http://" + metricsAddress + "/metrics")
 	write(t, r.path("metrics"), body)
-	if out := testenv.Sh(t, "promtool check metrics <"+r.path("metrics")); out != "" {
+	if out := testutil.Sh(t, "promtool check metrics <"+r.path("metrics")); out != "" {
 		t.Errorf("promtool says %s", out)
 	}
 	manual := readSource("docs/metrics.md")
@@ -69,8 +69,8 @@ func query(expression string) int {
 }
 
 func TestPrometheusAlertsOnOverloadAndFillsTheDashboard(t *testing.T) {
-	testenv.NeedTool(t, "prometheus")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "prometheus")
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := startWithEveryMetric(t)
@@ -85,7 +85,7 @@ scrape_configs: [{job_name: millrace, static_configs: [{targets: [%q]}]}]
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
-	testenv.Eventually(t, "three scrapes", func() bool { return query(`count_over_time(millrace_backend_info[1m]) >= 3`) == 1 })
+	testutil.Eventually(t, "three scrapes", func() bool { return query(`count_over_time(millrace_backend_info[1m]) >= 3`) == 1 })
 	if query(`ALERTS{alertstate="firing"}`) != 0 {
 		t.Error("an alert fires before any overload")
 	}
@@ -94,10 +94,10 @@ scrape_configs: [{job_name: millrace, static_configs: [{targets: [%q]}]}]
 	r.signal(syscall.SIGSTOP)
 	send(9000, flood)
 	r.signal(syscall.SIGCONT)
-	testenv.Eventually(t, "the alert", func() bool {
+	testutil.Eventually(t, "the alert", func() bool {
 		return query(`ALERTS{alertname="MillraceDropping",alertstate="firing",reason="socket_buffer"}`) == 1
 	})
-	testenv.Eventually(t, "every packet to be accounted for", func() bool {
+	testutil.Eventually(t, "every packet to be accounted for", func() bool {
 		return query(fmt.Sprint("sum(millrace_rx_delivered_total) + sum(millrace_rx_drops_total) == ", flood)) == 1
 	})
 

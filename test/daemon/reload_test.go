@@ -12,11 +12,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestReloadsLoseNothingOfAnUnchangedRule(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	const rounds, burst = 30, 500
@@ -44,7 +44,7 @@ func TestReloadsLoseNothingOfAnUnchangedRule(t *testing.T) {
 }
 
 func TestCountsFollowNames(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := start(t, "", flow("a", "udp:9000")+flow("b", "udp:9001")+flow("gone", "udp:9002"))
@@ -65,13 +65,13 @@ func TestCountsFollowNames(t *testing.T) {
 }
 
 func TestAFailedReloadChangesNothing(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	defer must(net.ListenPacket("udp", "127.0.0.2:9000")).Close()
 	defer must(net.ListenPacket("udp", ":9005")).Close()
 	r := start(t, "", flow("a", "udp:127.0.0.1:9000", "json:a.json", "pcap:a.pcapng"))
-	testenv.Sh(t, "mkfifo "+r.path("fifo"))
+	testutil.Sh(t, "mkfifo "+r.path("fifo"))
 	changes := flow("new", "udp:9001", "pcap:new.pcapng") + flow("renamed", "udp:127.0.0.1:9000", "json:new.json")
 	failures := [][2]string{
 		{changes + "rle = 1\n", `m.toml:10: flow.rle: unknown key`},
@@ -98,7 +98,7 @@ func TestAFailedReloadChangesNothing(t *testing.T) {
 }
 
 func TestFlagsOutliveAReload(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := start(t, "", flow("a", "udp:9000", "json:file.json"), "--output", "json:flag.json", "--tiles", "1")
@@ -111,11 +111,11 @@ func TestFlagsOutliveAReload(t *testing.T) {
 }
 
 func TestAHungOutputHoldsUpNoReload(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	fifo := filepath.Join(t.TempDir(), "fifo")
-	testenv.Sh(t, "mkfifo "+fifo)
+	testutil.Sh(t, "mkfifo "+fifo)
 	unread := must(os.OpenFile(fifo, os.O_RDWR, 0))
 	r := start(t, "", flow("a", "udp:9000", "json:"+fifo))
 	send(9000, 2000)
@@ -133,7 +133,7 @@ func TestAHungOutputHoldsUpNoReload(t *testing.T) {
 }
 
 func TestServiceManagerAndListener(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	manager := must(net.ListenPacket("unixgram", filepath.Join(t.TempDir(), "notify")))
@@ -159,17 +159,17 @@ func TestServiceManagerAndListener(t *testing.T) {
 }
 
 func TestWithoutAFile(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	d := testenv.Start(t, exec.Command(testenv.Millrace(t), "run", "--flow", "udp:9000", "--metrics", metricsAddress, "--pprof", "--receive-buffer", "3MiB"))
+	d := testutil.Start(t, exec.Command(testutil.Millrace(t), "run", "--flow", "udp:9000", "--metrics", metricsAddress, "--pprof", "--receive-buffer", "3MiB"))
 	if err := d.Process.Signal(syscall.SIGHUP); err != nil {
 		t.Fatal(err)
 	}
-	testenv.Eventually(t, "SIGHUP to be logged", func() bool { return strings.Contains(d.Log.String(), "SIGHUP changes nothing") })
+	testutil.Eventually(t, "SIGHUP to be logged", func() bool { return strings.Contains(d.Log.String(), "SIGHUP changes nothing") })
 	send(9000, 3)
 	awaitFlow(t, "udp:9000", 3)
-	expect(t, testenv.Sh(t, "ss -uanm"), fmt.Sprint("rb", 2*3<<20))
+	expect(t, testutil.Sh(t, "ss -uanm"), fmt.Sprint("rb", 2*3<<20))
 	_, profile := get("http://" + metricsAddress + "/debug/pprof/goroutine?debug=1")
 	expect(t, profile, "^goroutine profile")
 	_, lines := millrace(t, "", "top", "--count", "1", "--interval", "10ms")

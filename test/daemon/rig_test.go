@@ -17,7 +17,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/app/daemon"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // Tests that listen are isolated, so they all have these ports to themselves.
@@ -25,7 +25,7 @@ const metricsAddress = "127.0.0.1:9464"
 
 // A rig is a daemon with a file, in a folder that any user may write to.
 type rig struct {
-	*testenv.Daemon
+	*testutil.Daemon
 	t    *testing.T
 	dir  string
 	head string
@@ -60,7 +60,7 @@ func flow(name, rule string, outputs ...string) string {
 
 func openDir(t *testing.T) string {
 	dir := t.TempDir()
-	testenv.Sh(t, fmt.Sprintf("chmod 777 %s %s", filepath.Dir(dir), dir))
+	testutil.Sh(t, fmt.Sprintf("chmod 777 %s %s", filepath.Dir(dir), dir))
 	return dir
 }
 
@@ -68,9 +68,9 @@ func start(t *testing.T, head, flows string, args ...string) *rig {
 	t.Helper()
 	r := &rig{t: t, dir: openDir(t), head: "metrics = '" + metricsAddress + "'\n" + head}
 	write(t, r.path("m.toml"), r.head+flows)
-	cmd := exec.Command(testenv.Millrace(t), append([]string{"run", "--config", "m.toml", "--summary", "-"}, args...)...)
+	cmd := exec.Command(testutil.Millrace(t), append([]string{"run", "--config", "m.toml", "--summary", "-"}, args...)...)
 	cmd.Dir = r.dir
-	r.Daemon = testenv.Start(t, cmd)
+	r.Daemon = testutil.Start(t, cmd)
 	return r
 }
 
@@ -88,7 +88,7 @@ func (r *rig) reload(flows string) (log string) {
 	from := len(r.Log.String())
 	write(r.t, r.path("m.toml"), r.head+flows)
 	r.signal(syscall.SIGHUP)
-	testenv.Eventually(r.t, "the reload", func() bool {
+	testutil.Eventually(r.t, "the reload", func() bool {
 		log = r.Log.String()[from:]
 		return strings.Contains(log, "\treloaded") || strings.Contains(log, "\treload failed")
 	})
@@ -137,7 +137,7 @@ func metric(series string) float64 {
 
 func awaitMetric(t *testing.T, series string, want int) {
 	t.Helper()
-	testenv.Eventually(t, fmt.Sprint(series, " to be ", want), func() bool { return metric(series) == float64(want) })
+	testutil.Eventually(t, fmt.Sprint(series, " to be ", want), func() bool { return metric(series) == float64(want) })
 }
 
 func awaitFlow(t *testing.T, name string, want int) {
@@ -158,7 +158,7 @@ func send(port, n int) {
 
 // millrace runs a command to its end.
 func millrace(t *testing.T, dir string, args ...string) (status int, output string) {
-	cmd := exec.Command(testenv.Millrace(t), args...)
+	cmd := exec.Command(testutil.Millrace(t), args...)
 	cmd.Dir = dir
 	out, _ := cmd.CombinedOutput()
 	return cmd.ProcessState.ExitCode(), string(out)

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const nobody = "65534"
@@ -46,11 +46,11 @@ func expectUnprivileged(t *testing.T, pid int, want, optional uint64) {
 }
 
 func TestWithoutAFileNoCapabilityIsKept(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	out := filepath.Join(openDir(t), "out.json")
-	d := testenv.Start(t, exec.Command(testenv.Millrace(t), "run", "--user", "nobody", "--tiles", "2", "--flow", "udp:514", "--flow", "gre",
+	d := testutil.Start(t, exec.Command(testutil.Millrace(t), "run", "--user", "nobody", "--tiles", "2", "--flow", "udp:514", "--flow", "gre",
 		"--output", "json:"+out, "--metrics", metricsAddress))
 	send(514, 3)
 	awaitFlow(t, "udp:514", 3)
@@ -65,14 +65,14 @@ func TestWithoutAFileNoCapabilityIsKept(t *testing.T) {
 }
 
 func TestReloadAsAUserOnSockets(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := start(t, "user = 'nobody'\nreceive_buffer = '1000MB'\n", flow("a", "udp:9000"))
 	r.mustReload(flow("a", "udp:9000") + flow("syslog", "udp:514", "json:syslog.json"))
 	send(514, 3)
 	awaitMetric(t, `output_packets_total{output="json:syslog.json"}`, 3)
-	expect(t, testenv.Sh(t, "ss -uanm sport = 514"), `rb2000000000`)
+	expect(t, testutil.Sh(t, "ss -uanm sport = 514"), `rb2000000000`)
 	expectUnprivileged(t, r.Process.Pid, capabilities(unix.CAP_NET_BIND_SERVICE, unix.CAP_NET_ADMIN), 0)
 	expect(t, r.reload(flow("tunnel", "gre")), "reload failed.*CAP_NET_RAW.*restart it")
 	r.Stop()
@@ -84,18 +84,18 @@ func TestReloadAsAUserOnSockets(t *testing.T) {
 }
 
 func TestReloadAndRecoveryAsAUserOnAFXDP(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
-	r := start(t, "user = 'nobody'\nbackend = 'afxdp'\ninterface = '"+testenv.HostLink+"'\n", flow("a", "udp:9000"))
+	peer := testutil.NewPeer(t, 1)
+	r := start(t, "user = 'nobody'\nbackend = 'afxdp'\ninterface = '"+testutil.HostLink+"'\n", flow("a", "udp:9000"))
 	r.mustReload(flow("a", "udp:9000") + flow("b", "udp:514"))
 	// Only the XDP program, not a socket, can take this rule's traffic.
 	r.mustReload(flow("all", "udp:*"))
 	arrives := func(want int) {
 		t.Helper()
 		peer.Do(func() error {
-			conn := must(net.Dial("udp", testenv.HostIP4+":7777"))
+			conn := must(net.Dial("udp", testutil.HostIP4+":7777"))
 			defer conn.Close()
 			_, err := conn.Write([]byte("hello"))
 			return err
@@ -103,10 +103,10 @@ func TestReloadAndRecoveryAsAUserOnAFXDP(t *testing.T) {
 		awaitFlow(t, "all", want)
 	}
 	arrives(1)
-	testenv.Sh(t, "ip link delete "+testenv.HostLink)
+	testutil.Sh(t, "ip link delete "+testutil.HostLink)
 	awaitMetric(t, "degraded", 1)
 	peer.Connect(1)
-	testenv.Eventually(t, "the device to come back", func() bool { return strings.Contains(r.Log.String(), "device_restored") })
+	testutil.Eventually(t, "the device to come back", func() bool { return strings.Contains(r.Log.String(), "device_restored") })
 	arrives(2)
 	expectUnprivileged(t, r.Process.Pid, capabilities(unix.CAP_NET_BIND_SERVICE, unix.CAP_NET_RAW, unix.CAP_NET_ADMIN, unix.CAP_BPF), capabilities(unix.CAP_IPC_LOCK))
 	r.Stop()

@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestEveryKindOfPacketIsEchoed(t *testing.T) {
@@ -21,7 +21,7 @@ func TestEveryKindOfPacketIsEchoed(t *testing.T) {
 			if !isolate(t) {
 				return
 			}
-			stop := receive(t, testenv.NewPeer(t, 2).Command, "--tiles 2 --flow udp:9000 --flow gre/udp:9000 --output echo")
+			stop := receive(t, testutil.NewPeer(t, 2).Command, "--tiles 2 --flow udp:9000 --flow gre/udp:9000 --output echo")
 			const count, flows = 601, 5
 			kinds := []string{
 				"--to 198.18.0.1:9000", "--to [fd00::1]:9000 --imix", "--to 198.18.0.1:9000 --gre 198.18.0.1 --size 1001",
@@ -71,16 +71,16 @@ func TestAFullQueueIsWaitedFor(t *testing.T) {
 	if !isolate(t) {
 		return
 	}
-	testenv.NeedTool(t, "tc", "ping")
-	peer := testenv.NewPeer(t, 1)
+	testutil.NeedTool(t, "tc", "ping")
+	peer := testutil.NewPeer(t, 1)
 	// Frames for this neighbour are counted at the far end, and dropped unanswered.
-	testenv.Sh(t, "ip neighbour add 198.18.0.3 lladdr 02:00:00:00:00:03 dev eth0")
+	testutil.Sh(t, "ip neighbour add 198.18.0.3 lladdr 02:00:00:00:00:03 dev eth0")
 	if s := generate(t, exec.Command, "--to 198.18.0.3:9000 --interface eth0 --backend afxdp --count 100003"); s.Sent != 100003 {
 		t.Errorf("%+v", s)
 	}
 	// The shaper holds more than the send buffer does, so that the socket fills.
 	stop := receive(t, peer.Command, "--flow udp:9000")
-	testenv.Sh(t, "ping -c 1 198.18.0.1 && tc qdisc add dev eth0 root tbf rate 400mbit burst 1mb limit 200mb")
+	testutil.Sh(t, "ping -c 1 198.18.0.1 && tc qdisc add dev eth0 root tbf rate 400mbit burst 1mb limit 200mb")
 	if s := generate(t, exec.Command, "--to 198.18.0.1:9000 --size 1400 --count 40000"); s.Sent != 40000 {
 		t.Errorf("%+v", s)
 	}
@@ -126,7 +126,7 @@ func TestLossAndDuplicatesAreReported(t *testing.T) {
 	if e := generate(t, exec.Command, "--to 127.0.0.1:9001 --count 200 --rate 5k --latency").Echo; e.Answered != 180 || e.Lost != 20 || e.Duplicates != 2 {
 		t.Errorf("%+v", e)
 	}
-	testenv.Eventually(t, "the metrics to show it", func() bool {
+	testutil.Eventually(t, "the metrics to show it", func() bool {
 		response, err := http.Get("http://127.0.0.1:9464/metrics")
 		if err != nil {
 			t.Fatal(err)
@@ -157,8 +157,8 @@ func TestASignalEndsARunWithItsSummary(t *testing.T) {
 		return
 	}
 	stop := receive(t, exec.Command, "--flow udp:9000")
-	d := testenv.Start(t, millrace(t, exec.Command, "gen --to [::1]:9000 --rate 100 --duration 1m"))
-	testenv.Eventually(t, "a live rate", func() bool { return strings.Contains(d.Log.String(), `"pps": `) })
+	d := testutil.Start(t, millrace(t, exec.Command, "gen --to [::1]:9000 --rate 100 --duration 1m"))
+	testutil.Eventually(t, "a live rate", func() bool { return strings.Contains(d.Log.String(), `"pps": `) })
 	d.Stop()
 	if sent, got := decode(t, d.Out.String()).Sent, stop().Delivered; sent == 0 || got != sent {
 		t.Errorf("%d were sent, and %d arrived", sent, got)
@@ -182,6 +182,6 @@ func TestRefusals(t *testing.T) {
 	}
 	requireFailure(t, "--count 1 --to 198.18.0.1:9000", 1, "no route to 198.18.0.1")
 	requireFailure(t, to+"--from 198.18.0.2", 1, "an address of this host")
-	testenv.NewPeer(t, 1)
+	testutil.NewPeer(t, 1)
 	requireFailure(t, "--count 1 --to 198.18.0.1:9000 --interface eth0 --size 1473", 1, "which holds 1472")
 }

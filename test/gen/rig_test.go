@@ -9,7 +9,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/gen"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 type summary struct {
@@ -26,7 +26,7 @@ type summary struct {
 type place func(name string, args ...string) *exec.Cmd
 
 func millrace(t *testing.T, in place, args string) *exec.Cmd {
-	return in(testenv.Millrace(t), strings.Fields(args+" --summary -")...)
+	return in(testutil.Millrace(t), strings.Fields(args+" --summary -")...)
 }
 
 func decode(t *testing.T, text string) (s summary) {
@@ -58,7 +58,7 @@ func requireFailure(t *testing.T, args string, status int, words string) {
 
 // receive starts a receiver, and returns what stops it.
 func receive(t *testing.T, in place, args string) (stop func() summary) {
-	d := testenv.Start(t, millrace(t, in, "run --output verify "+args))
+	d := testutil.Start(t, millrace(t, in, "run --output verify "+args))
 	return func() summary {
 		t.Helper()
 		if d.Stop(); !strings.Contains(d.Log.String(), "\tverified\t") {
@@ -68,8 +68,8 @@ func receive(t *testing.T, in place, args string) (stop func() summary) {
 	}
 }
 
-// isolate is testenv.Isolate, in parallel with the other tests.
+// isolate is testutil.Isolate, in parallel with the other tests.
 func isolate(t *testing.T) bool {
 	t.Parallel()
-	return testenv.Isolate(t)
+	return testutil.Isolate(t)
 }

@@ -16,11 +16,11 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	driver "github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/mlx5"
 	"github.com/millrace-io/millrace/rss"
@@ -44,7 +44,7 @@ func openFeatures(t *testing.T, s *sources, tiles int, opts mlx5.Options) *featu
 	r := &featuresRig{sources: s, t: t, key: rss.Key(sourceNoise)}
 	var err error
 	r.Engine, err = engine.Open(engine.Config{
-		Interface: testenv.HostLink, Backend: engine.MLX5, Tiles: tiles, RingSize: smallRing, SendRingSize: smallRing, KeepLimit: 1, RSSKey: &r.key, MLX5: opts,
+		Interface: testutil.HostLink, Backend: engine.MLX5, Tiles: tiles, RingSize: smallRing, SendRingSize: smallRing, KeepLimit: 1, RSSKey: &r.key, MLX5: opts,
 	})
 	succeed(t, err)
 	t.Cleanup(func() { succeed(t, r.Close()) })
@@ -86,7 +86,7 @@ func (r *featuresRig) overload(counts ...int) (total uint64, byTile []uint64) {
 		}
 	}()
 	var after engine.Stats
-	testenv.Eventually(r.t, "every packet to be delivered or counted", func() bool {
+	testutil.Eventually(r.t, "every packet to be delivered or counted", func() bool {
 		after = r.Stats()
 		total = after.Drops["out_of_buffer"] - before.Drops["out_of_buffer"]
 		return uint64(r.sound.Load()-sound)+total == offered
@@ -115,9 +115,9 @@ func portDrops(t *testing.T) uint64 {
 }
 
 // openBare opens the driver with no tile to poll it.
-func openBare(t *testing.T, opts mlx5.Options) *mlx5.Device {
-	d, err := mlx5.Open(backend.Config{
-		Kernel: sys.Linux{}, Interface: testenv.HostLink, Tiles: 1, RingSize: smallRing, SendSize: smallRing,
+func openBare(t *testing.T, opts mlx5.Options) *driver.Device {
+	d, err := driver.Open(backend.Config{
+		Kernel: sys.Linux{}, Interface: testutil.HostLink, Tiles: 1, RingSize: smallRing, SendSize: smallRing,
 		Report: func(e backend.Event) { t.Errorf("%+v", e) },
 	}, opts)
 	succeed(t, err)
@@ -150,7 +150,7 @@ func TestVMFeatures(t *testing.T) {
 			ring.Post(copy(ring.Next(), frame), backend.NoOffload)
 		}
 		ring.Flush()
-		testenv.Eventually(t, "the frames to arrive", func() bool {
+		testutil.Eventually(t, "the frames to arrive", func() bool {
 			ring.Reap()
 			return ring.Sent == smallRing && s.ask(t, 0, 0, 0) == before+smallRing
 		})
@@ -171,7 +171,7 @@ func echoWith(t *testing.T, s *sources, opts mlx5.Options) {
 	r.echo.Store(true)
 	for round := range rounds {
 		s.ask(t, 0, each, 0)
-		testenv.Eventually(t, "the echoes", func() bool { return s.ask(t, 0, 0, 0) == echoed+(round+1)*each })
+		testutil.Eventually(t, "the echoes", func() bool { return s.ask(t, 0, 0, 0) == echoed+(round+1)*each })
 	}
 	r.echo.Store(false)
 	if got := compressedSoFar(t) - compressed; (got > 0) != opts.CQECompression {
@@ -237,7 +237,7 @@ func countByTile(t *testing.T, s *sources, opts mlx5.Options, least, most uint64
 		for _, request := range injury {
 			before := r.Stats().Events[engine.QueueRecovered]
 			output(t, shared("card"), request)
-			testenv.Eventually(t, "the repair after "+request, func() bool {
+			testutil.Eventually(t, "the repair after "+request, func() bool {
 				events := r.Stats().Events
 				return events[engine.QueueRecovered] > before && events[engine.QueueRecovered] == events[engine.QueueFailed]
 			})

@@ -11,7 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/gen"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // The far end's kernel and receiver judge the checksums that the card was asked to write.
@@ -21,7 +21,7 @@ func TestGenOnMLX5(t *testing.T) {
 		"--to 198.18.0.1:9000 --tiles 1", "--to '[fd00::1]:9000' --imix --tiles 2",
 		"--to 198.18.0.1:9000 --gre 198.18.0.1 --size 501 --tiles 2", "--to '[fd00::1]:9000' --gre fd00::1 --tiles 1",
 	}
-	millrace, share := testenv.Millrace(t), t.TempDir()
+	millrace, share := testutil.Millrace(t), t.TempDir()
 	inGuest := `set -e; trap 'touch $VM_SHARE/done' EXIT; echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6
 		ip address add fd00::2/64 dev eth0 nodad; until grep -qs ready $VM_SHARE/log; do sleep 0.1; done`
 	for i, kind := range kinds {
@@ -32,7 +32,7 @@ func TestGenOnMLX5(t *testing.T) {
 	inPeer := "echo 0 >/proc/sys/net/ipv6/conf/wire/disable_ipv6; ip address add fd00::1/64 dev wire nodad; " + millrace +
 		" run --flow udp:9000 --flow gre/udp:9000 --flow udp:9001 --output verify --output echo --summary $VM_SHARE/peer 2>$VM_SHARE/log &" +
 		" until [ -e $VM_SHARE/done ]; do sleep 0.1; done; kill $!; wait $!"
-	output := testenv.RunGuest(t, []string{"--share", share}, inGuest, inPeer)
+	output := testutil.RunGuest(t, []string{"--share", share}, inGuest, inPeer)
 
 	type summary struct {
 		Backend string

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestVMSelftest(t *testing.T) {
@@ -19,8 +19,8 @@ func TestVMSelftest(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			// The self-test uses wrong memory keys on purpose.
-			switches := append(strings.Fields(c.switches), testenv.AllowFaults)
-			report := testenv.RunGuest(t, switches, testenv.Millrace(t)+" selftest --interface eth0", "")
+			switches := append(strings.Fields(c.switches), testutil.AllowFaults)
+			report := testutil.RunGuest(t, switches, testutil.Millrace(t)+" selftest --interface eth0", "")
 			for pattern := range strings.SplitSeq(everyCard+"|"+c.says, "|") {
 				if !regexp.MustCompile(pattern).MatchString(report) {
 					t.Errorf("the report lacks %q", pattern)

@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // The far end of the cable has a socket for each source. Asked by the guest's
@@ -80,10 +80,10 @@ func awaitShared(name string) {
 }
 
 func sourceAddr(source int) netip.AddrPort {
-	return netip.AddrPortFrom(netip.MustParseAddr(testenv.PeerIP4), uint16(firstSourcePort+source))
+	return netip.AddrPortFrom(netip.MustParseAddr(testutil.PeerIP4), uint16(firstSourcePort+source))
 }
 
-var featuresAddr = netip.AddrPortFrom(netip.MustParseAddr(testenv.HostIP4), featuresPort)
+var featuresAddr = netip.AddrPortFrom(netip.MustParseAddr(testutil.HostIP4), featuresPort)
 
 func serveSources(t *testing.T) {
 	output(t, "ip", "link", "set", "wire", "mtu", strconv.Itoa(featuresMTU))
@@ -146,8 +146,8 @@ func withSources(t *testing.T, switches ...string) *sources {
 	switch name := t.Name(); os.Getenv(role) {
 	case "guest":
 		t.Cleanup(func() { succeed(t, os.WriteFile(shared("done"), nil, 0o644)) })
-		output(t, "ip", "link", "set", testenv.HostLink, "mtu", strconv.Itoa(featuresMTU))
-		conn, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.ParseIP(testenv.HostIP4)})
+		output(t, "ip", "link", "set", testutil.HostLink, "mtu", strconv.Itoa(featuresMTU))
+		conn, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.ParseIP(testutil.HostIP4)})
 		succeed(t, err)
 		t.Cleanup(func() { conn.Close() })
 		awaitShared("sources")
@@ -160,9 +160,9 @@ func withSources(t *testing.T, switches ...string) *sources {
 		as := func(side string) string {
 			return fmt.Sprintf("%s=%s '%s' -test.v -test.run '^%s$'", role, side, self, name)
 		}
-		for _, series := range testenv.Kernels {
+		for _, series := range testutil.Kernels {
 			t.Run(series, func(t *testing.T) {
-				out := testenv.RunGuest(t, append([]string{"--kernel", series}, switches...), as("guest"), as("peer"))
+				out := testutil.RunGuest(t, append([]string{"--kernel", series}, switches...), as("guest"), as("peer"))
 				if t.Log(out); !strings.Contains(out, "--- PASS: "+name+"/") {
 					t.Error("the test did not run in the guest")
 				}

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const (
@@ -26,9 +26,9 @@ func TestMLX5(t *testing.T) {
 	ready := filepath.Join(os.Getenv("VM_SHARE"), "ready")
 	switch os.Getenv(roleVariable) {
 	case "guest":
-		e := start(t, engine.Config{Backend: engine.MLX5, Interface: testenv.HostLink})
+		e := start(t, engine.Config{Backend: engine.MLX5, Interface: testutil.HostLink})
 		serveDNS(t, listen(t, e, "", 53))
-		c := listen(t, e, testenv.HostIP4, quicPort)
+		c := listen(t, e, testutil.HostIP4, quicPort)
 		must(t, os.WriteFile(ready, nil, 0o644))
 		must(t, serveQUIC(t.Context(), c, guestTransferSize))
 		checkRings(t, e, guestTransferSize/1500)
@@ -36,17 +36,17 @@ func TestMLX5(t *testing.T) {
 		for _, err := os.Stat(ready); err != nil; _, err = os.Stat(ready) {
 			time.Sleep(50 * time.Millisecond) // until the run's own timeout
 		}
-		dig(t, exec.Command, testenv.HostIP4, 53)
-		c, err := listenByKernel(t, testenv.PeerIP4)
+		dig(t, exec.Command, testutil.HostIP4, 53)
+		c, err := listenByKernel(t, testutil.PeerIP4)
 		must(t, err)
-		must(t, dialQUIC(t.Context(), c, &net.UDPAddr{IP: net.ParseIP(testenv.HostIP4), Port: quicPort}, guestTransferSize))
+		must(t, dialQUIC(t.Context(), c, &net.UDPAddr{IP: net.ParseIP(testutil.HostIP4), Port: quicPort}, guestTransferSize))
 	default:
-		testenv.NeedTool(t, "dig")
+		testutil.NeedTool(t, "dig")
 		self, err := os.Executable()
 		must(t, err)
 		as := func(role string) string {
 			return fmt.Sprintf("%s=%s '%s' -test.v -test.run '^TestMLX5$'", roleVariable, role, self)
 		}
-		t.Log(testenv.RunGuest(t, []string{"--timeout", "480"}, as("guest"), as("peer")))
+		t.Log(testutil.RunGuest(t, []string{"--timeout", "480"}, as("guest"), as("peer")))
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const transferSize = 100_000_000
@@ -52,7 +52,7 @@ func portOf(c net.PacketConn) int { return c.LocalAddr().(*net.UDPAddr).Port }
 // kernelDatagrams returns how many the namespace's UDP sockets have received.
 func kernelDatagrams(t *testing.T) (total uint64) {
 	const counters = `awk '/^Udp: [0-9]|^Udp6InDatagrams/ {print $2}' /proc/net/snmp /proc/net/snmp6`
-	for _, field := range strings.Fields(testenv.Sh(t, counters)) {
+	for _, field := range strings.Fields(testutil.Sh(t, counters)) {
 		n, err := strconv.ParseUint(field, 10, 64)
 		must(t, err)
 		total += n
@@ -64,7 +64,7 @@ func kernelDatagrams(t *testing.T) (total uint64) {
 func checkRings(t *testing.T, e *engine.Engine, least uint64) {
 	t.Helper()
 	var s engine.Stats
-	testenv.Eventually(t, "the counts", func() bool { s = e.Stats(); return s.Delivered >= least && s.Sent >= least })
+	testutil.Eventually(t, "the counts", func() bool { s = e.Stats(); return s.Delivered >= least && s.Sent >= least })
 	byKernel := kernelDatagrams(t)
 	t.Logf("delivered %d (%d by the kernel), sent %d (%d by the kernel), drops %v and %v", s.Delivered, byKernel, s.Sent, s.SentByKernel, s.Drops, s.SendDrops)
 	if byKernel > 0 || s.SentByKernel > s.Sent/2 {
@@ -80,7 +80,7 @@ func TestQUICOnSockets(t *testing.T) {
 }
 
 func TestDNSOnSockets(t *testing.T) {
-	testenv.NeedTool(t, "dig")
+	testutil.NeedTool(t, "dig")
 	c := listen(t, start(t, engine.Config{Backend: engine.Socket, Tiles: 2}), "127.0.0.1", 0)
 	serveDNS(t, c)
 	before := kernelDatagrams(t)
@@ -90,13 +90,13 @@ func TestDNSOnSockets(t *testing.T) {
 	}
 }
 
-func startOnVeth(t *testing.T) (*engine.Engine, *testenv.Peer) {
-	peer := testenv.NewPeer(t, 2)
-	return start(t, engine.Config{Backend: engine.AFXDP, Interface: testenv.HostLink, Tiles: 2}), peer
+func startOnVeth(t *testing.T) (*engine.Engine, *testutil.Peer) {
+	peer := testutil.NewPeer(t, 2)
+	return start(t, engine.Config{Backend: engine.AFXDP, Interface: testutil.HostLink, Tiles: 2}), peer
 }
 
 func TestQUICOnAFXDP(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	e, peer := startOnVeth(t)
@@ -104,19 +104,19 @@ func TestQUICOnAFXDP(t *testing.T) {
 		peer.Do(func() (err error) { c, err = listenByKernel(t, host); return err })
 		return c
 	}
-	exchange(t, listen(t, e, testenv.HostIP4, 0), inPeer(testenv.PeerIP4), transferSize)
-	exchange(t, inPeer(testenv.PeerIP6), listen(t, e, "", 0), transferSize/10) // as the client
+	exchange(t, listen(t, e, testutil.HostIP4, 0), inPeer(testutil.PeerIP4), transferSize)
+	exchange(t, inPeer(testutil.PeerIP6), listen(t, e, "", 0), transferSize/10) // as the client
 	checkRings(t, e, transferSize/1500)
 }
 
 func TestDNSOnAFXDP(t *testing.T) {
-	testenv.NeedTool(t, "dig", "nsenter")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "dig", "nsenter")
+	if !testutil.Isolate(t) {
 		return
 	}
 	e, peer := startOnVeth(t)
 	serveDNS(t, listen(t, e, "", 53))
-	dig(t, peer.Command, testenv.HostIP4, 53)
-	dig(t, peer.Command, testenv.HostIP6, 53)
+	dig(t, peer.Command, testutil.HostIP4, 53)
+	dig(t, peer.Command, testutil.HostIP6, 53)
 	checkRings(t, e, 2*queries)
 }

@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/hw/simd"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // A bug replaces text that occurs once in a file under internal/.
@@ -26,7 +26,7 @@ type bug struct {
 	judges                   []string // the packages that should catch it, each perhaps with a pattern of tests
 }
 
-func (b bug) path() string { return filepath.Join(testenv.Root(), "internal", b.file) }
+func (b bug) path() string { return filepath.Join(testutil.Root(), "internal", b.file) }
 
 func (b bug) planted(t *testing.T) string {
 	source, err := os.ReadFile(b.path())
@@ -96,7 +96,7 @@ func (b bug) overlay(t *testing.T) (path string) {
 // runTests builds first, so that a bug which does not compile never counts as caught.
 func runTests(t *testing.T, judge, overlay string, limit time.Duration) (output string, took time.Duration, passed bool) {
 	pkg, pattern, _ := strings.Cut(judge, " ")
-	dir, binary := filepath.Join(testenv.Root(), pkg), filepath.Join(t.TempDir(), "test")
+	dir, binary := filepath.Join(testutil.Root(), pkg), filepath.Join(t.TempDir(), "test")
 	build := exec.Command("go", "test", "-c", "-vet=off", "-ldflags=-s", "-overlay="+overlay, "-o", binary)
 	build.Dir = dir
 	if out, err := build.CombinedOutput(); err != nil {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestTwoDeadDestinationsCostTwoLiveOnesNothing(t *testing.T) {
@@ -86,7 +86,7 @@ func TestAHundredOutputs(t *testing.T) {
 		t.Errorf("%d outputs", len(outputs))
 	}
 	r.same(payloadsOf(r.replay("0.pcapng")), payloads)
-	testenv.Sh(t, "for f in *.pcapng; do cmp 0.pcapng $f || exit; done")
+	testutil.Sh(t, "for f in *.pcapng; do cmp 0.pcapng $f || exit; done")
 }
 
 func TestKeepSourceNamesItsCapability(t *testing.T) {
@@ -94,7 +94,7 @@ func TestKeepSourceNamesItsCapability(t *testing.T) {
 	if r == nil {
 		return
 	}
-	out, err := exec.Command("setpriv", "--bounding-set", "-net_raw", testenv.Millrace(t),
+	out, err := exec.Command("setpriv", "--bounding-set", "-net_raw", testutil.Millrace(t),
 		"run", "--duration", "1s", "--flow", "udp:9000", "--output", "udp:127.0.0.1:2055,keep-source").CombinedOutput()
 	if err == nil || !strings.Contains(string(out), "keep-source needs CAP_NET_RAW") {
 		t.Errorf("%v: %s", err, out)

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const flowCount = 300
@@ -38,7 +38,7 @@ func (r *rig) collect(dir, address string, feed func()) []string {
 	}
 	r.Cleanup(func() { _ = nfcapd.Process.Kill() })
 	waitUntilIdle := func() {
-		testenv.Eventually(r, "nfcapd to wait for a datagram", func() bool {
+		testutil.Eventually(r, "nfcapd to wait for a datagram", func() bool {
 			socket := strings.Fields(r.output("ss", "-Huan", "src", address))
 			call, _ := os.ReadFile(fmt.Sprintf("/proc/%d/syscall", nfcapd.Process.Pid))
 			return len(socket) > 1 && socket[1] == "0" && strings.HasPrefix(string(call), fmt.Sprint(syscall.SYS_RECVFROM, " "))
@@ -69,11 +69,11 @@ func TestNfcapdRecordsTheSameBehindTheDaemon(t *testing.T) {
 			send(conn, netflow5(first))
 		}
 	})
-	testenv.Sh(t, "nfdump -R made -w flows")
+	testutil.Sh(t, "nfdump -R made -w flows")
 	for _, version := range []string{"5", "9"} {
-		export := func() { r.peer.Sh("nfreplay -r flows -H " + testenv.HostIP4 + " -p 9000 -v " + version) }
+		export := func() { r.peer.Sh("nfreplay -r flows -H " + testutil.HostIP4 + " -p 9000 -v " + version) }
 		direct := r.collect("direct"+version, host4, export)
-		if exporter := strings.Fields(direct[0])[0]; exporter != testenv.PeerIP4 {
+		if exporter := strings.Fields(direct[0])[0]; exporter != testutil.PeerIP4 {
 			t.Fatalf("the exporter is %s", exporter)
 		}
 		for _, backend := range []string{"socket", "afxdp"} {

@@ -17,8 +17,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 func (r *rig) same(got, want [][]byte) {
@@ -64,7 +64,7 @@ func (r *rig) sendVaried(backend string) (count int) {
 		}
 	}
 	r.peer.Do(func() error {
-		conn := must(net.Dial("ip4:gre", testenv.HostIP4))
+		conn := must(net.Dial("ip4:gre", testutil.HostIP4))
 		defer conn.Close()
 		for _, tunnel := range []testframe.Tunnel{testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2} {
 			const greAt = 34
@@ -81,12 +81,12 @@ func TestTsharkAndReplayReadRecordings(t *testing.T) {
 	if r == nil {
 		return
 	}
-	r.peer.Sh("ip neighbour add fd00::2 lladdr " + testenv.HostMAC + " dev wire")
+	r.peer.Sh("ip neighbour add fd00::2 lladdr " + testutil.HostMAC + " dev wire")
 	for _, backend := range []string{"socket", "afxdp"} {
 		d := r.run("--interface eth0 --flow udp:9000 --flow gre --flow erspan --output json" +
 			" --output pcap:whole.pcapng,overwrite --output pcap:decap.pcapng,decap,overwrite --backend " + backend)
 		count := r.sendVaried(backend)
-		testenv.Eventually(t, "every datagram", func() bool { return strings.Count(d.Out.String(), "\n") == count })
+		testutil.Eventually(t, "every datagram", func() bool { return strings.Count(d.Out.String(), "\n") == count })
 		d.stop(count)
 		datagrams := parseLines(d.Out.String())
 		r.agree("whole.pcapng", datagrams)
@@ -102,7 +102,7 @@ func TestTcpdumpReadsTheStreamAsItComes(t *testing.T) {
 	if r == nil {
 		return
 	}
-	var printed testenv.Buffer
+	var printed testutil.Buffer
 	tcpdump := exec.Command("tcpdump", "-lnqr", "-", "-c", "3")
 	tcpdump.Stdout = &printed
 	cmd, summary := runCommand(t, "--flow udp:9000 --output pcap:- --output udp:127.0.0.1:2055")
@@ -111,10 +111,10 @@ func TestTcpdumpReadsTheStreamAsItComes(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = tcpdump.Process.Kill() })
-	d, conn, other := running{testenv.Start(t, cmd), t, summary}, r.dial(host4), r.listen("127.0.0.1:2055")
+	d, conn, other := running{testutil.Start(t, cmd), t, summary}, r.dial(host4), r.listen("127.0.0.1:2055")
 	for size := 10; size < 13; size++ {
 		r.relay(conn, numbered(0, 1, size), other)
-		testenv.Eventually(t, "tcpdump's line", func() bool {
+		testutil.Eventually(t, "tcpdump's line", func() bool {
 			return strings.Contains(printed.String(), fmt.Sprintf("> 198.18.0.2.9000: UDP, length %d\n", size))
 		})
 	}
@@ -133,15 +133,15 @@ func TestAFullDiskIsCountedAndRecordingResumes(t *testing.T) {
 	if r == nil {
 		return
 	}
-	testenv.Sh(t, "mkdir disk && mount -t tmpfs -o size=1m tmpfs disk")
+	testutil.Sh(t, "mkdir disk && mount -t tmpfs -o size=1m tmpfs disk")
 	t.Cleanup(func() { _ = unix.Unmount("disk", unix.MNT_DETACH) })
 	conn, other := r.dial(host4), r.listen("127.0.0.1:2055")
 	for _, text := range []string{"pcap:disk/feed.pcapng", "pcap:disk/feed.pcapng,rotate-size=50kB,keep=100"} {
-		testenv.Sh(t, "rm -f disk/* && head -c 900000 /dev/zero > disk/ballast")
+		testutil.Sh(t, "rm -f disk/* && head -c 900000 /dev/zero > disk/ballast")
 		d := r.run("--flow udp:9000 --output udp:127.0.0.1:2055 --output " + text)
 		r.relay(conn, numbered(0, 400, 1000), other)
-		testenv.Eventually(t, "the report", func() bool { return strings.Contains(d.Log.String(), "no space left on device") })
-		testenv.Sh(t, "rm disk/ballast")
+		testutil.Eventually(t, "the report", func() bool { return strings.Contains(d.Log.String(), "no space left on device") })
+		testutil.Sh(t, "rm disk/ballast")
 		last := numbered(400, 100, 1000)
 		r.relay(conn, last, other)
 		s := d.stop(500)[text]
@@ -168,13 +168,13 @@ func TestAKilledRecordersFileReads(t *testing.T) {
 	d, conn, payloads := r.run(args), r.dial(host4), numbered(0, 2050, 1000)
 	path := must(filepath.Glob("feed_*"))[0]
 	r.relay(conn, payloads[:2000], r.listen("127.0.0.1:2055"))
-	testenv.Eventually(t, "the file to grow", func() bool { return must(os.Stat(path)).Size() >= 2000*blockSize })
+	testutil.Eventually(t, "the file to grow", func() bool { return must(os.Stat(path)).Size() >= 2000*blockSize })
 	send(conn, payloads[2000:]...)
 	d.Signal(syscall.SIGKILL)
 	size := must(os.Stat(path)).Size()
 
-	r.run(args).stop(0)                                                                        // a restart leaves the file alone
-	lines, _ := exec.Command(testenv.Millrace(t), "replay", path, "--output", "json").Output() // it fails at a cut block
+	r.run(args).stop(0)                                                                         // a restart leaves the file alone
+	lines, _ := exec.Command(testutil.Millrace(t), "replay", path, "--output", "json").Output() // it fails at a cut block
 	const headerSize = 60
 	r.same(payloadsOf(parseLines(string(lines))), payloads[:(size-headerSize)/blockSize])
 }

@@ -16,12 +16,12 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const (
-	host4 = testenv.HostIP4 + ":9000"
-	host6 = "[" + testenv.HostIP6 + "]:9000"
+	host4 = testutil.HostIP4 + ":9000"
+	host6 = "[" + testutil.HostIP6 + "]:9000"
 )
 
 func must[T any](value T, err error) T {
@@ -34,35 +34,35 @@ func must[T any](value T, err error) T {
 // A rig is an isolated host and its peer. The test runs in an empty folder.
 type rig struct {
 	*testing.T
-	peer *testenv.Peer
+	peer *testutil.Peer
 }
 
 // newRig returns nil in the process that only starts the isolated one.
 func newRig(t *testing.T, tools ...string) *rig {
-	testenv.NeedTool(t, tools...)
-	testenv.Millrace(t)
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, tools...)
+	testutil.Millrace(t)
+	if !testutil.Isolate(t) {
 		return nil
 	}
 	t.Chdir(t.TempDir())
-	return &rig{t, testenv.NewPeer(t, 1)}
+	return &rig{t, testutil.NewPeer(t, 1)}
 }
 
 type running struct {
-	*testenv.Daemon
+	*testutil.Daemon
 	t       *testing.T
 	summary string
 }
 
 func runCommand(t *testing.T, args string) (cmd *exec.Cmd, summary string) {
 	summary = filepath.Join(t.TempDir(), "summary.json")
-	return exec.Command(testenv.Millrace(t), append([]string{"run", "--summary", summary}, strings.Fields(args)...)...), summary
+	return exec.Command(testutil.Millrace(t), append([]string{"run", "--summary", summary}, strings.Fields(args)...)...), summary
 }
 
 func (r *rig) run(args string) running {
 	r.Helper()
 	cmd, summary := runCommand(r.T, args)
-	return running{testenv.Start(r.T, cmd), r.T, summary}
+	return running{testutil.Start(r.T, cmd), r.T, summary}
 }
 
 // stop holds the engine and every output to the law of counts.
@@ -169,7 +169,7 @@ func parseLines(text string) (datagrams []datagram) {
 
 func (r *rig) replay(path string) []datagram {
 	r.Helper()
-	return parseLines(r.output(testenv.Millrace(r), "replay", path, "--checksums", "verify", "--output", "json"))
+	return parseLines(r.output(testutil.Millrace(r), "replay", path, "--checksums", "verify", "--output", "json"))
 }
 
 func payloadsOf(datagrams []datagram) (payloads [][]byte) {

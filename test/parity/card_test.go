@@ -15,8 +15,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -29,9 +29,9 @@ func onEachKernel(t *testing.T) bool {
 	self, err := os.Executable()
 	check(t, err)
 	name := t.Name()
-	for _, series := range testenv.Kernels {
+	for _, series := range testutil.Kernels {
 		t.Run(series, func(t *testing.T) {
-			output := testenv.RunGuest(t, []string{"--kernel", series}, fmt.Sprintf("'%s' -test.v -test.run '^%s$'", self, name), "")
+			output := testutil.RunGuest(t, []string{"--kernel", series}, fmt.Sprintf("'%s' -test.v -test.run '^%s$'", self, name), "")
 			if !strings.Contains(output, "--- PASS: "+name+" ") {
 				t.Error("the test did not run in the guest")
 			}
@@ -48,14 +48,14 @@ func check(t testing.TB, err error) {
 	}
 }
 
-var hostScope = backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testenv.HostIP4)}}
+var hostScope = backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testutil.HostIP4)}}
 
 // A port is the driver with two tiles, which the test's goroutine plays.
 type port struct {
 	*mlx5.Device
 	t        *testing.T
 	table    atomic.Pointer[classify.Table]
-	events   testenv.Buffer
+	events   testutil.Buffer
 	received int
 }
 
@@ -67,7 +67,7 @@ func openPort(t *testing.T, k sys.Kernel, rule string) *port {
 	p.table.Store(classify.New([]classify.Entry{{Rule: r}}))
 	// The key is zero, so every frame goes to tile 0.
 	p.Device, err = mlx5.Open(backend.Config{
-		Kernel: k, Interface: testenv.HostLink, Tiles: 2, RingSize: 64, SendSize: 64,
+		Kernel: k, Interface: testutil.HostLink, Tiles: 2, RingSize: 64, SendSize: 64,
 		Report: func(e backend.Event) { fmt.Fprintf(&p.events, "%s %d: %v\n", e.Kind, e.Tile, e.Err) },
 	}, mlx5.Options{})
 	check(t, err)
@@ -86,7 +86,7 @@ func (p *port) send(tile int) {
 	ring := p.SendRing(tile)
 	ring.Post(copy(ring.Next(), testframe.Spec{Payload: []byte("to ourselves")}.Build()), backend.NoOffload)
 	ring.Flush()
-	testenv.Eventually(p.t, "the send to complete", func() bool {
+	testutil.Eventually(p.t, "the send to complete", func() bool {
 		ring.Reap()
 		return ring.Done == ring.Posted
 	})
@@ -105,13 +105,13 @@ func (p *port) poll() (received int) {
 
 func (p *port) await(event string) {
 	p.t.Helper()
-	testenv.Eventually(p.t, event, func() bool {
+	testutil.Eventually(p.t, event, func() bool {
 		p.poll()
 		return strings.Contains(p.events.String(), event)
 	})
 }
 
-func ask(t *testing.T, request string) string { return testenv.Sh(t, "$VM_SHARE/card "+request) }
+func ask(t *testing.T, request string) string { return testutil.Sh(t, "$VM_SHARE/card "+request) }
 
 // selfLoopback sets MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_UC on each RSS queue pair.
 type selfLoopback struct{ sys.Linux }
@@ -153,7 +153,7 @@ func testLoopback(t *testing.T) {
 	t.Run("a second context's come back, but not its own", func(t *testing.T) {
 		p, other := openPort(t, sys.Linux{}, "udp:9000"), openPort(t, sys.Linux{}, "udp:9001")
 		other.send(0)
-		testenv.Eventually(t, "the frame", func() bool { return p.poll() == 1 })
+		testutil.Eventually(t, "the frame", func() bool { return p.poll() == 1 })
 		if p.send(0); !strings.Contains(ask(t, "status"), "looped 2\n") || p.poll() != 1 {
 			t.Error("the context's own frame was not looped and then blocked")
 		}
@@ -161,7 +161,7 @@ func testLoopback(t *testing.T) {
 	t.Run("the flag lets a context hear itself", func(t *testing.T) {
 		p := openPort(t, selfLoopback{}, "udp:9000")
 		p.send(0)
-		testenv.Eventually(t, "the frame", func() bool { return p.poll() == 1 })
+		testutil.Eventually(t, "the frame", func() bool { return p.poll() == 1 })
 	})
 }
 
@@ -215,15 +215,15 @@ func testUnbinding(t *testing.T) {
 	} {
 		t.Run(c.device, func(t *testing.T) {
 			p := openPort(t, selfLoopback{}, "udp:9000")
-			testenv.Sh(t, fmt.Sprintf("echo %s >/sys/bus/%s/unbind", c.device, c.driver))
+			testutil.Sh(t, fmt.Sprintf("echo %s >/sys/bus/%s/unbind", c.device, c.driver))
 			p.await("device_lost")
 			if _, err := os.Stat("/sys/class/net/eth0"); (err == nil) != (c.after == "true") {
 				t.Errorf("looking for eth0: %v", err)
 			}
-			testenv.Sh(t, fmt.Sprintf("echo %s >/sys/bus/%s/bind && %s", c.device, c.driver, c.after))
+			testutil.Sh(t, fmt.Sprintf("echo %s >/sys/bus/%s/bind && %s", c.device, c.driver, c.after))
 			again := openPort(t, selfLoopback{}, "udp:9000")
 			again.send(0)
-			testenv.Eventually(t, "a frame", func() bool { return again.poll() == 1 })
+			testutil.Eventually(t, "a frame", func() bool { return again.poll() == 1 })
 		})
 	}
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -34,7 +34,7 @@ func wholeDriver(s *side) {
 	for _, text := range []string{"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan"} {
 		rules = append(rules, must(flow.Parse(text)))
 	}
-	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testenv.HostIP6)}, hostScope.Addrs...)}
+	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testutil.HostIP6)}, hostScope.Addrs...)}
 	s.note("driver steers", d.Steer(rules, &scope))
 	s.record("driver counts drops by", d.Info().Features["drop_counter"])
 	s.note("driver closes", d.Close())
@@ -216,7 +216,7 @@ func removal(x *fixture) {
 	if x.card != nil {
 		x.card.Remove()
 	} else {
-		testenv.Sh(x.t, "echo mlx5_core.rdma.0 >/sys/bus/auxiliary/drivers/mlx5_ib.rdma/unbind")
+		testutil.Sh(x.t, "echo mlx5_core.rdma.0 >/sys/bus/auxiliary/drivers/mlx5_ib.rdma/unbind")
 	}
 	var event [16]byte
 	n, err := unix.Read(x.AsyncFD, event[:])

@@ -14,7 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -30,7 +30,7 @@ type side struct {
 }
 
 func realSide(t *testing.T) *side {
-	return &side{Kernel: sys.Linux{}, t: t, link: testenv.HostLink, answers: map[string]string{}}
+	return &side{Kernel: sys.Linux{}, t: t, link: testutil.HostLink, answers: map[string]string{}}
 }
 
 func softSide(t *testing.T, cfg softnic.Config) *side {

@@ -21,7 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/app/daemon"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const (
@@ -37,7 +37,7 @@ const (
 
 // A site is a daemon, its file and its peer.
 type site struct {
-	*testenv.Daemon
+	*testutil.Daemon
 	t            *testing.T
 	dir, backend string
 	outputs      bool
@@ -54,7 +54,7 @@ func soakDaemon(t *testing.T, backend string, outputs bool) {
 		traffic.Go(func() { s.send(steadyPort, 300) })
 		traffic.Go(func() { s.scrape() })
 		s.reloadBad(round)
-		testenv.Eventually(t, "a reload to apply", func() bool { return s.reload(s.file(round)) }) // an old output may still hold its file
+		testutil.Eventually(t, "a reload to apply", func() bool { return s.reload(s.file(round)) }) // an old output may still hold its file
 		traffic.Wait()
 		s.send(sidePort(round), 50)
 		s.settle()
@@ -76,8 +76,8 @@ func soakDaemon(t *testing.T, backend string, outputs bool) {
 }
 
 func newSite(t *testing.T, backend string, outputs bool) *site {
-	s, peer := &site{t: t, dir: t.TempDir(), backend: backend, outputs: outputs}, testenv.NewPeer(t, tiles)
-	peer.Sh(fmt.Sprintf("ip neighbour replace %s lladdr %s dev %s", testenv.HostIP4, testenv.HostMAC, testenv.PeerLink))
+	s, peer := &site{t: t, dir: t.TempDir(), backend: backend, outputs: outputs}, testutil.NewPeer(t, tiles)
+	peer.Sh(fmt.Sprintf("ip neighbour replace %s lladdr %s dev %s", testutil.HostIP4, testutil.HostMAC, testutil.PeerLink))
 	peer.Do(func() (err error) {
 		s.sender, err = net.ListenUDP("udp4", nil)
 		return err
@@ -87,9 +87,9 @@ func newSite(t *testing.T, backend string, outputs bool) *site {
 	// With IP_RECVERR, a packet that the link drops fails its write, and so was not offered.
 	s.check(must(s.sender.SyscallConn()).Control(func(fd uintptr) { s.check(unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVERR, 1)) }))
 	s.check(os.WriteFile(filepath.Join(s.dir, "m.toml"), []byte(s.file(0)), 0o644))
-	cmd := exec.Command(testenv.Millrace(t), "run", "--config", "m.toml", "--summary", "-")
+	cmd := exec.Command(testutil.Millrace(t), "run", "--config", "m.toml", "--summary", "-")
 	cmd.Dir = s.dir
-	s.Daemon = testenv.Start(t, cmd)
+	s.Daemon = testutil.Start(t, cmd)
 	return s
 }
 
@@ -122,7 +122,7 @@ outputs = [%q]
 name = "side"
 rule = "udp:%d"
 outputs = [%[7]q]
-`, testenv.HostLink, s.backend, tiles, metricsAddress, round%2, steadyPort, output, sidePort(round))
+`, testutil.HostLink, s.backend, tiles, metricsAddress, round%2, steadyPort, output, sidePort(round))
 }
 
 // reloadBad fails at the syntax, at a port, or at an output.
@@ -142,7 +142,7 @@ func (s *site) reload(file string) (applied bool) {
 	s.check(os.WriteFile(filepath.Join(s.dir, "m.toml"), []byte(file), 0o644))
 	s.check(s.Process.Signal(unix.SIGHUP))
 	s.reloads++
-	testenv.Eventually(s.t, "a reload", func() bool {
+	testutil.Eventually(s.t, "a reload", func() bool {
 		m := s.scrape()
 		applied = m[appliedCount] > before
 		return int(m[appliedCount]+m[failedCount]) == s.reloads
@@ -151,7 +151,7 @@ func (s *site) reload(file string) (applied bool) {
 }
 
 func (s *site) send(port uint16, n int) {
-	to, payload := netip.AddrPortFrom(netip.MustParseAddr(testenv.HostIP4), port), make([]byte, payloadSize)
+	to, payload := netip.AddrPortFrom(netip.MustParseAddr(testutil.HostIP4), port), make([]byte, payloadSize)
 	for range n {
 		if _, err := s.sender.WriteToUDPAddrPort(payload, to); err == nil {
 			s.offered.Add(1)
@@ -193,7 +193,7 @@ func (s *site) scrape() map[string]uint64 {
 
 // settle waits until every packet offered is accounted for.
 func (s *site) settle() (m map[string]uint64) {
-	testenv.Eventually(s.t, fmt.Sprint("the counts to reach ", s.offered.Load()), func() bool {
+	testutil.Eventually(s.t, fmt.Sprint("the counts to reach ", s.offered.Load()), func() bool {
 		m = s.scrape()
 		return m["millrace_rx_delivered_total"]+m["millrace_rx_drops_total"] == s.offered.Load()
 	})

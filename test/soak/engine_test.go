@@ -15,8 +15,8 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -71,7 +71,7 @@ func (k *keeper) release() {
 }
 
 func soakEngine(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	card, k, used := softnic.New(softnic.Config{}), &keeper{t: t}, history{}
 	e := must(engine.Open(engine.Config{Interface: card.Interface(), Tiles: tiles, RingSize: ringSize, KeepLimit: keepLimit}))
 	add := func(port uint16) *engine.Flow {
@@ -83,13 +83,13 @@ func soakEngine(t *testing.T) {
 			offered++
 			from := 1 + uint16(offered%60000)
 			card.Receive(testframe.Spec{
-				Src: netip.AddrPortFrom(netip.MustParseAddr(testenv.PeerIP4), from), Payload: payloadFrom(from),
-				Dst: netip.AddrPortFrom(netip.MustParseAddr(testenv.HostIP4), port),
+				Src: netip.AddrPortFrom(netip.MustParseAddr(testutil.PeerIP4), from), Payload: payloadFrom(from),
+				Dst: netip.AddrPortFrom(netip.MustParseAddr(testutil.HostIP4), port),
 			}.Build())
 		}
 	}
 	settle := func() {
-		testenv.Eventually(t, fmt.Sprint("the counts to reach ", offered), func() bool {
+		testutil.Eventually(t, fmt.Sprint("the counts to reach ", offered), func() bool {
 			s := e.Stats()
 			return s.Delivered+total(s.Drops) == offered && s.Sent+total(s.SendDrops) == s.Delivered
 		})
@@ -113,7 +113,7 @@ func soakEngine(t *testing.T) {
 		recovered := e.Stats().Events[engine.QueueRecovered]
 		faults[round%len(faults)](round / len(faults) % tiles)
 		send(steadyPort, 200)
-		testenv.Eventually(t, "the queue to recover", func() bool { return e.Stats().Events[engine.QueueRecovered] > recovered })
+		testutil.Eventually(t, "the queue to recover", func() bool { return e.Stats().Events[engine.QueueRecovered] > recovered })
 		settle()
 		if k.release(); err != nil || t.Failed() {
 			t.Fatalf("round %d: %v", round, err)

@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const (
@@ -46,7 +46,7 @@ func TestSoak(t *testing.T) {
 	} {
 		parts.Go(func() {
 			t.Run(name, func(t *testing.T) {
-				if testenv.Isolate(t) {
+				if testutil.Isolate(t) {
 					soak(t)
 				}
 			})

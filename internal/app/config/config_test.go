@@ -17,7 +17,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const oneFlow = "[[flow]]\nrule = \"udp:9000\"\n"
@@ -87,7 +87,7 @@ func TestEveryKeyIsRead(t *testing.T) {
 	if got, want := fmt.Sprint(cfg.Flows), "[{föö udp:9000 [json count]} {gre gre [json]}]"; got != want {
 		t.Errorf("got flows %s, want %s", got, want)
 	}
-	manual, err := os.ReadFile(filepath.Join(testenv.Root(), "docs", "configuration.md"))
+	manual, err := os.ReadFile(filepath.Join(testutil.Root(), "docs", "configuration.md"))
 	changed := NeedRestart(mustLoad(t, oneFlow, Flags{}), cfg)
 	for _, k := range keys {
 		if !slices.Contains(changed, k.name) {
@@ -187,7 +187,7 @@ func TestFlagsOverrideTheFile(t *testing.T) {
 }
 
 func samples(t testing.TB) []string {
-	paths, _ := filepath.Glob(filepath.Join(testenv.Root(), "configs", "*.toml"))
+	paths, _ := filepath.Glob(filepath.Join(testutil.Root(), "configs", "*.toml"))
 	if len(paths) < 5 {
 		t.Fatalf("found only %v", paths)
 	}

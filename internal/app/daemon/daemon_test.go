@@ -17,7 +17,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -54,7 +54,7 @@ func datagram(srcPort uint16) []byte {
 
 // Whatever reloads do around it, each packet of a standing rule reaches one output.
 func TestAnyReloadsKeepTheCounts(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	dir := t.TempDir()
 	file := func(name string) []output.Spec {
 		spec, _ := output.Parse("json:" + filepath.Join(dir, name))

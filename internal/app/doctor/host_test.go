@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func examineThisHost(t *testing.T, name string) *Report {
@@ -38,20 +38,20 @@ func predict(t *testing.T, name string, want engine.Backend) *engine.Engine {
 }
 
 func TestPredictionsOnVeth(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.NewPeer(t, 4)
-	testenv.Sh(t, "ip link add br0 type bridge && ip link add br1 numrxqueues 1 type bridge && "+
+	testutil.NewPeer(t, 4)
+	testutil.Sh(t, "ip link add br0 type bridge && ip link add br1 numrxqueues 1 type bridge && "+
 		"ip link add v0 numrxqueues 4 numtxqueues 4 type veth peer name v1 && ip link set v0 master br1")
 	const settings = "ip -details link show eth0"
-	before := testenv.Sh(t, settings)
+	before := testutil.Sh(t, settings)
 	all := examineThisHost(t, "").Interfaces
 	i := all[slices.IndexFunc(all, func(i Interface) bool { return i.Name == "eth0" })]
 	if _, counted := i.Counters["rx_dropped"]; !counted || i.Driver != "veth" || i.Queues != 4 {
 		t.Errorf("got %+v", i)
 	}
-	if after := testenv.Sh(t, settings); after != before {
+	if after := testutil.Sh(t, settings); after != before {
 		t.Errorf("the host changed from\n%sto\n%s", before, after)
 	}
 
@@ -66,24 +66,24 @@ func TestPredictionsOnVeth(t *testing.T) {
 }
 
 func TestTheCommand(t *testing.T) {
-	testenv.NeedTool(t, "setpriv", "prlimit")
-	millrace := testenv.Millrace(t)
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "setpriv", "prlimit")
+	millrace := testutil.Millrace(t)
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.NewPeer(t, 1)
+	testutil.NewPeer(t, 1)
 	const nobody, granted = "setpriv --reuid 65534 --regid 65534 --clear-groups ", "+net_raw,+net_admin,+bpf "
 	const capable = nobody + "--inh-caps " + granted + "--ambient-caps " + granted
 	for user, want := range map[string]string{"": "afxdp", nobody: "socket", "prlimit --memlock=1048576 " + capable: "socket"} {
 		var r Report
 		var summary struct{ Backend string }
-		doctor := testenv.Sh(t, user+millrace+" doctor --json --interface eth0")
-		run := testenv.Sh(t, user+millrace+" run --interface eth0 --flow udp:9000 --duration 10ms --summary - 2>/dev/null")
+		doctor := testutil.Sh(t, user+millrace+" doctor --json --interface eth0")
+		run := testutil.Sh(t, user+millrace+" run --interface eth0 --flow udp:9000 --duration 10ms --summary - 2>/dev/null")
 		if json.Unmarshal([]byte(doctor), &r) != nil || json.Unmarshal([]byte(run), &summary) != nil || r.Interfaces[0].Backend != want || summary.Backend != want {
 			t.Errorf("as %q, want %s:\n%s%s", user, want, doctor, run)
 		}
 	}
-	if page := testenv.Sh(t, nobody+millrace+" doctor"); !strings.Contains(page, "\nlo: ") || !strings.Contains(page, "fix: setcap") {
+	if page := testutil.Sh(t, nobody+millrace+" doctor"); !strings.Contains(page, "\nlo: ") || !strings.Contains(page, "fix: setcap") {
 		t.Error(page)
 	}
 	out, err := exec.Command(millrace, "doctor", "--interface", "eth7").CombinedOutput()

@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 	"pgregory.net/rapid"
 
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 func sameFrames(t *testing.T, got, want [][]byte) {
@@ -110,7 +110,7 @@ func TestAStreamSurvivesAShortWriteAnywhere(t *testing.T) {
 }
 
 func TestAFileIsNotOverwrittenUnasked(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	path, frames := filepath.Join(t.TempDir(), "feed.pcapng"), bulk(3, 20)
 	first := open(t, "pcap:"+path, Env{})
 	give(t, first, frames...)
@@ -129,7 +129,7 @@ func TestAFileIsNotOverwrittenUnasked(t *testing.T) {
 
 func TestNamedPipe(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pipe")
-	testenv.Sh(t, "mkfifo "+path)
+	testutil.Sh(t, "mkfifo "+path)
 	refuses(t, "pcap:"+path, Env{}, "start the pipe's reader")
 	reader := must(os.OpenFile(path, os.O_RDWR, 0))
 	defer reader.Close()
@@ -142,7 +142,7 @@ func TestNamedPipe(t *testing.T) {
 }
 
 func TestRotationBySizeGoesOnAcrossRestarts(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	t.Chdir(t.TempDir())
 	frames := bulk(60, 300)
 	frames[7] = bulk(1, 5000)[0]
@@ -192,7 +192,7 @@ func TestAQuietFeedRotatesByTime(t *testing.T) {
 	dir, frames := t.TempDir(), bulk(1, 20)
 	out := open(t, "pcap:"+dir+"/feed,rotate-time=1s", Env{})
 	give(t, out, frames...)
-	testenv.Eventually(t, "three files", func() bool { return len(must(os.ReadDir(dir))) >= 3 })
+	testutil.Eventually(t, "three files", func() bool { return len(must(os.ReadDir(dir))) >= 3 })
 	finish(t, out, 1)
 	sameFrames(t, readFiles(t, must(filepath.Glob(dir+"/*"))...), frames)
 }

@@ -16,8 +16,8 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -37,7 +37,7 @@ func (d *disk) Write(b []byte) (int, error) {
 
 func settled(t *testing.T, out Output) Stats {
 	t.Helper()
-	testenv.Eventually(t, "the queue to empty", func() bool { return out.Stats().Queued == 0 })
+	testutil.Eventually(t, "the queue to empty", func() bool { return out.Stats().Queued == 0 })
 	return out.Stats()
 }
 
@@ -53,7 +53,7 @@ func stalled() (*io.PipeReader, *io.PipeWriter) {
 }
 
 func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r, w := stalled()
 	out := open(t, "pcap:-,queue=1MiB", Env{Stdout: w})
 	frames := bulk(100*128, 200) // 100 rings' worth
@@ -143,7 +143,7 @@ func TestJSONAppends(t *testing.T) {
 }
 
 func TestNothingIsAllocatedForAPacket(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	listen(t, "127.0.0.1:1")

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 var canonical = map[string]string{
@@ -75,10 +75,10 @@ func FuzzParse(f *testing.F) {
 }
 
 func TestCheck(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.Sh(t, "ip address add 198.18.0.2/32 dev lo")
+	testutil.Sh(t, "ip address add 198.18.0.2/32 dev lo")
 	t.Chdir(t.TempDir())
 	if err := errors.Join(os.WriteFile("old", nil, 0o600), os.Link("old", "hard"), os.Symlink(".", "here")); err != nil {
 		t.Fatal(err)

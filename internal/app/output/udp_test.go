@@ -12,8 +12,8 @@ import (
 	"golang.org/x/net/ipv6"
 	"pgregory.net/rapid"
 
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 var (
@@ -21,13 +21,13 @@ var (
 	from6 = testframe.Spec{Src: netip.MustParseAddrPort("[fd01::7]:4739"), Dst: netip.MustParseAddrPort("[fd00::2]:9000")}
 )
 
-func newPeer(t *testing.T) *testenv.Peer {
-	peer := testenv.NewPeer(t, 1)
-	peer.Sh("ip route add 198.19.0.0/16 via " + testenv.HostIP4)
+func newPeer(t *testing.T) *testutil.Peer {
+	peer := testutil.NewPeer(t, 1)
+	peer.Sh("ip route add 198.19.0.0/16 via " + testutil.HostIP4)
 	return peer
 }
 
-func listenIn(t *testing.T, peer *testenv.Peer, address string) (conn *net.UDPConn) {
+func listenIn(t *testing.T, peer *testutil.Peer, address string) (conn *net.UDPConn) {
 	peer.Do(func() error {
 		conn = listen(t, address)
 		return nil
@@ -36,11 +36,11 @@ func listenIn(t *testing.T, peer *testenv.Peer, address string) (conn *net.UDPCo
 }
 
 func TestDatagramsArriveWholeAndInOrder(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	peer := newPeer(t)
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	rounds := [][][]byte{
 		numbered(append(slices.Repeat([]int{100}, 70), 99, 100, 101, 0, 0, 1, 1, 0, 1472, 1472, 5)...),
 		numbered(1473, 1473, 1473, 1473, 4000, 4000, 9000, 50, 50),
@@ -73,7 +73,7 @@ func TestDatagramsArriveWholeAndInOrder(t *testing.T) {
 }
 
 func TestWhatCannotBeForwardedIsCounted(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	listen(t, "127.0.0.1:1")
@@ -100,7 +100,7 @@ func TestWhatCannotBeForwardedIsCounted(t *testing.T) {
 }
 
 func TestARemoteRefusalIsCounted(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	peer := newPeer(t)
@@ -117,7 +117,7 @@ func TestARemoteRefusalIsCounted(t *testing.T) {
 
 func TestASilentNeighbourIsCountedUntilItAnswers(t *testing.T) {
 	t.Parallel()
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	peer := newPeer(t)
@@ -133,7 +133,7 @@ func TestASilentNeighbourIsCountedUntilItAnswers(t *testing.T) {
 	peer.Sh("ip address add 198.18.0.8/24 dev wire && ip address add 198.18.0.9/24 dev wire && ip address add fd00::9/64 dev wire nodad")
 	for i, address := range []string{"198.18.0.8:1", "198.18.0.9:1", "[fd00::9]:1"} {
 		conn := listenIn(t, peer, address)
-		testenv.Eventually(t, "sending to resume", func() bool {
+		testutil.Eventually(t, "sending to resume", func() bool {
 			give(t, outs[i], framesOf(from4, numbered(100))...)
 			time.Sleep(50 * time.Millisecond)
 			return settled(t, outs[i]).Sent > 0
@@ -144,13 +144,13 @@ func TestASilentNeighbourIsCountedUntilItAnswers(t *testing.T) {
 
 func TestASlowLinkLosesNothing(t *testing.T) {
 	t.Parallel()
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.NeedTool(t, "tc")
+	testutil.NeedTool(t, "tc")
 	peer := newPeer(t)
 	listenIn(t, peer, "198.18.0.1:1")
-	testenv.Sh(t, "tc qdisc add dev eth0 root tbf rate 40mbit burst 100kb limit 1mb")
+	testutil.Sh(t, "tc qdisc add dev eth0 root tbf rate 40mbit burst 100kb limit 1mb")
 	out := open(t, "udp:198.18.0.1:1", Env{})
 	give(t, out, bulk(3000, 1000)...)
 	if s := finish(t, out, 3000); s.Sent != 3000 {
@@ -159,14 +159,14 @@ func TestASlowLinkLosesNothing(t *testing.T) {
 }
 
 func TestMulticastWithATTL(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	peer := newPeer(t)
 	for i, option := range []string{"", ",keep-source"} {
 		var conn4, conn6 *net.UDPConn
 		peer.Do(func() error {
-			link := must(net.InterfaceByName(testenv.PeerLink))
+			link := must(net.InterfaceByName(testutil.PeerLink))
 			conn4 = must(net.ListenMulticastUDP("udp4", link, &net.UDPAddr{IP: net.ParseIP("239.1.1.1"), Port: 5000 + i}))
 			conn6 = must(net.ListenMulticastUDP("udp6", link, &net.UDPAddr{IP: net.ParseIP("ff02::77"), Port: 5000 + i}))
 			return nil
@@ -191,7 +191,7 @@ func exporter(i int) netip.Addr { return netip.AddrFrom4([4]byte{198, 19, byte(i
 
 // The shares are fixed, as an upgrade must not move an exporter.
 func TestAPoolKeepsEachExporterOnOneCollector(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	conns := []*net.UDPConn{listen(t, "127.0.0.1:1"), listen(t, "127.0.0.1:2"), listen(t, "127.0.0.1:3")}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 const otherPort = dstPort + 1

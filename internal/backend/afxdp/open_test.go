@@ -16,8 +16,8 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 const holderVariable = "MILLRACE_TEST_HOLD_AFXDP"
@@ -53,7 +53,7 @@ func hold(t *testing.T, wrapper ...string) (kill func(), result string) {
 }
 
 func TestRestartAfterKill(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 4)
@@ -66,7 +66,7 @@ func TestRestartAfterKill(t *testing.T) {
 	kill()
 	kernel := listen(t, 9000)
 	r.inject(numbered(0))
-	testenv.Eventually(t, "the port to return to the kernel", func() bool { return len(kernel()) == 1 })
+	testutil.Eventually(t, "the port to return to the kernel", func() bool { return len(kernel()) == 1 })
 	r.open(r.config(1), Options{}, "udp:9000")
 	r.wantMode(Copy)
 	r.inject(numbered(1))
@@ -74,8 +74,8 @@ func TestRestartAfterKill(t *testing.T) {
 }
 
 func TestPrivileges(t *testing.T) {
-	testenv.NeedTool(t, "setpriv", "prlimit")
-	if !testenv.Isolate(t) {
+	testutil.NeedTool(t, "setpriv", "prlimit")
+	if !testutil.Isolate(t) {
 		return
 	}
 	newRig(t, 1)
@@ -93,19 +93,19 @@ func TestPrivileges(t *testing.T) {
 }
 
 func TestForeignProgramStays(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 1)
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "foreign", Type: ebpf.XDP, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, 2), asm.Return()}})
 	check(t, err)
 	defer program.Close()
-	host, err := net.InterfaceByName(testenv.HostLink)
+	host, err := net.InterfaceByName(testutil.HostLink)
 	check(t, err)
 	for _, flags := range []link.XDPAttachFlags{link.XDPDriverMode, link.XDPGenericMode} {
 		foreign, err := link.AttachXDP(link.XDPOptions{Program: program, Interface: host.Index, Flags: flags})
 		check(t, err)
-		attached := func() string { _, id, _ := strings.Cut(testenv.Sh(t, "ip link show eth0"), "prog/xdp"); return id }
+		attached := func() string { _, id, _ := strings.Cut(testutil.Sh(t, "ip link show eth0"), "prog/xdp"); return id }
 		before := attached()
 		_, err = Open(r.config(1), Options{})
 		wantError(t, err, "another XDP program")
@@ -117,7 +117,7 @@ func TestForeignProgramStays(t *testing.T) {
 }
 
 func TestChoiceOfMode(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 1)
@@ -141,18 +141,18 @@ func TestChoiceOfMode(t *testing.T) {
 	r.inject(testframe.Spec{VLANs: []uint16{5}}.Build())
 	r.await(1)
 	check(t, r.Close())
-	if state := testenv.Sh(t, "ip link show eth0"); strings.Contains(state, "xdp") {
+	if state := testutil.Sh(t, "ip link show eth0"); strings.Contains(state, "xdp") {
 		t.Errorf("a program is left: %s", state)
 	}
 }
 
 func TestBridge(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 1)
-	testenv.Sh(t, "ip link add br0 address "+testenv.HostMAC+" up type bridge && ip link set eth0 master br0")
-	testenv.Eventually(t, "forwarding", func() bool { return strings.Contains(testenv.Sh(t, "ip -d link show eth0"), "forwarding") })
+	testutil.Sh(t, "ip link add br0 address "+testutil.HostMAC+" up type bridge && ip link set eth0 master br0")
+	testutil.Eventually(t, "forwarding", func() bool { return strings.Contains(testutil.Sh(t, "ip -d link show eth0"), "forwarding") })
 	cfg := r.config(1)
 	cfg.Interface = "br0"
 	r.open(cfg, Options{}, "udp:9000")
@@ -161,7 +161,7 @@ func TestBridge(t *testing.T) {
 	r.await(1)
 	check(t, r.Close())
 
-	testenv.Sh(t, "ip link add wide numrxqueues 4 numtxqueues 4 master br0 type veth")
+	testutil.Sh(t, "ip link add wide numrxqueues 4 numtxqueues 4 master br0 type veth")
 	_, err := Open(cfg, Options{})
 	wantError(t, err, "name the member")
 }

@@ -14,19 +14,19 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // numbered returns a frame for port 9000 with a source port and payload of its own.
 func numbered(i int) []byte {
-	return testframe.Spec{Src: netip.AddrPortFrom(netip.MustParseAddr(testenv.PeerIP4), uint16(1000+i)), Payload: []byte(strconv.Itoa(i))}.Build()
+	return testframe.Spec{Src: netip.AddrPortFrom(netip.MustParseAddr(testutil.PeerIP4), uint16(1000+i)), Payload: []byte(strconv.Itoa(i))}.Build()
 }
 
 func TestEveryQueueIsServed(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 4)
@@ -36,7 +36,7 @@ func TestEveryQueueIsServed(t *testing.T) {
 		used := map[backend.Queue]bool{}
 		for i := range 1000 {
 			r.inject(numbered(i))
-			testenv.Eventually(t, "a packet", func() bool {
+			testutil.Eventually(t, "a packet", func() bool {
 				r.drain(func(q backend.Queue, _ *packet.Desc) { used[q] = true })
 				return len(r.delivered) == i+1
 			})
@@ -65,7 +65,7 @@ func TestOverloadIsCountedExactly(t *testing.T) {
 				r.drain(nil)
 			}
 		}
-		testenv.Eventually(t, "every packet to be counted", func() bool {
+		testutil.Eventually(t, "every packet to be counted", func() bool {
 			r.drain(nil)
 			return r.received+r.ringDrops() >= offered
 		})
@@ -76,7 +76,7 @@ func TestOverloadIsCountedExactly(t *testing.T) {
 }
 
 func TestRejectedFramesReturnWithoutAllocating(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 1)
@@ -93,7 +93,7 @@ func TestRejectedFramesReturnWithoutAllocating(t *testing.T) {
 	})
 	r.inject(numbered(1))
 	wake := []unix.PollFd{{Fd: int32(q.Arm()), Events: unix.POLLIN}}
-	testenv.Eventually(t, "the descriptor", func() bool { n, _ := unix.Poll(wake, 10); return n == 1 })
+	testutil.Eventually(t, "the descriptor", func() bool { n, _ := unix.Poll(wake, 10); return n == 1 })
 	if waiting, size := q.Fill(); waiting != 1 || size != ringSize {
 		t.Errorf("%d of %d wait", waiting, size)
 	}
@@ -103,7 +103,7 @@ func TestRejectedFramesReturnWithoutAllocating(t *testing.T) {
 }
 
 func (r *rig) setMTU(mtu string) {
-	testenv.Sh(r.t, "ip link set eth0 mtu "+mtu)
+	testutil.Sh(r.t, "ip link set eth0 mtu "+mtu)
 	r.peer.Sh("ip link set wire mtu " + mtu)
 }
 
@@ -123,7 +123,7 @@ func TestKeep(t *testing.T) {
 				payload := strings.Repeat(strconv.Itoa(i), size)[:size]
 				r.inject(testframe.Spec{Payload: []byte(payload)}.Build())
 				r.delivered = nil
-				testenv.Eventually(t, "a packet", func() bool {
+				testutil.Eventually(t, "a packet", func() bool {
 					r.drain(func(q backend.Queue, d *packet.Desc) {
 						if h := (backend.Held{Desc: *d}); q.Keep(&h) {
 							held, want = append(held, h), append(want, payload)
@@ -166,8 +166,8 @@ func TestOversizeFramesAreNotLost(t *testing.T) {
 		r.inject(testframe.Spec{Payload: make([]byte, fits+1), Dst: netip.MustParseAddrPort("[fd00::2]:5")}.Build())
 		r.inject(testframe.Spec{Payload: make([]byte, fits), Tunnel: testframe.GRE}.Build())
 		r.await(1)
-		testenv.Eventually(t, "the kernel to get one", func() bool { return len(kernel()) == 1 })
-		testenv.Eventually(t, "the one without a socket to be counted", func() bool { return r.ringDrops() == 1 })
+		testutil.Eventually(t, "the kernel to get one", func() bool { return len(kernel()) == 1 })
+		testutil.Eventually(t, "the one without a socket to be counted", func() bool { return r.ringDrops() == 1 })
 		check(t, gre.SetReadDeadline(time.Now().Add(30*time.Second)))
 		_, err = gre.Read(make([]byte, 4096))
 		check(t, err)
@@ -178,7 +178,7 @@ func TestKernelSender(t *testing.T) {
 	inEachMode(t, 1, func(t *testing.T, r *rig, opts Options) {
 		r.open(r.config(1), opts, "udp:9000")
 		kernel := listen(t, 9000)
-		for _, host := range []string{testenv.HostIP4, testenv.HostIP6} {
+		for _, host := range []string{testutil.HostIP4, testutil.HostIP6} {
 			var conn *net.UDPConn
 			r.peer.Do(func() (err error) {
 				conn, err = net.DialUDP("udp", nil, &net.UDPAddr{IP: net.ParseIP(host), Port: 9000})
@@ -193,7 +193,7 @@ func TestKernelSender(t *testing.T) {
 				_, err = conn.Write(make([]byte, 100*segments))
 				check(t, err)
 				var passed []string
-				testenv.Eventually(t, "the datagrams", func() bool {
+				testutil.Eventually(t, "the datagrams", func() bool {
 					r.drain(nil)
 					passed = append(passed, kernel()...)
 					return len(strings.Join(slices.Concat(passed, r.delivered), "")) == 100*segments
@@ -207,7 +207,7 @@ func TestKernelSender(t *testing.T) {
 }
 
 func TestSteeringLosesNothing(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, 1)

@@ -13,7 +13,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -24,7 +24,7 @@ const ringSize, sendSize, spares = 128, 128, 8
 type rig struct {
 	*Device
 	t      *testing.T
-	peer   *testenv.Peer
+	peer   *testutil.Peer
 	wire   int // an AF_PACKET socket in the peer
 	scope  *backend.Scope
 	events chan backend.Event
@@ -37,11 +37,11 @@ type rig struct {
 }
 
 func newRig(t *testing.T, queues int) *rig {
-	testenv.NoLeaks(t)
-	r := &rig{t: t, peer: testenv.NewPeer(t, queues), events: make(chan backend.Event, 16)}
-	r.scope = &backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testenv.HostIP4), netip.MustParseAddr(testenv.HostIP6)}}
+	testutil.NoLeaks(t)
+	r := &rig{t: t, peer: testutil.NewPeer(t, queues), events: make(chan backend.Event, 16)}
+	r.scope = &backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testutil.HostIP4), netip.MustParseAddr(testutil.HostIP6)}}
 	r.peer.Do(func() error {
-		link, err := net.InterfaceByName(testenv.PeerLink)
+		link, err := net.InterfaceByName(testutil.PeerLink)
 		if err != nil {
 			return err
 		}
@@ -56,7 +56,7 @@ func newRig(t *testing.T, queues int) *rig {
 
 func (r *rig) config(tiles int) backend.Config {
 	return backend.Config{
-		Kernel: sys.Linux{}, Interface: testenv.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
+		Kernel: sys.Linux{}, Interface: testutil.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
 		Report: func(e backend.Event) { r.events <- e },
 	}
 }
@@ -92,7 +92,7 @@ func (r *rig) steer(rules []flow.Rule) {
 // inject sends a frame. It tries again while the veth's own ring is full.
 func (r *rig) inject(frame []byte) {
 	r.t.Helper()
-	testenv.Eventually(r.t, "room on the wire", func() bool {
+	testutil.Eventually(r.t, "room on the wire", func() bool {
 		_, err := unix.Write(r.wire, frame)
 		if err != unix.ENOBUFS {
 			check(r.t, err)
@@ -127,7 +127,7 @@ func (r *rig) drain(visit func(backend.Queue, *packet.Desc)) {
 // await drains until n packets have been received since open.
 func (r *rig) await(n int) {
 	r.t.Helper()
-	testenv.Eventually(r.t, "packets", func() bool {
+	testutil.Eventually(r.t, "packets", func() bool {
 		r.drain(nil)
 		return r.received >= n
 	})
@@ -188,7 +188,7 @@ func wantError(t *testing.T, err error, part string) {
 func inEachMode(t *testing.T, queues int, test func(t *testing.T, r *rig, opts Options)) {
 	for _, mode := range []string{Copy, Generic} {
 		t.Run(mode, func(t *testing.T) {
-			if testenv.Isolate(t) {
+			if testutil.Isolate(t) {
 				test(t, newRig(t, queues), Options{Mode: mode})
 			}
 		})

@@ -7,13 +7,13 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 func outgoing(payload string) []byte {
 	return testframe.Spec{
-		Src: netip.MustParseAddrPort(testenv.HostIP4 + ":1"), Dst: netip.MustParseAddrPort(testenv.PeerIP4 + ":9000"),
+		Src: netip.MustParseAddrPort(testutil.HostIP4 + ":1"), Dst: netip.MustParseAddrPort(testutil.PeerIP4 + ":9000"),
 		DstMAC: []byte{2, 0, 0, 0, 0, 1}, Payload: []byte(payload),
 	}.Build()
 }
@@ -23,7 +23,7 @@ func post(ring *backend.SendRing, frame []byte) {
 }
 
 func reapAll(t *testing.T, ring *backend.SendRing) {
-	testenv.Eventually(t, "completions", func() bool {
+	testutil.Eventually(t, "completions", func() bool {
 		ring.Reap()
 		return ring.Done == ring.Posted
 	})
@@ -42,7 +42,7 @@ func TestSend(t *testing.T) {
 				post(ring, outgoing(want[len(want)-1]))
 			}
 			ring.Flush() // alone, it must send several of the kernel's batches
-			testenv.Eventually(t, "the peer to get them", func() bool { got = append(got, peer()...); return len(got) >= sendSize })
+			testutil.Eventually(t, "the peer to get them", func() bool { got = append(got, peer()...); return len(got) >= sendSize })
 			slices.Sort(want)
 			if slices.Sort(got); !slices.Equal(got, want) {
 				t.Fatalf("got %q", got)
@@ -69,8 +69,8 @@ func TestSend(t *testing.T) {
 func TestRemovedInterface(t *testing.T) {
 	inEachMode(t, 1, func(t *testing.T, r *rig, opts Options) {
 		r.open(r.config(1), opts, "udp:9000")
-		testenv.Sh(t, "ip link set eth0 down && ip link set eth0 up && ip link delete eth0")
-		testenv.Eventually(t, "the event", func() bool { return len(r.events) > 0 })
+		testutil.Sh(t, "ip link set eth0 down && ip link set eth0 up && ip link delete eth0")
+		testutil.Eventually(t, "the event", func() bool { return len(r.events) > 0 })
 		ring := r.SendRing(0)
 		post(ring, outgoing("x"))
 		ring.Flush()

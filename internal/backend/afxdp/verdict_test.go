@@ -13,8 +13,8 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -115,7 +115,7 @@ func (r *rig) taken(frame, marker []byte) bool {
 	r.received, r.delivered = 0, nil
 	r.inject(frame)
 	r.inject(marker)
-	testenv.Eventually(r.t, "the marker", func() bool {
+	testutil.Eventually(r.t, "the marker", func() bool {
 		r.drain(nil)
 		return slices.Contains(r.delivered, "marker")
 	})

@@ -12,7 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -23,7 +23,7 @@ func TestEachCallFailsInTurn(t *testing.T) {
 }
 
 func failEachCall(t *testing.T, cfg softnic.Config, opts mlx5.Options) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	life := func(card *softnic.Card) (err error) {
 		r, err := tryOpen(t, card, 2, opts)
 		if err != nil {
@@ -233,7 +233,7 @@ func TestEventsNameTheirQueue(t *testing.T) {
 }
 
 func TestARemovedDeviceClosesCleanlyAndComesBack(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r := start(t, softnic.Config{}, 2, "udp:9000")
 	q := r.Queues(0)[0]
 	fd := q.Arm()

@@ -12,7 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -190,7 +190,7 @@ func TestARebuildKeepsOtherProcessesOff(t *testing.T) {
 // A repair either works or says that it did not. Either way the tile can go on
 // using its queues until Close, which leaves nothing behind.
 func TestEachCallOfARepairFailsInTurn(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	for _, f := range failures {
 		life := func(failing int) (calls int, repairErr error) {
 			card := softnic.New(softnic.Config{DEVX: true})

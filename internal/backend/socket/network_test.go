@@ -13,32 +13,32 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // wire returns a function that puts frames on the peer's end of the link.
-func wire(t *testing.T, peer *testenv.Peer) func(frame []byte) {
+func wire(t *testing.T, peer *testutil.Peer) func(frame []byte) {
 	var fd int
 	peer.Do(func() error {
 		fd = must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: must(net.InterfaceByName(testenv.PeerLink)).Index})
+		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: must(net.InterfaceByName(testutil.PeerLink)).Index})
 	})
 	t.Cleanup(func() { unix.Close(fd) })
 	return func(frame []byte) { must(unix.Write(fd, frame)) }
 }
 
 func TestAddressesAndFamilies(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
+	peer := testutil.NewPeer(t, 1)
 	r := newRig(t, backend.Config{Tiles: 3}, Options{})
 	r.steer("udp:9000", "udp:0.0.0.0:9001", "udp:[::]:9002", "udp:198.18.0.77:9003", "udp:[fd00::77]:9003")
-	testenv.Sh(t, "ip address add 198.18.0.77/24 dev eth0 && ip address add fd00::77/64 dev eth0 nodad")
-	from4, from6 := inPeer(t, peer, testenv.PeerIP4), inPeer(t, peer, testenv.PeerIP6)
+	testutil.Sh(t, "ip address add 198.18.0.77/24 dev eth0 && ip address add fd00::77/64 dev eth0 nodad")
+	from4, from6 := inPeer(t, peer, testutil.PeerIP4), inPeer(t, peer, testutil.PeerIP6)
 	send(from6, addrPort("[fd00::2]:9001"), 1, nil)
 	send(from4, addrPort("198.18.0.2:9002"), 1, nil)
 	for _, c := range []struct {
@@ -74,7 +74,7 @@ func TestAddressesAndFamilies(t *testing.T) {
 }
 
 func TestWildcardBesideAnAddress(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	const wide, narrow = "udp:9000,src=127.0.0.8/32", "udp:127.0.0.1:9000,src=127.0.0.9/32"
@@ -118,16 +118,16 @@ func TestWildcardBesideAnAddress(t *testing.T) {
 }
 
 func TestMulticast(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
+	peer := testutil.NewPeer(t, 1)
 	if err := newRig(t, backend.Config{}, Options{}).Steer(parse("udp:239.1.1.1:5000"), nil); err == nil || !strings.Contains(err.Error(), "name an interface") {
 		t.Errorf("with no route: %v", err)
 	}
-	testenv.Sh(t, "ip route add 224.0.0.0/4 dev eth0")
-	from4, from6 := inPeer(t, peer, testenv.PeerIP4), inPeer(t, peer, testenv.PeerIP6)
-	for _, link := range []string{"", testenv.HostLink} {
+	testutil.Sh(t, "ip route add 224.0.0.0/4 dev eth0")
+	from4, from6 := inPeer(t, peer, testutil.PeerIP4), inPeer(t, peer, testutil.PeerIP6)
+	for _, link := range []string{"", testutil.HostLink} {
 		r := newRig(t, backend.Config{Tiles: 3, Interface: link}, Options{})
 		groups := []string{"239.1.1.1:5000", "239.1.1.2:5000", "[ff02::77]:5000", "[ff05::77]:5000"}
 		r.steer("udp:"+groups[0], "udp:"+groups[1], "udp:"+groups[2], "udp:"+groups[3], "udp:5001")
@@ -144,18 +144,18 @@ func TestMulticast(t *testing.T) {
 }
 
 func TestVLANIsThatOfTheArrivalInterface(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
+	peer := testutil.NewPeer(t, 1)
 	put, r := wire(t, peer), newRig(t, backend.Config{}, Options{})
 	r.steer("udp:198.18.0.2:9000,vlan=5", "udp:198.18.0.2:9000,vlan=6", "gre,vlan=6")
 	// Not every kernel has VLAN devices, so the link is declared to be one.
 	check(t, r.watcher.Close())
 	r.resources = r.resources[:len(r.resources)-1]
-	link := must(sys.LinkByName(r.links.Load().all, testenv.HostLink))
+	link := must(sys.LinkByName(r.links.Load().all, testutil.HostLink))
 	r.links.Store(&linkTable{vlans: map[int32]uint16{int32(link.Index): 6}})
-	send(bound(t, addr(testenv.HostIP4)), addrPort("198.18.0.2:9000"), 1, nil)
+	send(bound(t, addr(testutil.HostIP4)), addrPort("198.18.0.2:9000"), 1, nil)
 	put(testframe.Spec{}.Build())
 	put(testframe.Spec{Tunnel: testframe.GRE}.Build())
 	// Linux says that a local packet arrived where its destination address is.
@@ -169,13 +169,13 @@ func TestVLANIsThatOfTheArrivalInterface(t *testing.T) {
 }
 
 func TestTunnels(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
+	peer := testutil.NewPeer(t, 1)
 	put, r := wire(t, peer), newRig(t, backend.Config{Tiles: 3}, Options{})
 	r.steer("gre/udp:9000", "erspan")
-	for _, outer := range []string{testenv.HostIP4, testenv.HostIP6} {
+	for _, outer := range []string{testutil.HostIP4, testutil.HostIP6} {
 		r.drops = drop.Counts{}
 		good := testframe.Spec{Tunnel: testframe.GRE, OuterDst: addr(outer), Payload: pattern(40, 0)}
 		other, mirrored := good, good
@@ -212,10 +212,10 @@ func TestTunnels(t *testing.T) {
 }
 
 func TestKernelCountsLongCorruptDatagramsAsDrops(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	put, r := wire(t, testenv.NewPeer(t, 1)), newRig(t, backend.Config{}, Options{})
+	put, r := wire(t, testutil.NewPeer(t, 1)), newRig(t, backend.Config{}, Options{})
 	r.steer("udp:9000")
 	for _, size := range []int{68, 69} {
 		frame := testframe.Spec{Payload: pattern(size, 0)}.Build()
@@ -229,7 +229,7 @@ func TestKernelCountsLongCorruptDatagramsAsDrops(t *testing.T) {
 }
 
 func TestPrivileges(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
 	r := newRig(t, backend.Config{}, Options{ReceiveBuffer: 1342177280})

@@ -14,13 +14,13 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 func TestPayloadsArriveWholeAndCanBeKept(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	for _, companion := range []bool{false, true} {
 		r := newRig(t, backend.Config{}, Options{Companion: companion})
 		to, conn, q := r.listen(loopback4), bound(t, loopback4), r.Queues(0)[0]
@@ -28,7 +28,7 @@ func TestPayloadsArriveWholeAndCanBeKept(t *testing.T) {
 		var held []backend.Held
 		for i, size := range sizes {
 			send(conn, to, 1, pattern(size, i))
-			testenv.Eventually(t, "a packet", func() bool { return r.poll(q) == 1 })
+			testutil.Eventually(t, "a packet", func() bool { return r.poll(q) == 1 })
 			if d := &r.burst.Descs[0]; !bytes.Equal(d.Payload(), pattern(size, i)) || r.burst.Bytes != uint64(size) {
 				t.Errorf("%d bytes arrived as %d", size, d.PayloadLen)
 			} else if h := (backend.Held{Desc: *d}); q.Keep(&h) {
@@ -90,7 +90,7 @@ func TestCoalescedRunsSpanPolls(t *testing.T) {
 	run := pattern(4930, 1)
 	send(conn, to, 3, run)
 	var got []byte
-	testenv.Eventually(t, "150 datagrams", func() bool {
+	testutil.Eventually(t, "150 datagrams", func() bool {
 		r.poll(q)
 		for _, d := range r.burst.Descs[:r.burst.N] {
 			if got = append(got, d.Payload()...); d.PayloadLen == 100 {
@@ -112,7 +112,7 @@ func TestCoalescedRunsSpanPolls(t *testing.T) {
 }
 
 func TestSteerStopsArrivalsAndRetireCountsTheRest(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r := newRig(t, backend.Config{Tiles: 2}, Options{})
 	to, conn := r.listen(loopback4), bound(t, loopback4)
 	sendAndSettle := func(n int) {
@@ -138,7 +138,7 @@ func TestSteerStopsArrivalsAndRetireCountsTheRest(t *testing.T) {
 }
 
 func TestPortIsALock(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	first := newRig(t, backend.Config{Tiles: 2}, Options{})
 	second := newRig(t, backend.Config{Tiles: 2}, Options{})
 	own, conn := second.listen(loopback4), bound(t, loopback4)
@@ -180,12 +180,12 @@ func TestCompanionReadsOnlyWhenSignalled(t *testing.T) {
 	r := newRig(t, backend.Config{}, Options{Companion: true})
 	to, conn, q := r.listen(loopback4), bound(t, loopback4), r.queues[0]
 	for range 100 {
-		testenv.Eventually(t, "the signal to clear", func() bool { return r.poll(q) == 0 && !q.signalled.Load() })
+		testutil.Eventually(t, "the signal to clear", func() bool { return r.poll(q) == 0 && !q.signalled.Load() })
 		send(conn, to, 1, nil)
 		r.expect(1)
 	}
 	send(conn, to, 1, nil)
-	testenv.Eventually(t, "the descriptor to be readable", func() bool {
+	testutil.Eventually(t, "the descriptor to be readable", func() bool {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(q.Arm()), Events: unix.POLLIN}}, 0)
 		return n == 1
 	})
@@ -195,10 +195,10 @@ func TestCompanionReadsOnlyWhenSignalled(t *testing.T) {
 }
 
 func TestFlowsComeAndGoWhileTilesRun(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r := newRig(t, backend.Config{Tiles: 2}, Options{})
 	steady, passing := addrPort("127.0.0.1:9000"), addrPort("127.0.0.1:9001")
 	rules := parse("udp:9000", "udp:9001")
@@ -233,7 +233,7 @@ func TestFlowsComeAndGoWhileTilesRun(t *testing.T) {
 		check(t, r.Steer(rules, nil))
 	}
 	tiles.Wait()
-	testenv.Eventually(t, "the steady flow's packets", func() bool {
+	testutil.Eventually(t, "the steady flow's packets", func() bool {
 		received.Add(int64(len(slices.DeleteFunc(r.drain(), func(a arrived) bool { return a.flow != 0 }))))
 		return received.Load() == 2*each
 	})

@@ -11,7 +11,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -122,7 +122,7 @@ func (r *rig) drain() (got []arrived) {
 // expect waits for exactly n packets.
 func (r *rig) expect(n int) (got []arrived) {
 	r.t.Helper()
-	testenv.Eventually(r.t, "packets", func() bool {
+	testutil.Eventually(r.t, "packets", func() bool {
 		got = append(got, r.drain()...)
 		return len(got) >= n
 	})
@@ -141,7 +141,7 @@ func (r *rig) kernelDrops() int {
 // account drains until n packets have arrived or been dropped by the kernel.
 func (r *rig) account(n int) (received int) {
 	r.t.Helper()
-	testenv.Eventually(r.t, "every packet to be accounted for", func() bool {
+	testutil.Eventually(r.t, "every packet to be accounted for", func() bool {
 		received += len(r.drain())
 		return received+r.kernelDrops() >= n
 	})
@@ -157,7 +157,7 @@ func bound(t testing.TB, on netip.Addr) *net.UDPConn {
 	return conn
 }
 
-func inPeer(t testing.TB, peer *testenv.Peer, on string) (conn *net.UDPConn) {
+func inPeer(t testing.TB, peer *testutil.Peer, on string) (conn *net.UDPConn) {
 	peer.Do(func() error { conn = bound(t, addr(on)); return nil })
 	return conn
 }

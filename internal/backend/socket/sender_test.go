@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 func TestRandomBatchesArriveInOrder(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	r, random := newRig(t, backend.Config{Tiles: 2}, Options{}), rand.New(rand.NewPCG(1, 2))
 	own, s := r.listen(loopback4), r.Sender(1)
 	conns := []*net.UDPConn{bound(t, loopback4), bound(t, loopback4)}
@@ -77,13 +77,13 @@ func TestRetireSendsWhatIsQueued(t *testing.T) {
 }
 
 func TestSourcesAndSizesOverALink(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
-	testenv.Sh(t, "ip address add 198.18.0.77/24 dev eth0 && ip address add fd00::77/64 dev eth0 nodad && ip address add fe80::77/64 dev eth0 nodad")
+	peer := testutil.NewPeer(t, 1)
+	testutil.Sh(t, "ip address add 198.18.0.77/24 dev eth0 && ip address add fd00::77/64 dev eth0 nodad && ip address add fe80::77/64 dev eth0 nodad")
 	peer.Sh("ip address add fe80::1/64 dev wire nodad")
-	r := newRig(t, backend.Config{Interface: testenv.HostLink}, Options{})
+	r := newRig(t, backend.Config{Interface: testutil.HostLink}, Options{})
 	r.steer("udp:9000")
 	s, conn := r.Sender(0), inPeer(t, peer, "::")
 	for _, c := range [][3]string{
@@ -107,10 +107,10 @@ func TestSourcesAndSizesOverALink(t *testing.T) {
 }
 
 func TestDeadDestinationsCostLiveOnesNothing(t *testing.T) {
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return
 	}
-	peer := testenv.NewPeer(t, 1)
+	peer := testutil.NewPeer(t, 1)
 	var live *rig
 	peer.Do(func() error {
 		live = newRig(t, backend.Config{}, Options{})

@@ -10,7 +10,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -157,7 +157,7 @@ func TestIdleFlowsAreForgotten(t *testing.T) {
 	r.sendsTo(port7000("198.18.0.1"), "00:00:00:00:00:00")
 	r.router.ticks.Add(idleTicks + 1)
 	r.router.wake()
-	testenv.Eventually(t, "the neighbour to go", func() bool {
+	testutil.Eventually(t, "the neighbour to go", func() bool {
 		r.router.mu.Lock()
 		defer r.router.mu.Unlock()
 		return len(r.router.neighbours) == 0

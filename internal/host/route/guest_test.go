@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -30,7 +30,7 @@ func (r *rig) both(name string, network int, command string) {
 func (r *rig) matchesKernel(addr string) {
 	r.Helper()
 	const everything = unix.ETH_P_ALL << 8
-	link, err := net.InterfaceByName(testenv.HostLink)
+	link, err := net.InterfaceByName(testutil.HostLink)
 	r.must(err)
 	tap, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK, 0)
 	r.must(err)
@@ -39,7 +39,7 @@ func (r *rig) matchesKernel(addr string) {
 	payload, theirs := []byte("to be compared with ours"), make([]byte, 2000)
 	_, err = r.kernel.WriteToUDPAddrPort(payload, port7000(addr))
 	r.must(err)
-	testenv.Eventually(r, "the kernel's frame", func() bool {
+	testutil.Eventually(r, "the kernel's frame", func() bool {
 		n, _ := unix.Read(tap, theirs[:cap(theirs)])
 		theirs = theirs[:max(n, 0)]
 		return bytes.HasSuffix(theirs, payload)
@@ -72,7 +72,7 @@ func TestGuestDevices(t *testing.T) {
 	if r == nil {
 		return
 	}
-	testenv.NeedTool(t, "ethtool")
+	testutil.NeedTool(t, "ethtool")
 	r.sh("ethtool -K eth0 tx off txvlan off tx-vlan-stag-hw-insert off") // so that the kernel's frames are complete
 	for i, command := range []string{
 		"link $link mtu 1496 type vlan proto 802.1ad id 100", // a packet socket allows no room for such a tag
@@ -101,7 +101,7 @@ func TestGuestBond(t *testing.T) {
 		ip link add spare type veth peer name spare2 && ip link set spare2 up && ip link set spare master bond &&
 		ip address add 198.18.0.2/24 dev bond && ip link set bond up`)
 	r.open("eth0", "bond")
-	r.flows(testenv.PeerIP4)
+	r.flows(testutil.PeerIP4)
 	r.sh("ip link set bond type bond active_slave spare")
-	r.sendsTo(port7000(testenv.PeerIP4), "")
+	r.sendsTo(port7000(testutil.PeerIP4), "")
 }

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -22,7 +22,7 @@ func port7000(addr string) netip.AddrPort { return netip.AddrPortFrom(netip.Must
 // A rig sends as a tile does, to a kernel socket in the peer.
 type rig struct {
 	*testing.T
-	peer             *testenv.Peer
+	peer             *testutil.Peer
 	router           *Router
 	cache            *Cache
 	wire             int // a packet socket, in place of a send ring
@@ -31,8 +31,8 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	testenv.NoLeaks(t)
-	r := &rig{T: t, peer: testenv.NewPeer(t, 1)}
+	testutil.NoLeaks(t)
+	r := &rig{T: t, peer: testutil.NewPeer(t, 1)}
 	r.peer.Do(func() (err error) {
 		r.receiver, err = net.ListenUDP("udp", &net.UDPAddr{Port: 7000})
 		return err
@@ -41,7 +41,7 @@ func newRig(t *testing.T) *rig {
 	r.must(err)
 	// An IPv6 socket takes no IPv4 multicast by default.
 	r.must(raw.Control(func(fd uintptr) { r.must(unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 1)) }))
-	link, err := net.InterfaceByName(testenv.HostLink)
+	link, err := net.InterfaceByName(testutil.HostLink)
 	r.must(err)
 	r.kernel, err = net.ListenUDP("udp", &net.UDPAddr{Port: 9000})
 	r.must(err)
@@ -49,7 +49,7 @@ func newRig(t *testing.T) *rig {
 	r.must(err)
 	r.must(unix.Bind(r.wire, &unix.SockaddrLinklayer{Ifindex: link.Index}))
 	t.Cleanup(func() { r.receiver.Close(); r.kernel.Close(); unix.Close(r.wire) })
-	r.open(testenv.HostLink, testenv.HostLink)
+	r.open(testutil.HostLink, testutil.HostLink)
 	return r
 }
 
@@ -67,7 +67,7 @@ func (r *rig) must(err error) {
 	}
 }
 
-func (r *rig) sh(command string) string { r.Helper(); return testenv.Sh(r, command) }
+func (r *rig) sh(command string) string { r.Helper(); return testutil.Sh(r, command) }
 
 func frameOf(t *header.Template, payload []byte) []byte {
 	frame := make([]byte, t.Size()+len(payload))
@@ -79,7 +79,7 @@ func frameOf(t *header.Template, payload []byte) []byte {
 func (r *rig) flows(addr string) {
 	r.Helper()
 	dst, got := port7000(addr), make([]byte, 2000)
-	testenv.Eventually(r, "a frame to reach "+addr, func() bool {
+	testutil.Eventually(r, "a frame to reach "+addr, func() bool {
 		t, size := r.cache.Lookup(anySource, dst)
 		if t == nil {
 			_, _ = r.kernel.WriteToUDPAddrPort([]byte("by the kernel"), dst) // may have no route yet
@@ -102,7 +102,7 @@ func (r *rig) flows(addr string) {
 // sendsTo waits until a flow's frames go to a MAC; "" stands for the kernel's path.
 func (r *rig) sendsTo(dst netip.AddrPort, mac string) {
 	r.Helper()
-	testenv.Eventually(r, dst.String()+" to go to "+mac, func() bool { return r.macFor(dst) == mac })
+	testutil.Eventually(r, dst.String()+" to go to "+mac, func() bool { return r.macFor(dst) == mac })
 }
 
 func (r *rig) macFor(dst netip.AddrPort) string {

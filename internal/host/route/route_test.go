@@ -18,7 +18,7 @@ import (
 	"kernel.org/pub/linux/libs/security/libcap/psx"
 
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const (
@@ -30,7 +30,7 @@ const (
 
 func isolated(t *testing.T) *rig {
 	t.Parallel()
-	if !testenv.Isolate(t) {
+	if !testutil.Isolate(t) {
 		return nil
 	}
 	return newRig(t)
@@ -48,9 +48,9 @@ func TestPeerAcceptsFrames(t *testing.T) {
 		dst, mac  string
 		ttl, size int
 	}{
-		{"198.18.0.1", testenv.PeerMAC, 64, 1472}, {"::ffff:198.18.0.1", testenv.PeerMAC, 64, 1472}, {"fd00::1", testenv.PeerMAC, 64, 1452},
-		{"198.19.1.1", testenv.PeerMAC, 7, 1272}, {"198.19.2.1", testenv.PeerMAC, 64, 1472}, {"fd01::1", testenv.PeerMAC, 64, 1452},
-		{"fe80::1", testenv.PeerMAC, 64, 1452}, {"fe80::1%eth0", testenv.PeerMAC, 64, 1452},
+		{"198.18.0.1", testutil.PeerMAC, 64, 1472}, {"::ffff:198.18.0.1", testutil.PeerMAC, 64, 1472}, {"fd00::1", testutil.PeerMAC, 64, 1452},
+		{"198.19.1.1", testutil.PeerMAC, 7, 1272}, {"198.19.2.1", testutil.PeerMAC, 64, 1472}, {"fd01::1", testutil.PeerMAC, 64, 1452},
+		{"fe80::1", testutil.PeerMAC, 64, 1452}, {"fe80::1%eth0", testutil.PeerMAC, 64, 1452},
 		{"198.18.0.255", "ff:ff:ff:ff:ff:ff", 64, 1472}, {"224.0.0.1", "01:00:5e:00:00:01", 1, 1472}, {"ff02::1", "33:33:00:00:00:01", 1, 1452},
 	} {
 		spec, size := r.resolve(c.dst)
@@ -61,7 +61,7 @@ func TestPeerAcceptsFrames(t *testing.T) {
 	}
 
 	r.sh("ip link set eth0 mtu 1400 && ip address add 198.18.7.2/24 dev eth0")
-	testenv.Eventually(t, "the new MTU and address", func() bool {
+	testutil.Eventually(t, "the new MTU and address", func() bool {
 		_, size := r.cache.Lookup(anySource, port7000("198.18.0.1"))
 		own := r.router.Own()
 		return size == 1372 && own.MTU == 1400 && slices.Contains(own.Addrs, netip.MustParsePrefix("198.18.7.2/24"))
@@ -92,7 +92,7 @@ func TestKernelTakesTheRest(t *testing.T) {
 			t.Errorf("%s: %v", dst, err)
 		}
 		key := flowOf(anySource, port7000(dst)).withoutPorts()
-		testenv.Eventually(t, "an answer", func() bool { return r.macFor(port7000(dst)) != "" || r.router.table.setOf(&key).find(&key) != nil })
+		testutil.Eventually(t, "an answer", func() bool { return r.macFor(port7000(dst)) != "" || r.router.table.setOf(&key).find(&key) != nil })
 		r.router.epoch.Add(1)
 		if mac := r.macFor(port7000(dst)); mac != "" {
 			t.Errorf("%s goes to %s", dst, mac)
@@ -112,16 +112,16 @@ func TestKernelTakesTheRest(t *testing.T) {
 
 // recovers flushes the neighbours, then changes the peer's MAC unannounced.
 func (r *rig) recovers() {
-	for i, dst := range []string{testenv.PeerIP4, testenv.PeerIP6} {
+	for i, dst := range []string{testutil.PeerIP4, testutil.PeerIP6} {
 		r.flows(dst)
 		r.sh("ip neigh flush dev eth0")
-		testenv.Eventually(r, "the entry to return", func() bool {
+		testutil.Eventually(r, "the entry to return", func() bool {
 			r.flows(dst)
 			return strings.Contains(r.sh("ip neigh show "+dst), "lladdr")
 		})
 		// With a fixed entry for the host, the peer asks nothing that would give it away.
 		mac := fmt.Sprintf("02:00:00:00:01:0%d", i)
-		r.peer.Sh(fmt.Sprintf("ip link set wire address %s && for a in %s %s; do ip neigh replace $a lladdr %s dev wire; done", mac, testenv.HostIP4, testenv.HostIP6, testenv.HostMAC))
+		r.peer.Sh(fmt.Sprintf("ip link set wire address %s && for a in %s %s; do ip neigh replace $a lladdr %s dev wire; done", mac, testutil.HostIP4, testutil.HostIP6, testutil.HostMAC))
 		r.flows(dst)
 		r.sendsTo(port7000(dst), mac)
 	}
@@ -148,8 +148,8 @@ func TestNeighboursRecoverUnprivileged(t *testing.T) {
 	if _, _, errno := psx.Syscall3(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&head)), uintptr(unsafe.Pointer(&caps)), 0); errno != 0 {
 		t.Fatal(errno)
 	}
-	r.resolve(testenv.PeerIP4)
-	r.resolve(testenv.PeerIP6)
+	r.resolve(testutil.PeerIP4)
+	r.resolve(testutil.PeerIP6)
 	r.recovers()
 }
 
@@ -176,11 +176,11 @@ func TestRoutesAndRulesAreFollowed(t *testing.T) {
 	}
 
 	r.sh("ip rule delete table 9")
-	r.flows(testenv.PeerIP4)
+	r.flows(testutil.PeerIP4)
 	r.sh("ip link delete eth0")
-	r.sendsTo(port7000(testenv.PeerIP4), "")
+	r.sendsTo(port7000(testutil.PeerIP4), "")
 	r.peer.Connect(1)
-	r.sendsTo(port7000(testenv.PeerIP4), testenv.PeerMAC)
+	r.sendsTo(port7000(testutil.PeerIP4), testutil.PeerMAC)
 }
 
 // TestLargeTable adds $MILLRACE_TEST_ROUTES routes, if that is set.

@@ -15,7 +15,7 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -110,7 +110,7 @@ func TestChecksumOfZero(t *testing.T) {
 }
 
 func TestTsharkFindsChecksumsGood(t *testing.T) {
-	testenv.NeedTool(t, "tshark")
+	testutil.NeedTool(t, "tshark")
 	var capture bytes.Buffer
 	w, d, in := pcapgo.NewWriter(&capture), newDice(), newInbox(t)
 	if err := w.WriteFileHeader(2048, layers.LinkTypeEthernet); err != nil {

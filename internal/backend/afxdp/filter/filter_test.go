@@ -4,14 +4,14 @@ import (
 	"testing"
 	"unsafe"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // What the program does with frames is tested on veth, in package afxdp.
 
 func TestEveryVariantLoads(t *testing.T) {
-	testenv.NeedRoot(t)
-	testenv.NoLeaks(t)
+	testutil.NeedRoot(t)
+	testutil.NoLeaks(t)
 	for variant := range 4 {
 		cfg := Config{Queues: 1, MaxFrame: 1792, MultiBuffer: variant&1 != 0, PassUnfinished: variant&2 != 0}
 		if f, err := Load(cfg); err != nil {

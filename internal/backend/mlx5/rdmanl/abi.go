@@ -1,6 +1,6 @@
 package rdmanl
 
-// Numbers from rdma/rdma_netlink.h, checked by internal/abicheck.
+// Numbers from rdma/rdma_netlink.h, checked by test/abi.
 const (
 	cmdGet        = 0x1401 // RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_GET)
 	cmdPortGet    = 0x1405 // RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_PORT_GET)

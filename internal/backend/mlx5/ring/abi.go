@@ -1,6 +1,6 @@
 package ring
 
-// What the card reads and writes, checked by internal/abicheck against
+// What the card reads and writes, checked by test/abi against
 // infiniband/mlx5dv.h or, where marked, the kernel's include/linux/mlx5.
 // Fields of more than a byte are big-endian.
 

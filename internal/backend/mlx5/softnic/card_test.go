@@ -10,12 +10,12 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
 func TestLinkChangesAreAnnounced(t *testing.T) {
-	testenv.NoLeaks(t)
+	testutil.NoLeaks(t)
 	card := softnic.New(softnic.Config{MTU: 9000})
 	k, simulated := sys.For(card.Interface())
 	if !simulated {

@@ -15,8 +15,8 @@ import (
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
 	"github.com/millrace-io/millrace/internal/hw/sys"
-	"github.com/millrace-io/millrace/internal/testenv"
-	"github.com/millrace-io/millrace/internal/testframe"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -189,13 +189,13 @@ func (b *rig) arm(request, record uint32) {
 
 // completion waits for the nth entry of the first lap.
 func (b *rig) completion(cq queue, n int) []byte {
-	testenv.Eventually(b.t, "a completion", func() bool { return mmio.Owned(cq.Entries+64*uintptr(n), 1, 0) == 1 })
+	testutil.Eventually(b.t, "a completion", func() bool { return mmio.Owned(cq.Entries+64*uintptr(n), 1, 0) == 1 })
 	return cq.entries[64*n:][:64]
 }
 
 func (b *rig) expectFault(text string) {
 	b.t.Helper()
-	testenv.Eventually(b.t, "a fault", func() bool { return len(b.card.Faults()) > 0 })
+	testutil.Eventually(b.t, "a fault", func() bool { return len(b.card.Faults()) > 0 })
 	if faults := b.card.TakeFaults(); !strings.Contains(faults[0], text) {
 		b.t.Errorf("faults %q, want %q", faults, text)
 	}

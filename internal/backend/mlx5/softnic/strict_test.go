@@ -11,7 +11,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -202,5 +202,5 @@ func TestAMultiPacketEntryMixesInlineAndPointers(t *testing.T) {
 	be.PutUint32(e[48:], 1<<31|42)
 	copy(e[96:], b.segment(100, room))
 	b.ringBell(b.sq, 1, 2, 0x800, e)
-	testenv.Eventually(t, "three frames", func() bool { return b.sent.Load() == 3 })
+	testutil.Eventually(t, "three frames", func() bool { return b.sent.Load() == 3 })
 }

@@ -1,7 +1,7 @@
 package uverbs
 
 // The layouts and numbers of rdma/ib_user_verbs.h and its companions. The test
-// in internal/abicheck compiles every line of each abi*.go file against the C
+// in test/abi compiles every line of each abi*.go file against the C
 // name in its comment; a field without a comment has its own name in C.
 
 const (

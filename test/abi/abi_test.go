@@ -1,6 +1,6 @@
-// Package abicheck holds one test: it has the C compiler compare every size,
+// Package abi holds one test: it has the C compiler compare every size,
 // offset and constant in the project's abi*.go files with the system's headers.
-package abicheck
+package abi
 
 import (
 	"fmt"
@@ -15,7 +15,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/testenv"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const userHeaders = `
@@ -54,7 +54,7 @@ func (a *assertions) add(name, cExpression string, goValue string) {
 func collect(t *testing.T) *assertions {
 	a := &assertions{t: t}
 	files := map[string][]string{}
-	err := filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
+	err := filepath.WalkDir("../../internal", func(path string, _ fs.DirEntry, err error) error {
 		if match, _ := filepath.Match("abi*.go", filepath.Base(path)); match && !strings.HasSuffix(path, "_test.go") {
 			files[filepath.Dir(path)] = append(files[filepath.Dir(path)], path)
 		}
@@ -148,14 +148,14 @@ func compile(t *testing.T, headers string, statements []string, flags ...string)
 }
 
 func TestAgainstUserHeaders(t *testing.T) {
-	testenv.NeedTool(t, "gcc")
-	testenv.NeedFile(t, "/usr/include/infiniband/mlx5dv.h", "install libibverbs-dev")
+	testutil.NeedTool(t, "gcc")
+	testutil.NeedFile(t, "/usr/include/infiniband/mlx5dv.h", "install libibverbs-dev")
 	compile(t, userHeaders, collect(t).user)
 }
 
 func TestAgainstKernelHeaders(t *testing.T) {
-	testenv.NeedTool(t, "gcc")
-	generated := testenv.NeedFile(t, "/usr/src/linux-headers-*-amd64", "install linux-headers-amd64")
+	testutil.NeedTool(t, "gcc")
+	generated := testutil.NeedFile(t, "/usr/src/linux-headers-*-amd64", "install linux-headers-amd64")
 	common := strings.TrimSuffix(generated, "amd64") + "common"
 	flags := []string{"-nostdinc", "-D__KERNEL__", "-DKBUILD_MODNAME=\"abi\"", "-std=gnu11", "-mfentry", "-DCC_USING_FENTRY"}
 	for _, dir := range []string{

@@ -1,5 +1,5 @@
-// Package testenv gives tests what they need from the machine, or skips them.
-package testenv
+// Package testutil gives tests what they need from the machine, or skips them.
+package testutil
 
 import (
 	"os"
