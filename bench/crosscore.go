@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/host/affinity"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/metrics"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -45,7 +46,9 @@ func withEngine(run func(*session, *liveEngine) (result, error)) func(*session) 
 		l := &liveEngine{same: newReceiver(receiveJob{}.filled()), card: softnic.New(softnic.Config{})}
 		defer l.same.close()
 		defer func() { err = errors.Join(err, l.card.Close()) }()
-		if l.Engine, err = engine.Open(engine.Config{Interface: l.card.Interface(), CPUs: cpus[:1], AlwaysSpin: true}); err != nil {
+		simulated := engine.Config{CPUs: cpus[:1], AlwaysSpin: true}
+		simulated.Interface = seam.Plug(&simulated, l.card)
+		if l.Engine, err = engine.Open(simulated); err != nil {
 			return r, err
 		}
 		defer l.Close()

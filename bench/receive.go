@@ -20,7 +20,6 @@ import (
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/tile"
@@ -113,11 +112,11 @@ func (m *cardMemory) keep(r *mem.Region, err error) *mem.Region {
 }
 
 func (m *cardMemory) frames(n int) *mem.Region {
-	return m.keep(mem.MapHuge(sys.Linux{}, n*frameStride))
+	return m.keep(mem.MapHuge(mem.System{}, n*frameStride))
 }
 
 func (m *cardMemory) pages(size int) uintptr {
-	return mem.Addr(m.keep(mem.Map(sys.Linux{}, size)).Bytes)
+	return mem.Addr(m.keep(mem.Map(mem.System{}, size)).Bytes)
 }
 
 func (m *cardMemory) ring(size, entry int) ring.Memory {

@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -37,7 +38,7 @@ func (j sendJob) againstC() func(*session) (result, error) {
 		ours := newTransmitter(j)
 		defer ours.close()
 		frame := make([]byte, frameRoom)
-		ours.template.Write(frame, nil, backend.OffloadPlain)
+		ours.template.Write(frame, nil, sendring.OffloadPlain)
 		peer, err := startC(s, "tx", nil, strconv.Itoa(sendRingSize), strconv.Itoa(frameStride), strconv.Itoa(j.payload), hex.EncodeToString(frame[:ours.template.Size()]))
 		if err != nil {
 			return result{}, err
@@ -55,7 +56,7 @@ type transmitter struct {
 	cardMemory
 	job      sendJob
 	sender   *send.Sender
-	ring     *backend.SendRing
+	ring     *sendring.Ring
 	spec     header.Spec
 	template header.Template
 	payloads [][]byte
@@ -70,9 +71,9 @@ func newTransmitter(j sendJob) *transmitter {
 	t := &transmitter{job: j, sender: send.New(nil, nil)}
 	t.spec = header.Spec{Src: netip.MustParseAddrPort("198.18.0.2:9000"), Dst: netip.MustParseAddrPort("198.18.0.1:9000")}
 	t.template.Set(&t.spec)
-	t.ring = &backend.SendRing{
+	t.ring = &sendring.Ring{
 		Base: mem.Addr(t.frames(sendRingSize).Bytes), Stride: uintptr(frameStride), Room: frameRoom,
-		Frames: make([]backend.Outgoing, sendRingSize), Offloads: backend.OffloadTunnel,
+		Frames: make([]sendring.Outgoing, sendRingSize), Offloads: sendring.OffloadTunnel,
 	}
 	cq, uar := ring.NewCQ(t.cardMemory.ring(sendRingSize, ring.CQESize), 0), t.pages(4096)
 	ring.NewTX(ring.TXConfig{SQ: t.cardMemory.ring(sendRingSize, ring.BlockSize), CQ: cq, Number: 1, UAR: uar, LKey: 2, MultiPacketSize: 1024}, t.ring)

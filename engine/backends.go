@@ -11,9 +11,11 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/afxdp"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/socket"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/route"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -58,7 +60,12 @@ func (e *Engine) openBackend() error {
 		Interface: c.Interface, Tiles: c.Tiles, RingSize: c.RingSize, SendSize: c.SendRingSize, Spares: c.KeepLimit,
 		Key: rss.RandomKey(), Report: e.events.report,
 	}
-	e.devices.Kernel, e.info.Simulated = sys.For(c.Interface)
+	e.system = sys.Linux{}
+	if cards := seam.OptionsOf(c).Cards; len(cards) > 0 {
+		e.system, e.info.Simulated = cards[0].Kernel(), true
+	}
+	e.devices.Host = host.NewMonitor(e.system)
+	e.resources.Push(e.devices.Host.Close)
 	if c.RSSKey != nil {
 		e.devices.Key = *c.RSSKey
 	}
@@ -125,7 +132,7 @@ func (e *Engine) choose() (err error) {
 func (e *Engine) openBypass(b Backend) (err error) {
 	var d backend.Device
 	if b == MLX5 {
-		d, err = mlx5.Open(e.devices, mlx5.Options(e.cfg.MLX5))
+		d, err = mlx5.Open(e.system, e.devices, mlx5.Options(e.cfg.MLX5))
 	} else {
 		d, err = afxdp.Open(e.devices, afxdp.Options{Mode: e.cfg.XDP.Mode, BusyPoll: e.cfg.XDP.BusyPoll})
 	}

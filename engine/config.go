@@ -9,8 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/affinity"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/mlx5"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -20,7 +21,7 @@ var (
 	// ErrConfig marks a configuration that could not work on any host.
 	ErrConfig = errors.New("invalid configuration")
 	// ErrInUse marks a rule whose traffic another program already takes.
-	ErrInUse = backend.ErrInUse
+	ErrInUse = host.ErrInUse
 	// ErrClosed is the result of using a closed engine, flow or PacketConn.
 	ErrClosed = net.ErrClosed
 )
@@ -103,7 +104,11 @@ type Config struct {
 	// Logger gets the choice of back end, warnings and events. Nil logs nothing.
 	// Its handler must not call the engine.
 	Logger *slog.Logger
+
+	configSeam
 }
+
+type configSeam = seam.InConfig
 
 // XDPOptions tune the AF_XDP back end.
 type XDPOptions struct {

@@ -16,12 +16,14 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/claim"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/header"
@@ -39,6 +41,8 @@ const (
 // An Engine takes the traffic of its flows from one interface. Its methods are
 // safe for concurrent use, from handlers too.
 type Engine struct {
+	engineSeam
+	system    sys.Kernel
 	cfg       Config
 	devices   backend.Config
 	tiles     []*loop.Tile
@@ -76,6 +80,8 @@ type Engine struct {
 	closeErr   error
 }
 
+type engineSeam = seam.InEngine
+
 // Open chooses a back end and sets up its queues. It takes no traffic until a
 // flow is added. The engine must be closed, by Close or by the end of Run.
 func Open(cfg Config) (*Engine, error) {
@@ -98,6 +104,7 @@ func Open(cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, errors.Join(err, e.release())
 	}
+	seam.SetTiles(e, e.tiles)
 	e.logChoice()
 	go e.events.dispatch(cfg.Logger, cfg.OnEvent)
 	go e.supervise()

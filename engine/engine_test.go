@@ -19,6 +19,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/host/affinity"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/rss"
@@ -35,7 +36,7 @@ type bench struct {
 func newBench(t *testing.T, cfg engine.Config) *bench {
 	testutil.NoLeaks(t)
 	b := &bench{t: t, card: softnic.New(softnic.Config{})}
-	cfg.Interface, cfg.RingSize = b.card.Interface(), 256
+	cfg.Interface, cfg.RingSize = seam.Plug(&cfg, b.card), 256
 	var err error
 	b.Engine, err = engine.Open(cfg)
 	b.check(err)

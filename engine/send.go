@@ -8,6 +8,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/send"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A Message is a datagram, with the address that it goes to or came from.
@@ -22,7 +23,7 @@ type Message struct {
 // if the rule names no unicast one.
 func sourceOf(r flow.Rule) netip.AddrPort {
 	addr := backend.Specific(r.Addr)
-	if backend.MACFor(addr, [6]byte{}) != [6]byte{} {
+	if packet.MACFor(addr, [6]byte{}) != [6]byte{} {
 		addr = netip.Addr{}
 	}
 	return netip.AddrPortFrom(addr, r.Port)

@@ -7,8 +7,8 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/claim"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -75,12 +75,12 @@ func (e *Engine) retireUnused() {
 	}
 }
 
-func (e *Engine) findInterface() ([]sys.Link, sys.Link, error) {
-	links, err := e.devices.Kernel.Links()
+func (e *Engine) findInterface() ([]host.Link, host.Link, error) {
+	links, err := e.system.Links()
 	if err != nil {
-		return nil, sys.Link{}, err
+		return nil, host.Link{}, err
 	}
-	link, err := sys.LinkByName(links, e.cfg.Interface)
+	link, err := host.LinkByName(links, e.cfg.Interface)
 	return links, link, err
 }
 
@@ -89,7 +89,7 @@ func (e *Engine) followInterface() error {
 	if e.cfg.Interface == "" {
 		return nil
 	}
-	watcher, err := e.devices.Kernel.WatchLinks(e.linksChanged)
+	watcher, err := e.system.WatchLinks(e.linksChanged)
 	if err != nil {
 		return err
 	}
@@ -117,18 +117,18 @@ func (e *Engine) followInterface() error {
 
 // adopt takes on the interface's present state, and reports whether the rules
 // must follow.
-func (e *Engine) adopt(links []sys.Link, link sys.Link) (mustSteer bool) {
+func (e *Engine) adopt(links []host.Link, link host.Link) (mustSteer bool) {
 	before, recreated := e.scope, link.Index != e.linkIndex // groups must then be joined again
 	e.scope, e.linkIndex = backend.NewScope(links, link, e.cfg.Promiscuous), link.Index
 	e.own.Store(&header.Own{MAC: link.MAC, MTU: link.MTU, Addrs: link.Addrs})
 	return recreated || !before.Equal(e.scope)
 }
 
-func (e *Engine) holdPromiscuous(link sys.Link) (err error) {
+func (e *Engine) holdPromiscuous(link host.Link) (err error) {
 	if !e.cfg.Promiscuous || e.info.Simulated {
 		return nil
 	}
-	hold, err := sys.HoldPromiscuous(link)
+	hold, err := host.HoldPromiscuous(link)
 	if err == nil {
 		err = e.promiscuous.Run()
 		e.promiscuous.Push(hold.Close)
@@ -140,7 +140,7 @@ func (e *Engine) linksChanged() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	links, link, err := e.findInterface() // under the lock, so that an older reading cannot win
-	if e.state >= closing || err != nil && !errors.Is(err, sys.ErrNoLink) {
+	if e.state >= closing || err != nil && !errors.Is(err, host.ErrNoLink) {
 		return
 	}
 	if link.Carrier != e.carrier {

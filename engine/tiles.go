@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/affinity"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 func (e *Engine) openTiles() error {
@@ -56,7 +57,7 @@ func (e *Engine) connect(id int, bypass backend.Device) func() {
 	if e.kernel != nil {
 		own = e.kernel.Queues(id)
 	}
-	var ring *backend.SendRing
+	var ring *sendring.Ring
 	var routes send.Routes
 	if bypass != nil {
 		own, companions, ring = bypass.Queues(id), own, bypass.SendRing(id)
@@ -81,7 +82,7 @@ func (e *Engine) chooseCPUs() error {
 	if err != nil {
 		return err
 	}
-	sysfs := e.devices.Kernel.Sysfs()
+	sysfs := e.system.Sysfs()
 	_, nearList := discover.Locality(sysfs, e.bypass.Info().Netdev)
 	near, _ := affinity.ParseList(nearList) // a virtual interface has none
 	e.info.CPUs = affinity.Choose(e.cfg.Tiles, allowed, near, sysfs)

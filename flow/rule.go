@@ -69,6 +69,10 @@ type Rule struct {
 	// Key, if HasKey is set, is the GRE key or the ERSPAN session ID.
 	Key    uint32
 	HasKey bool
+
+	// Interface, if set, is the one of the engine's interfaces on which packets
+	// must arrive. Without it, the rule applies to all of them.
+	Interface string
 }
 
 // Validate reports why r is not a usable rule, or nil.

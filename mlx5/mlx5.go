@@ -5,7 +5,7 @@ package mlx5
 import (
 	driver "github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 )
 
 // Options switch the card's optional features. The zero value is the default.

@@ -14,8 +14,9 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -53,7 +54,7 @@ func (a *app) demo(ctx context.Context, f *demoFlags) (err error) {
 	}
 	card := softnic.New(softnic.Config{})
 	defer func() { err = errors.Join(err, card.Close()) }()
-	cfg.Engine.Interface = card.Interface()
+	cfg.Engine.Interface = seam.Plug(&cfg.Engine, card)
 	makeRoomFor(cfg.Engine)
 	d, err := daemon.Start(cfg)
 	if err != nil {
@@ -93,7 +94,7 @@ func demoFrames() (frames [][]byte) {
 		var t header.Template
 		t.Set(&spec)
 		frame := make([]byte, 128)
-		n, _ := t.Write(frame, []byte("simulated traffic."), backend.NoOffload)
+		n, _ := t.Write(frame, []byte("simulated traffic."), sendring.NoOffload)
 		frames = append(frames, frame[:n])
 	}
 	return frames

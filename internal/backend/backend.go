@@ -3,22 +3,18 @@
 package backend
 
 import (
-	"errors"
-
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
 )
 
-// ErrInUse means that another program has the traffic that a rule names.
-var ErrInUse = errors.New("already taken")
-
 // Config is what every back end is opened with. All of it has been checked.
 type Config struct {
-	Kernel    sys.Kernel
+	Host      *host.Monitor
 	Interface string
 	Tiles     int
 	RingSize  int // receive frames a queue; a power of two
@@ -41,6 +37,10 @@ type Info struct {
 	Warnings []string
 	// Netdev is the interface of the hardware, near which tiles should run.
 	Netdev string
+	// Widen returns a rule as widely as the device steers it, so that other
+	// processes can be kept off all of that traffic. Nil leaves rules as they are.
+	// It may be called at any time, even after Close.
+	Widen func(flow.Rule) []flow.Rule
 }
 
 // A Device is an open back end. The engine makes one call at a time.
@@ -49,7 +49,7 @@ type Device interface {
 	// Queues returns the receive queues that a tile must poll.
 	Queues(tile int) []Queue
 	// SendRing returns a tile's ring for whole frames, or nil if there is none.
-	SendRing(tile int) *SendRing
+	SendRing(tile int) *sendring.Ring
 	// Steer makes the device take at least the traffic of these rules, and stop
 	// taking that of others. After an error it still takes what it took before.
 	Steer(rules []flow.Rule, scope *Scope) error
@@ -111,7 +111,9 @@ type Held struct {
 type Event struct {
 	Kind EventKind
 	Tile int // -1 if it concerns none
-	Err  error
+	// Interface is filled in by the engine for the events of a bypass device.
+	Interface string
+	Err       error
 }
 
 // An EventKind is one of the kinds that package engine documents.
@@ -129,6 +131,9 @@ const (
 	TileResumed    EventKind = "tile_resumed"
 	HandlerPanic   EventKind = "handler_panic"
 	SteeringStale  EventKind = "steering_stale"
+	JoinFailed     EventKind = "join_failed"
+	HostUnreadable EventKind = "host_unreadable"
+	HostReadable   EventKind = "host_readable"
 )
 
 // FrameStride returns the distance between frames that hold room bytes. An odd

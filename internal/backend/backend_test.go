@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 func prefixes(texts ...string) (list []netip.Prefix) {
@@ -18,7 +18,7 @@ func prefixes(texts ...string) (list []netip.Prefix) {
 	return list
 }
 
-var links = []sys.Link{
+var links = []host.Link{
 	{Index: 1, Name: "lo", Loopback: true, Addrs: prefixes("127.0.0.1/8", "::1/128", "198.18.9.9/32")},
 	{Index: 2, Name: "eth0", MAC: [6]byte{2, 5: 2}, Master: 5, Addrs: prefixes("fd00::2/64")},
 	{Index: 3, Name: "eth0.7", MAC: [6]byte{2, 5: 2}, Parent: 2, VLAN: 7, Addrs: prefixes("198.18.7.2/24")},
@@ -62,7 +62,7 @@ func TestTargets(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		link := sys.Link{Index: 1, MAC: [6]byte{2, 5: 2}, Addrs: prefixes("198.18.0.2/24", "fd00::2/64")}
+		link := host.Link{Index: 1, MAC: [6]byte{2, 5: 2}, Addrs: prefixes("198.18.0.2/24", "fd00::2/64")}
 		var got []string
 		for _, target := range NewScope(nil, link, c.promiscuous).Targets(rule) {
 			text := fmt.Sprint(net.HardwareAddr(target.MAC[:]), target.Dst)
@@ -83,18 +83,5 @@ func TestFramesTakeAnOddNumberOfCacheLines(t *testing.T) {
 		if stride := FrameStride(room); room < mtu+22 || stride < room || stride >= room+128 || stride%128 != 64 {
 			t.Fatalf("MTU %d: room %d and stride %d", mtu, room, stride)
 		}
-	}
-}
-
-func TestSendRingFillsAcrossTheWrap(t *testing.T) {
-	const start = 1<<32 - 2
-	r := SendRing{Base: 4096, Stride: 100, Frames: make([]Outgoing, 4), Posted: start, Flushed: start, Done: start}
-	var addrs []uintptr
-	for !r.Full() && len(addrs) < 9 {
-		addrs = append(addrs, r.Addr(r.Posted))
-		r.Post(60+len(addrs), NoOffload)
-	}
-	if got := fmt.Sprint(addrs, r.Frames); got != "[4296 4396 4096 4196] [{63 0} {64 0} {61 0} {62 0}]" {
-		t.Errorf("got %s", got)
 	}
 }

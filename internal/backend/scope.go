@@ -5,7 +5,8 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A Scope says which frames on the wire are meant for this host. Steering acts
@@ -20,17 +21,17 @@ type Scope struct {
 
 // NewScope returns the scope of a link. Its addresses are the link's, those of
 // the VLANs and masters above it, and the service addresses on loopback.
-func NewScope(links []sys.Link, link sys.Link, promiscuous bool) *Scope {
+func NewScope(links []host.Link, link host.Link, promiscuous bool) *Scope {
 	s := &Scope{MAC: link.MAC, Promiscuous: promiscuous}
 	l := link
 	for depth := 0; depth < len(links) && l.VLAN != 0; depth++ {
 		s.VLAN = l.VLAN // the lowest VLAN's tag comes first in the frame
-		l, _ = sys.LinkByIndex(links, l.Parent)
+		l, _ = host.LinkByIndex(links, l.Parent)
 	}
-	above := []sys.Link{link}
+	above := []host.Link{link}
 	for i := 0; i < len(above); i++ {
 		for _, l := range links {
-			seen := slices.ContainsFunc(above, func(a sys.Link) bool { return a.Index == l.Index })
+			seen := slices.ContainsFunc(above, func(a host.Link) bool { return a.Index == l.Index })
 			if !seen && (l.Parent == above[i].Index || l.Index == above[i].Master || l.Loopback) {
 				above = append(above, l)
 			}
@@ -84,7 +85,7 @@ func (s *Scope) Targets(r flow.Rule) []Target {
 		}
 		t.V6, t.Dst = dst.Is6(), Specific(dst)
 		if !s.Promiscuous {
-			t.MAC = MACFor(dst, s.MAC)
+			t.MAC = packet.MACFor(dst, s.MAC)
 		}
 		targets = append(targets, t)
 	}
@@ -102,19 +103,4 @@ func Specific(a netip.Addr) netip.Addr {
 		return netip.Addr{}
 	}
 	return a
-}
-
-// MACFor returns the Ethernet address of a multicast or broadcast destination,
-// and unicast for any other.
-func MACFor(dst netip.Addr, unicast [6]byte) [6]byte {
-	b := dst.As16()
-	switch {
-	case dst == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
-		return [6]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
-	case !dst.IsMulticast():
-		return unicast
-	case dst.Is4():
-		return [6]byte{0x01, 0x00, 0x5e, b[13] & 0x7f, b[14], b[15]}
-	}
-	return [6]byte{0x33, 0x33, b[12], b[13], b[14], b[15]}
 }

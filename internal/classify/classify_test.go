@@ -9,7 +9,6 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -24,7 +23,7 @@ func tableOf(rules ...flow.Rule) *Table {
 }
 
 func mapped(t testing.TB) []byte {
-	region, err := mem.Map(sys.Linux{}, 1<<17)
+	region, err := mem.Map(mem.System{}, 1<<17)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -24,7 +24,7 @@ func TestNothingPublishedHasChanged(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			path, current := filepath.Join("testdata", name+".txt"), sorted(list(t))
-			recorded := strings.FieldsFunc(string(must(os.ReadFile(path))), func(r rune) bool { return r == '\n' })
+			recorded := strings.FieldsFunc(string(testutil.Must(os.ReadFile(path))), func(r rune) bool { return r == '\n' })
 			for _, line := range without(recorded, current) {
 				t.Errorf("gone or changed, which breaks users: %s", line)
 			}
@@ -45,13 +45,6 @@ func sorted(lines []string) []string { return slices.Compact(slices.Sorted(slice
 
 func without(lines, others []string) []string {
 	return slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return slices.Contains(others, line) })
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 // run returns the standard output of a command that must succeed.

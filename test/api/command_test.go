@@ -29,7 +29,7 @@ func matches(pattern, text string) (found []string) {
 }
 
 func source(path string) string {
-	return string(must(os.ReadFile(filepath.Join(testutil.Root(), path))))
+	return string(testutil.Must(os.ReadFile(filepath.Join(testutil.Root(), path))))
 }
 
 func commandFlags(t *testing.T) (lines []string) {
@@ -72,7 +72,7 @@ func configKeys(*testing.T) (lines []string) {
 
 // serve starts an idle daemon whose outputs give it every metric, and returns its URL.
 func serve(t *testing.T) string {
-	free := must(net.ListenPacket("udp4", "127.0.0.1:0"))
+	free := testutil.Must(net.ListenPacket("udp4", "127.0.0.1:0"))
 	free.Close()
 	d := testutil.Start(t, exec.Command(testutil.Millrace(t), "run", "--flow", "udp:"+free.LocalAddr().String(), "--metrics", "127.0.0.1:0", "--pprof",
 		"--output", "verify", "--output", "echo", "--output", "pcap:"+filepath.Join(t.TempDir(), "a.pcapng"), "--output", "udp:127.0.0.1:9101+127.0.0.1:9102"))
@@ -88,7 +88,7 @@ func metricNames(t *testing.T) (lines []string) {
 	}
 	defer response.Body.Close()
 	parser := expfmt.NewTextParser(model.LegacyValidation)
-	for name, family := range must(parser.TextToMetricFamilies(response.Body)) {
+	for name, family := range testutil.Must(parser.TextToMetricFamilies(response.Body)) {
 		if !strings.HasPrefix(name, "millrace_") {
 			continue
 		}

@@ -34,7 +34,7 @@ func newImporter(t *testing.T) types.Importer {
 func goAPI(t *testing.T) (lines []string) {
 	packages := newImporter(t)
 	for _, pkg := range []string{"engine", "tile", "flow", "rss", "mlx5", "metrics"} {
-		scope := must(packages.Import(module + pkg)).Scope()
+		scope := testutil.Must(packages.Import(module + pkg)).Scope()
 		for _, name := range scope.Names() {
 			if object := scope.Lookup(name); object.Exported() {
 				for _, fact := range describe(object) {
@@ -108,9 +108,9 @@ func reportKeys(t *testing.T) (lines []string) {
 	positions, info := token.NewFileSet(), &types.Info{Types: map[ast.Expr]types.TypeAndValue{}}
 	var files []*ast.File
 	for _, name := range strings.Fields(run(t, "go", "list", "-f", `{{join .GoFiles " "}}`, "./cmd/millrace")) {
-		files = append(files, must(parser.ParseFile(positions, filepath.Join(testutil.Root(), "cmd/millrace", name), nil, 0)))
+		files = append(files, testutil.Must(parser.ParseFile(positions, filepath.Join(testutil.Root(), "cmd/millrace", name), nil, 0)))
 	}
-	must((&types.Config{Importer: newImporter(t)}).Check("main", positions, files, info))
+	testutil.Must((&types.Config{Importer: newImporter(t)}).Check("main", positions, files, info))
 	for expr := range info.Types {
 		if call, ok := expr.(*ast.CallExpr); ok {
 			name, command := types.ExprString(call.Fun), strings.TrimSuffix(filepath.Base(positions.Position(call.Pos()).Filename), ".go")

@@ -40,7 +40,7 @@ func (s *site) daemon(t *testing.T, args ...string) *testutil.Daemon {
 func summaryOf(t *testing.T, d *testutil.Daemon) (s daemon.Summary) {
 	t.Helper()
 	d.Stop()
-	must(t, json.Unmarshal([]byte(d.Out.String()), &s))
+	testutil.Check(t, json.Unmarshal([]byte(d.Out.String()), &s))
 	return s
 }
 
@@ -82,7 +82,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 	}
 	summary := summaryOf(t, d)
 	text, err := os.ReadFile(file)
-	must(t, err)
+	testutil.Check(t, err)
 	tilesUsed := map[string]map[int]bool{"none": {}, "gre": {}}
 	for line := range bytes.Lines(text) {
 		var row struct {
@@ -91,7 +91,7 @@ func testCommandDelivers(t *testing.T, s *site) {
 			Tile     int
 			Payload  []byte
 		}
-		must(t, json.Unmarshal(line, &row))
+		testutil.Check(t, json.Unmarshal(line, &row))
 		got, tilesUsed[row.Encap][row.Tile] = append(got, fmt.Sprintf("%v %v %v %x", row.Encap, row.Src, row.Dst, row.Payload)), true
 	}
 	slices.Sort(got)
@@ -107,13 +107,13 @@ func testCommandDelivers(t *testing.T, s *site) {
 func testCommandCounts(t *testing.T, s *site) {
 	const offered = 3000
 	d := s.daemon(t, "--ring-size", "256", "--receive-buffer", "64KiB")
-	must(t, d.Process.Signal(syscall.SIGSTOP))
+	testutil.Check(t, d.Process.Signal(syscall.SIGSTOP))
 	testutil.Eventually(t, "the process to stop", func() bool {
 		return strings.Trim(testutil.Sh(t, fmt.Sprintf("cut -d' ' -f3 /proc/%d/task/*/stat", d.Process.Pid)), "T\n") == ""
 	})
 	frames, _ := stream("", spec{}, offered)
 	s.wire.inject(t, frames...)
-	must(t, d.Process.Signal(syscall.SIGCONT))
+	testutil.Check(t, d.Process.Signal(syscall.SIGCONT))
 	got := summaryOf(t, d)
 	reason := map[engine.Backend]string{engine.MLX5: "out_of_buffer", engine.AFXDP: "xdp_ring", engine.Socket: "socket_buffer"}[s.cfg.Backend]
 	if got.Delivered == 0 || got.Drops[reason] == 0 || got.Delivered+got.Drops[reason] != offered {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -95,7 +96,7 @@ func testFlowsComeAndGo(t *testing.T, s *site) {
 		traffic.Wait()
 		s.wire.inject(t, frames...)
 		traffic.Go(func() { s.wire.inject(t, steady...) })
-		must(t, f.Close()) // it delivers what is queued
+		testutil.Check(t, f.Close()) // it delivers what is queued
 		traffic.Wait()
 		s.wire.inject(t, frames[:10]...)
 		r.expect(slices.Concat(want, wantSteady, wantSteady)...)

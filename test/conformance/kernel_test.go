@@ -20,14 +20,14 @@ import (
 func listen(t *testing.T, local netip.AddrPort) *net.UDPConn {
 	t.Helper()
 	c, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(local))
-	must(t, err)
+	testutil.Check(t, err)
 	t.Cleanup(func() { c.Close() })
 	return c
 }
 
 func expectRead(t *testing.T, c *net.UDPConn, want []byte) {
 	t.Helper()
-	must(t, c.SetReadDeadline(time.Now().Add(30*time.Second)))
+	testutil.Check(t, c.SetReadDeadline(time.Now().Add(30*time.Second)))
 	b := make([]byte, 1<<16)
 	if n, err := c.Read(b); err != nil || !bytes.Equal(b[:n], want) {
 		t.Fatalf("%v read %d bytes, %v; want %d", c.LocalAddr(), n, err, len(want))
@@ -69,7 +69,7 @@ func testNoHoles(t *testing.T, s *site) {
 	for _, addr := range []netip.Addr{host4, netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()} {
 		local := Datagram{at(addr, 1001), at(addr, 9000), []byte("local")}
 		_, err := listen(t, local.Local).WriteToUDPAddrPort(local.Payload, local.Remote)
-		must(t, err)
+		testutil.Check(t, err)
 		r.expect(local.delivery("udp:9000"))
 	}
 	if _, err := net.ListenPacket("udp", ":9000"); !errors.Is(err, syscall.EADDRINUSE) {
@@ -124,7 +124,7 @@ func testSecondEngine(t *testing.T, s *site) {
 		cfg.Backend = engine.Auto
 		second, err = engine.Open(cfg)
 	}
-	must(t, err)
+	testutil.Check(t, err)
 	defer second.Close()
 	add := func(rule string) error {
 		_, err := second.AddFlow(engine.FlowConfig{Rule: flow.MustParse(rule), NewHandler: func(int) tile.Handler { return func(*tile.Batch) {} }})
@@ -139,10 +139,10 @@ func testSecondEngine(t *testing.T, s *site) {
 			t.Errorf("%s in a second engine: %v", rule, err)
 		}
 	}
-	must(t, add("udp:9001"))
+	testutil.Check(t, add("udp:9001"))
 	plain, gre := spec{}, spec{Tunnel: testframe.GRE}
 	s.wire.inject(t, plain.Build(), gre.Build())
 	first.expect(deliveryOf("udp:9000", plain), deliveryOf("gre/udp:9000", gre))
 	first.stop()
-	must(t, add("udp:9000"))
+	testutil.Check(t, add("udp:9000"))
 }

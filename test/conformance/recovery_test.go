@@ -170,7 +170,7 @@ func (s *site) losses(t *testing.T) []loss {
 	case s.veth != nil:
 		return []loss{{sh("ip link delete eth0"), func() {
 			s.veth.Connect(s.queues)
-			must(t, s.peer.Call("Agent.Reopen", true, nil))
+			testutil.Check(t, s.peer.Call("Agent.Reopen", true, nil))
 		}, false}}
 	}
 	const rdma, pci = "echo mlx5_core.rdma.0 >/sys/bus/auxiliary/drivers/mlx5_ib.rdma/", "echo 0000:00:04.0 >/sys/bus/pci/drivers/mlx5_core/"
@@ -187,13 +187,13 @@ func testDeviceLoss(t *testing.T, s *site) {
 		l.remove()
 		v.awaitEvent(engine.DeviceLost)
 		v.awaitStats("the engine to leave the device", func(s engine.Stats) bool { return s.Degraded })
-		must(t, v.Health())
+		testutil.Check(t, v.Health())
 		if l.keepsInterface {
 			v.works() // through the kernel's sockets
 		} else if s.peer != nil {
 			local := Datagram{addrPort("127.0.0.1:1001"), addrPort("127.0.0.1:9000"), []byte("local")}
 			_, err := listen(t, local.Local).WriteToUDPAddrPort(local.Payload, local.Remote)
-			must(t, err)
+			testutil.Check(t, err)
 			v.expect(local.delivery("udp:9000"))
 		}
 		l.restore()

@@ -60,13 +60,13 @@ func (s *site) start(t *testing.T, adjust func(*engine.Config), rules ...string)
 	}
 	var err error
 	r.Engine, err = engine.Open(cfg)
-	must(t, err)
+	testutil.Check(t, err)
 	t.Cleanup(func() {
 		if stats := r.stop(); t.Failed() {
 			t.Logf("%+v\n%+v\n%v", r.Info(), stats, r.events)
 		}
 	})
-	must(t, r.Start())
+	testutil.Check(t, r.Start())
 	for _, rule := range rules {
 		r.record(rule)
 	}
@@ -76,7 +76,7 @@ func (s *site) start(t *testing.T, adjust func(*engine.Config), rules ...string)
 func (r *rig) add(rule string, h tile.Handler) *engine.Flow {
 	r.t.Helper()
 	f, err := r.AddFlow(engine.FlowConfig{Rule: flow.MustParse(rule), NewHandler: func(int) tile.Handler { return h }})
-	must(r.t, err)
+	testutil.Check(r.t, err)
 	return f
 }
 
@@ -126,7 +126,7 @@ func (r *rig) awaitStats(what string, done func(engine.Stats) bool) {
 // stop closes the engine and checks the law of counts.
 func (r *rig) stop() engine.Stats {
 	r.t.Helper()
-	must(r.t, r.Close())
+	testutil.Check(r.t, r.Close())
 	r.expect()
 	s := r.Stats()
 	if inEngine := sum(s.Drops) - lostBefore(s.Drops); s.Received != s.Delivered+inEngine {

@@ -67,12 +67,12 @@ func (s *site) judgeChecksums(t *testing.T, frames [][]byte) {
 	}
 	var file bytes.Buffer
 	w := pcapgo.NewWriter(&file)
-	must(t, w.WriteFileHeader(65535, layers.LinkTypeEthernet))
+	testutil.Check(t, w.WriteFileHeader(65535, layers.LinkTypeEthernet))
 	for _, frame := range frames {
-		must(t, w.WritePacket(gopacket.CaptureInfo{CaptureLength: len(frame), Length: len(frame)}, frame))
+		testutil.Check(t, w.WritePacket(gopacket.CaptureInfo{CaptureLength: len(frame), Length: len(frame)}, frame))
 	}
 	name := filepath.Join(dir, "sent.pcap")
-	must(t, os.WriteFile(name, file.Bytes(), 0o644))
+	testutil.Check(t, os.WriteFile(name, file.Bytes(), 0o644))
 	lines := strings.Split(strings.TrimSuffix(sh("tshark -n -r "+name+" -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE "+
 		"-T fields -e udp.checksum.status -e ip.checksum.status -e gre.checksum.status 2>/dev/null"), "\n"), "\n")
 	if len(lines) != len(frames) {
@@ -138,7 +138,7 @@ func (s *site) reach(t *testing.T, r *rig, f *engine.Flow, dst netip.AddrPort) {
 		before := r.Stats()
 		payload := fmt.Sprint("probe ", before.Sent+sum(before.SendDrops))
 		_, err := f.Send(engine.Message{Addr: dst, Payload: []byte(payload)})
-		must(t, err)
+		testutil.Check(t, err)
 		r.awaitStats("the send", func(s engine.Stats) bool { return s.Sent+sum(s.SendDrops) > before.Sent+sum(before.SendDrops) })
 		direct[payload] = !s.sendsDirectly(r) || r.Stats().SentByKernel == before.SentByKernel
 		return slices.ContainsFunc(s.peer.receive(t, dst), func(d Datagram) bool { return direct[string(d.Payload)] })
@@ -189,13 +189,13 @@ func testSend(t *testing.T, s *site) {
 			many = append(many, engine.Message{Addr: bystander, Payload: payloads[i]})
 		}
 		_, err := f.Send(many...)
-		must(t, err)
+		testutil.Check(t, err)
 		expect(bystander, payloads)
 	}
 	for _, local := range []netip.AddrPort{addrPort("127.0.0.1:2002"), at(host4, 2002)} {
 		c := listen(t, local)
 		_, err := f.Send(engine.Message{Addr: local, Payload: []byte("local")})
-		must(t, err)
+		testutil.Check(t, err)
 		expectRead(t, c, []byte("local"))
 	}
 	for want, m := range map[error]engine.Message{
@@ -232,7 +232,7 @@ func testRerouting(t *testing.T, s *site) {
 	defer testutil.Sh(t, "ip route delete 198.19.0.0/24 && ip neighbour delete 198.18.0.99 dev eth0")
 	r.awaitStats("the wrong route to be in use", func(before engine.Stats) bool {
 		_, err := f.Send(engine.Message{Addr: far, Payload: []byte("lost")})
-		must(t, err)
+		testutil.Check(t, err)
 		return slices.ContainsFunc(s.wire.sent(t), func(frame []byte) bool { return frame[5] == 0x99 }) && before.Sent > 0
 	})
 	testutil.Sh(t, "ip route replace 198.19.0.0/24 via "+testutil.PeerIP4)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -67,8 +68,10 @@ func simulatedSite(t *testing.T, cfg softnic.Config) *site {
 		w.frames = append(w.frames, bytes.Clone(frame))
 	}
 	w.card = softnic.New(cfg)
-	t.Cleanup(func() { must(t, w.card.Close()) })
-	return &site{cfg: engine.Config{Backend: engine.MLX5, Interface: w.card.Interface(), Tiles: 3}, wire: w, card: w.card, mtu: cfg.MTU}
+	t.Cleanup(func() { testutil.Check(t, w.card.Close()) })
+	simulated := engine.Config{Backend: engine.MLX5, Tiles: 3}
+	simulated.Interface = seam.Plug(&simulated, w.card)
+	return &site{cfg: simulated, wire: w, card: w.card, mtu: cfg.MTU}
 }
 
 func (w *simulatedWire) inject(_ *testing.T, frames ...[]byte) {
@@ -91,15 +94,15 @@ func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
 	veth := testutil.NewPeer(t, queues)
 	agent := veth.Command(os.Args[0], agentArgument)
 	in, err := agent.StdinPipe()
-	must(t, err)
+	testutil.Check(t, err)
 	out, err := agent.StdoutPipe()
-	must(t, err)
+	testutil.Check(t, err)
 	agent.Stderr = os.Stderr
-	must(t, agent.Start())
+	testutil.Check(t, agent.Start())
 	p := &peer{rpc.NewClient(pipes{out, in})}
 	t.Cleanup(func() {
 		p.Close()
-		must(t, agent.Wait())
+		testutil.Check(t, agent.Wait())
 	})
 	cfg.Interface = testutil.HostLink
 	return &site{cfg: cfg, wire: p, peer: p, veth: veth, queues: queues, mtu: 1500}
@@ -110,30 +113,30 @@ func vethSite(t *testing.T, queues int, cfg engine.Config) *site {
 func (p *peer) inject(t *testing.T, frames ...[]byte) {
 	t.Helper()
 	for part := range slices.Chunk(frames, 1000) {
-		must(t, p.Call("Agent.Inject", part, nil))
+		testutil.Check(t, p.Call("Agent.Inject", part, nil))
 	}
 }
 
 func (p *peer) sent(t *testing.T) (frames [][]byte) {
 	t.Helper()
-	must(t, p.Call("Agent.Frames", true, &frames))
+	testutil.Check(t, p.Call("Agent.Frames", true, &frames))
 	return frames
 }
 
 func (p *peer) sh(t *testing.T, command string) (output string) {
 	t.Helper()
-	must(t, p.Call("Agent.Sh", command, &output))
+	testutil.Check(t, p.Call("Agent.Sh", command, &output))
 	return output
 }
 
 func (p *peer) send(t *testing.T, datagrams ...Datagram) {
 	t.Helper()
-	must(t, p.Call("Agent.Send", datagrams, nil))
+	testutil.Check(t, p.Call("Agent.Send", datagrams, nil))
 }
 
 func (p *peer) receive(t *testing.T, local netip.AddrPort) (datagrams []Datagram) {
 	t.Helper()
-	must(t, p.Call("Agent.Receive", local, &datagrams))
+	testutil.Check(t, p.Call("Agent.Receive", local, &datagrams))
 	return datagrams
 }
 
@@ -145,11 +148,4 @@ func (p *peer) await(t *testing.T, local netip.AddrPort, n int) (datagrams []Dat
 		return len(datagrams) >= n
 	})
 	return datagrams
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

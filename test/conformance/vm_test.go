@@ -25,7 +25,7 @@ func TestVM(t *testing.T) {
 		return
 	}
 	self, err := os.Executable()
-	must(t, err)
+	testutil.Check(t, err)
 	const some = "/suite/(Kinds|Overload|Reply|Send|Command)$/(delivers|counts)"
 	for _, kernel := range testutil.Kernels {
 		for switches, only := range map[string]string{"": "", "--inline l2 --no-roce": some, "--no-gre --tx-delay 2ms": some} {
@@ -83,7 +83,7 @@ func (s *site) sendUntilDirect(t *testing.T, r *rig, f *engine.Flow, k spec) (fr
 	for sent, direct := uint64(1), false; !direct; sent++ {
 		before := r.Stats().SentByKernel
 		_, err := f.Send(engine.Message{Addr: k.Src, Payload: k.Payload})
-		must(t, err)
+		testutil.Check(t, err)
 		frame = s.awaitSent(t, 1)[0]
 		if got, want := path(frame, false), path(k.Build(), true); got != want || sent > 200 {
 			t.Fatalf("send %d on %s was %s, want %s and no kernel", sent, r.Info().Backend, got, want)
@@ -113,7 +113,7 @@ func testGREDevice(t *testing.T, s *site) {
 	var got []Datagram
 	far.Do(func() error { return errors.Join(a.attach("feed"), a.Receive(k.Src, &got)) })
 	testutil.Eventually(t, "the kernel's GRE device to accept our frame", func() bool {
-		must(t, errors.Join(a.Inject([][]byte{frame}, nil), a.Receive(k.Src, &got)))
+		testutil.Check(t, errors.Join(a.Inject([][]byte{frame}, nil), a.Receive(k.Src, &got)))
 		return len(got) > 0
 	})
 	if got[0].Remote != k.Dst || !slices.Equal(got[0].Payload, k.Payload) {

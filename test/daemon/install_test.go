@@ -26,7 +26,7 @@ func TestDeb(t *testing.T) {
 	if os.Getenv(debVariable) == "" { // before isolation, as it may download nfpm
 		dir := t.TempDir()
 		testutil.Sh(t, "VERSION=v1.2.3-rc1 "+source("configs/package/build")+" "+dir)
-		t.Setenv(debVariable, must(filepath.Glob(dir + "/millrace_1.2.3~rc1_*.deb"))[0])
+		t.Setenv(debVariable, testutil.Must(filepath.Glob(dir + "/millrace_1.2.3~rc1_*.deb"))[0])
 	}
 	if !testutil.Isolate(t) {
 		return
@@ -51,7 +51,7 @@ func TestDeb(t *testing.T) {
 // runAsTheUnit gives the unit's command its user and capabilities, though not
 // its sandbox, and has it start on AF_XDP.
 func runAsTheUnit(t *testing.T) {
-	unit := string(must(os.ReadFile("/usr/lib/systemd/system/millrace.service")))
+	unit := string(testutil.Must(os.ReadFile("/usr/lib/systemd/system/millrace.service")))
 	setting := func(name string) string {
 		return regexp.MustCompile("(?m)^" + name + "=(.*)").FindStringSubmatch(unit)[1]
 	}

@@ -19,7 +19,7 @@ const prometheusAddress = "127.0.0.1:9090"
 
 func source(path string) string { return filepath.Join(testutil.Root(), path) }
 
-func readSource(path string) string { return string(must(os.ReadFile(source(path)))) }
+func readSource(path string) string { return string(testutil.Must(os.ReadFile(source(path)))) }
 
 func TestAlertRules(t *testing.T) {
 	testutil.NeedTool(t, "promtool")

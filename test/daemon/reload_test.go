@@ -58,7 +58,7 @@ func TestCountsFollowNames(t *testing.T) {
 	awaitFlow(t, "a", 11)
 	awaitFlow(t, "b", 22)
 	awaitFlow(t, "gone", -1)
-	must(net.ListenPacket("udp", ":9002")).Close()
+	testutil.Must(net.ListenPacket("udp", ":9002")).Close()
 	if got, want := fmt.Sprint(r.summary().Flows), "[{a 11 2200} {b 22 4400} {gone 4 800}]"; got != want {
 		t.Errorf("the summary has %s, want %s", got, want)
 	}
@@ -68,8 +68,8 @@ func TestAFailedReloadChangesNothing(t *testing.T) {
 	if !testutil.Isolate(t) {
 		return
 	}
-	defer must(net.ListenPacket("udp", "127.0.0.2:9000")).Close()
-	defer must(net.ListenPacket("udp", ":9005")).Close()
+	defer testutil.Must(net.ListenPacket("udp", "127.0.0.2:9000")).Close()
+	defer testutil.Must(net.ListenPacket("udp", ":9005")).Close()
 	r := start(t, "", flow("a", "udp:127.0.0.1:9000", "json:a.json", "pcap:a.pcapng"))
 	testutil.Sh(t, "mkfifo "+r.path("fifo"))
 	changes := flow("new", "udp:9001", "pcap:new.pcapng") + flow("renamed", "udp:127.0.0.1:9000", "json:new.json")
@@ -88,7 +88,7 @@ func TestAFailedReloadChangesNothing(t *testing.T) {
 		awaitFlow(t, "a", 10*(i+1))
 		awaitFlow(t, "new", -1)
 		awaitMetric(t, `output_packets_total{output="json:a.json"}`, 10*(i+1))
-		must(net.ListenPacket("udp", ":9001")).Close()
+		testutil.Must(net.ListenPacket("udp", ":9001")).Close()
 	}
 	awaitMetric(t, `config_reloads_total{result="failed"}`, len(failures))
 	awaitMetric(t, "config_stale", 1)
@@ -116,7 +116,7 @@ func TestAHungOutputHoldsUpNoReload(t *testing.T) {
 	}
 	fifo := filepath.Join(t.TempDir(), "fifo")
 	testutil.Sh(t, "mkfifo "+fifo)
-	unread := must(os.OpenFile(fifo, os.O_RDWR, 0))
+	unread := testutil.Must(os.OpenFile(fifo, os.O_RDWR, 0))
 	r := start(t, "", flow("a", "udp:9000", "json:"+fifo))
 	send(9000, 2000)
 	awaitFlow(t, "a", 2000)
@@ -136,7 +136,7 @@ func TestServiceManagerAndListener(t *testing.T) {
 	if !testutil.Isolate(t) {
 		return
 	}
-	manager := must(net.ListenPacket("unixgram", filepath.Join(t.TempDir(), "notify")))
+	manager := testutil.Must(net.ListenPacket("unixgram", filepath.Join(t.TempDir(), "notify")))
 	defer manager.Close()
 	t.Setenv("NOTIFY_SOCKET", manager.LocalAddr().String())
 	r := start(t, "", flow("a", "udp:9000"))
@@ -192,7 +192,7 @@ func TestCheck(t *testing.T) {
 		status, out := millrace(t, dir, strings.Fields(args)...)
 		expect(t, fmt.Sprint(status, " ", out), want)
 	}
-	if files := must(os.ReadDir(dir)); len(files) != 1 {
+	if files := testutil.Must(os.ReadDir(dir)); len(files) != 1 {
 		t.Errorf("check left %v", files)
 	}
 }

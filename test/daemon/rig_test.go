@@ -31,13 +31,6 @@ type rig struct {
 	head string
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func write(t *testing.T, path, text string) {
 	t.Helper()
 	if err := os.WriteFile(path, []byte(text), 0o644); err != nil {
@@ -55,7 +48,7 @@ func expect(t *testing.T, text string, patterns ...string) {
 }
 
 func flow(name, rule string, outputs ...string) string {
-	return fmt.Sprintf("[[flow]]\nname = %q\nrule = %q\noutputs = %s\n", name, rule, must(json.Marshal(append([]string{}, outputs...))))
+	return fmt.Sprintf("[[flow]]\nname = %q\nrule = %q\noutputs = %s\n", name, rule, testutil.Must(json.Marshal(append([]string{}, outputs...))))
 }
 
 func openDir(t *testing.T) string {
@@ -132,7 +125,7 @@ func metric(series string) float64 {
 	if !found {
 		return -1
 	}
-	return must(strconv.ParseFloat(strings.Fields(rest)[0], 64))
+	return testutil.Must(strconv.ParseFloat(strings.Fields(rest)[0], 64))
 }
 
 func awaitMetric(t *testing.T, series string, want int) {
@@ -149,10 +142,10 @@ const payloadSize = 200
 
 // send sends n datagrams to a port on loopback.
 func send(port, n int) {
-	conn := must(net.ListenPacket("udp4", "127.0.0.1:0"))
+	conn := testutil.Must(net.ListenPacket("udp4", "127.0.0.1:0"))
 	defer conn.Close()
 	for range n {
-		must(conn.WriteTo(make([]byte, payloadSize), &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port}))
+		testutil.Must(conn.WriteTo(make([]byte, payloadSize), &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port}))
 	}
 }
 

@@ -30,15 +30,15 @@ func capabilities(numbers ...int) (set uint64) {
 // nothing else but what is optional.
 func expectUnprivileged(t *testing.T, pid int, want, optional uint64) {
 	t.Helper()
-	threads := must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid)))
+	threads := testutil.Must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid)))
 	if len(threads) < 3 {
 		t.Fatalf("found only %v", threads)
 	}
 	for _, path := range threads {
-		status := string(must(os.ReadFile(path)))
+		status := string(testutil.Must(os.ReadFile(path)))
 		expect(t, status, `^Uid:(\t`+nobody+`){4}$`, `^Gid:(\t`+nobody+`){4}$`, `^Groups:\s*(`+nobody+` )?$`, `^NoNewPrivs:\t1$`, `^CapInh:\t0+$`, `^CapAmb:\t0+$`)
 		for _, set := range []string{"CapPrm", "CapEff"} {
-			if got := must(strconv.ParseUint(regexp.MustCompile(set + `:\t(\w+)`).FindStringSubmatch(status)[1], 16, 64)); got&^optional != want {
+			if got := testutil.Must(strconv.ParseUint(regexp.MustCompile(set + `:\t(\w+)`).FindStringSubmatch(status)[1], 16, 64)); got&^optional != want {
 				t.Errorf("%s has %s %#x, want %#x", path, set, got, want)
 			}
 		}
@@ -55,8 +55,8 @@ func TestWithoutAFileNoCapabilityIsKept(t *testing.T) {
 	send(514, 3)
 	awaitFlow(t, "udp:514", 3)
 	expectUnprivileged(t, d.Process.Pid, 0, 0)
-	expect(t, string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", d.Process.Pid)))), `^CapBnd:\t0+$`)
-	if owner := must(os.Stat(out)).Sys().(*syscall.Stat_t).Uid; fmt.Sprint(owner) != nobody {
+	expect(t, string(testutil.Must(os.ReadFile(fmt.Sprintf("/proc/%d/status", d.Process.Pid)))), `^CapBnd:\t0+$`)
+	if owner := testutil.Must(os.Stat(out)).Sys().(*syscall.Stat_t).Uid; fmt.Sprint(owner) != nobody {
 		t.Errorf("the output belongs to %d", owner)
 	}
 	d.Stop()
@@ -95,7 +95,7 @@ func TestReloadAndRecoveryAsAUserOnAFXDP(t *testing.T) {
 	arrives := func(want int) {
 		t.Helper()
 		peer.Do(func() error {
-			conn := must(net.Dial("udp", testutil.HostIP4+":7777"))
+			conn := testutil.Must(net.Dial("udp", testutil.HostIP4+":7777"))
 			defer conn.Close()
 			_, err := conn.Write([]byte("hello"))
 			return err

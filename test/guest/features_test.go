@@ -17,8 +17,9 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	driver "github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -116,10 +117,10 @@ func portDrops(t *testing.T) uint64 {
 
 // openBare opens the driver with no tile to poll it.
 func openBare(t *testing.T, opts mlx5.Options) *driver.Device {
-	d, err := driver.Open(backend.Config{
-		Kernel: sys.Linux{}, Interface: testutil.HostLink, Tiles: 1, RingSize: smallRing, SendSize: smallRing,
+	d, err := driver.Open(sys.Linux{}, backend.Config{
+		Interface: testutil.HostLink, Tiles: 1, RingSize: smallRing, SendSize: smallRing,
 		Report: func(e backend.Event) { t.Errorf("%+v", e) },
-	}, opts)
+	}, driver.Options(opts))
 	succeed(t, err)
 	t.Cleanup(func() { succeed(t, d.Close()) })
 	return d
@@ -141,13 +142,13 @@ func TestVMFeatures(t *testing.T) {
 	// Only an inline send can take its frame from memory that the card cannot read.
 	t.Run("inline frames need no read", func(t *testing.T) {
 		ring, before := openBare(t, mlx5.Options{InlineSend: true}).SendRing(0), s.ask(t, 0, 0, 0)
-		private, err := mem.Map(sys.Linux{}, smallRing*int(ring.Stride))
+		private, err := mem.Map(mem.System{}, smallRing*int(ring.Stride))
 		succeed(t, err)
 		defer private.Close()
 		ring.Base = mem.Addr(private.Bytes)
 		for n := range smallRing {
 			frame := testframe.Spec{Src: featuresAddr, Dst: sourceAddr(0), DstMAC: net.HardwareAddr{2, 0, 0, 0, 0, 1}, Payload: numbered(uint32(n), 220-42-n)}.Build()
-			ring.Post(copy(ring.Next(), frame), backend.NoOffload)
+			ring.Post(copy(ring.Next(), frame), sendring.NoOffload)
 		}
 		ring.Flush()
 		testutil.Eventually(t, "the frames to arrive", func() bool {

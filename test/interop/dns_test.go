@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/miekg/dns"
+
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 const queries = 200
@@ -30,8 +32,8 @@ func serveDNS(t *testing.T, c net.PacketConn) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
-		must(t, server.Shutdown())
-		must(t, <-ended)
+		testutil.Check(t, server.Shutdown())
+		testutil.Check(t, <-ended)
 	})
 }
 

@@ -29,8 +29,8 @@ func TestMLX5(t *testing.T) {
 		e := start(t, engine.Config{Backend: engine.MLX5, Interface: testutil.HostLink})
 		serveDNS(t, listen(t, e, "", 53))
 		c := listen(t, e, testutil.HostIP4, quicPort)
-		must(t, os.WriteFile(ready, nil, 0o644))
-		must(t, serveQUIC(t.Context(), c, guestTransferSize))
+		testutil.Check(t, os.WriteFile(ready, nil, 0o644))
+		testutil.Check(t, serveQUIC(t.Context(), c, guestTransferSize))
 		checkRings(t, e, guestTransferSize/1500)
 	case "peer":
 		for _, err := os.Stat(ready); err != nil; _, err = os.Stat(ready) {
@@ -38,12 +38,12 @@ func TestMLX5(t *testing.T) {
 		}
 		dig(t, exec.Command, testutil.HostIP4, 53)
 		c, err := listenByKernel(t, testutil.PeerIP4)
-		must(t, err)
-		must(t, dialQUIC(t.Context(), c, &net.UDPAddr{IP: net.ParseIP(testutil.HostIP4), Port: quicPort}, guestTransferSize))
+		testutil.Check(t, err)
+		testutil.Check(t, dialQUIC(t.Context(), c, &net.UDPAddr{IP: net.ParseIP(testutil.HostIP4), Port: quicPort}, guestTransferSize))
 	default:
 		testutil.NeedTool(t, "dig")
 		self, err := os.Executable()
-		must(t, err)
+		testutil.Check(t, err)
 		as := func(role string) string {
 			return fmt.Sprintf("%s=%s '%s' -test.v -test.run '^TestMLX5$'", roleVariable, role, self)
 		}

@@ -13,29 +13,22 @@ import (
 
 const transferSize = 100_000_000
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func start(t *testing.T, cfg engine.Config) *engine.Engine {
 	t.Helper()
 	e, err := engine.Open(cfg)
-	must(t, err)
-	t.Cleanup(func() { must(t, e.Close()) })
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, e.Close()) })
 	if info := e.Info(); info.Backend != cfg.Backend || info.Simulated {
 		t.Fatalf("asked for %s, and got %+v", cfg.Backend, info)
 	}
-	must(t, e.Start())
+	testutil.Check(t, e.Start())
 	return e
 }
 
 func listen(t *testing.T, e *engine.Engine, host string, port int) *engine.PacketConn {
 	t.Helper()
 	c, err := e.ListenPacket("udp", net.JoinHostPort(host, strconv.Itoa(port)))
-	must(t, err)
+	testutil.Check(t, err)
 	return c
 }
 
@@ -54,7 +47,7 @@ func kernelDatagrams(t *testing.T) (total uint64) {
 	const counters = `awk '/^Udp: [0-9]|^Udp6InDatagrams/ {print $2}' /proc/net/snmp /proc/net/snmp6`
 	for _, field := range strings.Fields(testutil.Sh(t, counters)) {
 		n, err := strconv.ParseUint(field, 10, 64)
-		must(t, err)
+		testutil.Check(t, err)
 		total += n
 	}
 	return total
@@ -75,7 +68,7 @@ func checkRings(t *testing.T, e *engine.Engine, least uint64) {
 func TestQUICOnSockets(t *testing.T) {
 	e := start(t, engine.Config{Backend: engine.Socket, Tiles: 2})
 	client, err := listenByKernel(t, "127.0.0.1")
-	must(t, err)
+	testutil.Check(t, err)
 	exchange(t, listen(t, e, "127.0.0.1", 0), client, transferSize)
 }
 

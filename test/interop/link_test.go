@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // A service should not pay for Prometheus, the command or the software NIC.
@@ -19,7 +21,7 @@ func goWithoutCgo(t *testing.T, args ...string) string {
 	cmd := exec.Command("go", args...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "CGO_ENABLED=0"), t.Output()
 	out, err := cmd.Output()
-	must(t, err)
+	testutil.Check(t, err)
 	return string(out)
 }
 
@@ -32,13 +34,13 @@ func TestAServiceLinksLittle(t *testing.T) {
 	}
 
 	program, err := elf.Open(path)
-	must(t, err)
+	testutil.Check(t, err)
 	defer program.Close()
 	if program.Section(".interp") != nil {
 		t.Error("it is linked dynamically")
 	}
 	info, err := buildinfo.ReadFile(path)
-	must(t, err)
+	testutil.Check(t, err)
 	linked := strings.Fields(goWithoutCgo(t, "list", "-deps", service))
 	for _, module := range info.Deps {
 		t.Log("links", module.Path)

@@ -18,6 +18,8 @@ import (
 
 	"github.com/quic-go/quic-go"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // An emulated guest can pause for seconds.
@@ -106,5 +108,5 @@ func exchange(t *testing.T, server, client net.PacketConn, size int64) {
 	both, ctx := errgroup.WithContext(t.Context())
 	both.Go(func() error { return serveQUIC(ctx, server, size) })
 	both.Go(func() error { return dialQUIC(ctx, client, server.LocalAddr(), size) })
-	must(t, both.Wait())
+	testutil.Check(t, both.Wait())
 }

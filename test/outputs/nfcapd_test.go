@@ -22,7 +22,7 @@ func netflow5(first uint32) []byte {
 		const net, tcp = 198<<24 | 19<<16, 6
 		words = append(words, net+i, net+1000+i, 0, 1<<16|2, 1+i, 100*(1+i), 1000+i, 2000+i, (1024+i)<<16|443, tcp<<8, 0, 0)
 	}
-	return must(binary.Append(nil, binary.BigEndian, words))
+	return testutil.Must(binary.Append(nil, binary.BigEndian, words))
 }
 
 // collect runs nfcapd while feed does, and returns the flows that it recorded.

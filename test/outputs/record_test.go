@@ -37,7 +37,7 @@ func (r *rig) agree(path string, datagrams []datagram) {
 	}
 	var want strings.Builder
 	for _, d := range datagrams {
-		at := must(time.Parse(time.RFC3339Nano, d.Time))
+		at := testutil.Must(time.Parse(time.RFC3339Nano, d.Time))
 		fmt.Fprintf(&want, "%d.%09d\t1\t\t%s\n", at.Unix(), at.Nanosecond(), hex.EncodeToString(d.Payload))
 	}
 	got := r.output("tshark", strings.Fields("-n -r "+path+" -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE -d udp.port==9000,data"+
@@ -58,17 +58,17 @@ func (r *rig) sendVaried(backend string) (count int) {
 			send(conn, bytes.Repeat([]byte{'x'}, size))
 		}
 		if count += len(sizes); backend == "socket" { // these arrive coalesced
-			_ = must(conn.SyscallConn()).Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100) })
+			_ = testutil.Must(conn.SyscallConn()).Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100) })
 			send(conn, bytes.Join(numbered(0, 11, 30), nil))
 			count += 4
 		}
 	}
 	r.peer.Do(func() error {
-		conn := must(net.Dial("ip4:gre", testutil.HostIP4))
+		conn := testutil.Must(net.Dial("ip4:gre", testutil.HostIP4))
 		defer conn.Close()
 		for _, tunnel := range []testframe.Tunnel{testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2} {
 			const greAt = 34
-			must(conn.Write(testframe.Spec{Tunnel: tunnel, Payload: []byte("a datagram in a tunnel")}.Build()[greAt:]))
+			testutil.Must(conn.Write(testframe.Spec{Tunnel: tunnel, Payload: []byte("a datagram in a tunnel")}.Build()[greAt:]))
 			count++
 		}
 		return nil
@@ -106,7 +106,7 @@ func TestTcpdumpReadsTheStreamAsItComes(t *testing.T) {
 	tcpdump := exec.Command("tcpdump", "-lnqr", "-", "-c", "3")
 	tcpdump.Stdout = &printed
 	cmd, summary := runCommand(t, "--flow udp:9000 --output pcap:- --output udp:127.0.0.1:2055")
-	cmd.Stdout = must(tcpdump.StdinPipe())
+	cmd.Stdout = testutil.Must(tcpdump.StdinPipe())
 	if err := tcpdump.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -146,7 +146,7 @@ func TestAFullDiskIsCountedAndRecordingResumes(t *testing.T) {
 		r.relay(conn, last, other)
 		s := d.stop(500)[text]
 		var recorded [][]byte
-		paths := must(filepath.Glob("disk/*"))
+		paths := testutil.Must(filepath.Glob("disk/*"))
 		for _, path := range paths {
 			recorded = append(recorded, payloadsOf(r.replay(path))...)
 		}
@@ -166,12 +166,12 @@ func TestAKilledRecordersFileReads(t *testing.T) {
 	}
 	const args, blockSize = "--flow udp:9000 --output udp:127.0.0.1:2055 --output pcap:feed.pcapng,rotate-size=1GB", 1076
 	d, conn, payloads := r.run(args), r.dial(host4), numbered(0, 2050, 1000)
-	path := must(filepath.Glob("feed_*"))[0]
+	path := testutil.Must(filepath.Glob("feed_*"))[0]
 	r.relay(conn, payloads[:2000], r.listen("127.0.0.1:2055"))
-	testutil.Eventually(t, "the file to grow", func() bool { return must(os.Stat(path)).Size() >= 2000*blockSize })
+	testutil.Eventually(t, "the file to grow", func() bool { return testutil.Must(os.Stat(path)).Size() >= 2000*blockSize })
 	send(conn, payloads[2000:]...)
 	d.Signal(syscall.SIGKILL)
-	size := must(os.Stat(path)).Size()
+	size := testutil.Must(os.Stat(path)).Size()
 
 	r.run(args).stop(0)                                                                         // a restart leaves the file alone
 	lines, _ := exec.Command(testutil.Millrace(t), "replay", path, "--output", "json").Output() // it fails at a cut block

@@ -24,13 +24,6 @@ const (
 	host6 = "[" + testutil.HostIP6 + "]:9000"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 // A rig is an isolated host and its peer. The test runs in an empty folder.
 type rig struct {
 	*testing.T
@@ -70,7 +63,7 @@ func (d running) stop(packets int) map[string]output.Stats {
 	d.t.Helper()
 	d.Stop()
 	var s daemon.Summary
-	if err := json.Unmarshal(must(os.ReadFile(d.summary)), &s); err != nil || s.Delivered != uint64(packets) {
+	if err := json.Unmarshal(testutil.Must(os.ReadFile(d.summary)), &s); err != nil || s.Delivered != uint64(packets) {
 		d.t.Fatalf("sent %d, and the summary is %+v, %v", packets, s, err)
 	}
 	for name, stats := range s.Outputs {
@@ -96,7 +89,7 @@ func (r *rig) dial(address string) (conn *net.UDPConn) {
 }
 
 func (r *rig) listen(address string) *net.UDPConn {
-	conn := must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
+	conn := testutil.Must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
 	r.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -110,7 +103,7 @@ func numbered(first, count, size int) (payloads [][]byte) {
 
 func send(conn *net.UDPConn, payloads ...[]byte) {
 	for _, payload := range payloads {
-		must(conn.Write(payload))
+		testutil.Must(conn.Write(payload))
 	}
 }
 

@@ -13,8 +13,9 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -27,7 +28,7 @@ func onEachKernel(t *testing.T) bool {
 		return true
 	}
 	self, err := os.Executable()
-	check(t, err)
+	testutil.Check(t, err)
 	name := t.Name()
 	for _, series := range testutil.Kernels {
 		t.Run(series, func(t *testing.T) {
@@ -39,13 +40,6 @@ func onEachKernel(t *testing.T) bool {
 		})
 	}
 	return false
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 var hostScope = backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testutil.HostIP4)}}
@@ -63,28 +57,28 @@ func openPort(t *testing.T, k sys.Kernel, rule string) *port {
 	t.Helper()
 	p := &port{t: t}
 	r, err := flow.Parse(rule)
-	check(t, err)
+	testutil.Check(t, err)
 	p.table.Store(classify.New([]classify.Entry{{Rule: r}}))
 	// The key is zero, so every frame goes to tile 0.
-	p.Device, err = mlx5.Open(backend.Config{
-		Kernel: k, Interface: testutil.HostLink, Tiles: 2, RingSize: 64, SendSize: 64,
+	p.Device, err = mlx5.Open(k, backend.Config{
+		Interface: testutil.HostLink, Tiles: 2, RingSize: 64, SendSize: 64,
 		Report: func(e backend.Event) { fmt.Fprintf(&p.events, "%s %d: %v\n", e.Kind, e.Tile, e.Err) },
 	}, mlx5.Options{})
-	check(t, err)
+	testutil.Check(t, err)
 	t.Cleanup(func() {
 		if err := p.Close(); err != nil {
 			t.Logf("closing: %v", err) // a removed device refuses some commands
 		}
 		t.Logf("events:\n%s", &p.events)
 	})
-	check(t, p.Steer([]flow.Rule{r}, &hostScope))
+	testutil.Check(t, p.Steer([]flow.Rule{r}, &hostScope))
 	return p
 }
 
 // send has a tile send a frame to UDP port 9000 of the port's own addresses.
 func (p *port) send(tile int) {
 	ring := p.SendRing(tile)
-	ring.Post(copy(ring.Next(), testframe.Spec{Payload: []byte("to ourselves")}.Build()), backend.NoOffload)
+	ring.Post(copy(ring.Next(), testframe.Spec{Payload: []byte("to ourselves")}.Build()), sendring.NoOffload)
 	ring.Flush()
 	testutil.Eventually(p.t, "the send to complete", func() bool {
 		ring.Reap()

@@ -29,10 +29,10 @@ func wholeDriver(s *side) {
 		return err
 	}
 	defer func() { s.intercept = nil }()
-	d := must(mlx5.Open(backend.Config{Kernel: s, Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, mlx5.Options{}))
+	d := testutil.Must(mlx5.Open(s, backend.Config{Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, mlx5.Options{}))
 	var rules []flow.Rule
 	for _, text := range []string{"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan"} {
-		rules = append(rules, must(flow.Parse(text)))
+		rules = append(rules, testutil.Must(flow.Parse(text)))
 	}
 	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testutil.HostIP6)}, hostScope.Addrs...)}
 	s.note("driver steers", d.Steer(rules, &scope))
@@ -50,7 +50,7 @@ func capabilities(x *fixture) {
 }
 
 func objectsInUse(x *fixture) {
-	rule := must(x.CreateFlow(x.hasher, udpRule, 0, 1))
+	rule := testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))
 	steps := []struct {
 		name    string
 		destroy func() error
@@ -75,19 +75,19 @@ func states(x *fixture) {
 	for state := range uint32(3) {
 		for from := range uint32(3) {
 			for to := range uint32(3) {
-				wq := must(x.CreateWQ(x.ring(2), x.pd, x.cq, false))
+				wq := testutil.Must(x.CreateWQ(x.ring(2), x.pd, x.cq, false))
 				for s := range state {
-					check(x.t, x.ModifyWQ(wq, s, s+1))
+					testutil.Check(x.t, x.ModifyWQ(wq, s, s+1))
 				}
 				x.note(fmt.Sprintf("receive queue in state %d, from %d to %d", state, from, to), x.ModifyWQ(wq, from, to))
-				check(x.t, x.DestroyWQ(wq))
+				testutil.Check(x.t, x.DestroyWQ(wq))
 			}
 		}
 	}
 	const toInit, hasPort = 1, 0x20
 	for _, path := range [][]uint32{{}, {1}, {1, 2}, {1, 2, 3}, {1, 2, 3, 6}, {1, 2, 3, 6, 0}} {
 		for to := range uint32(8) {
-			qp := must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
+			qp := testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
 			move := func(to uint32) error {
 				words := map[int]uint32{64: uint32(qp.Handle), 68: 1, 96: to}
 				if to == toInit {
@@ -96,12 +96,12 @@ func states(x *fixture) {
 				return errorOf(x.command(26, 112, 0, words))
 			}
 			for _, state := range path {
-				check(x.t, move(state))
+				testutil.Check(x.t, move(state))
 			}
 			moved := move(to)
 			out, err := x.command(25, 16, 128, map[int]uint32{8: uint32(qp.Handle), 12: 1})
 			x.record(fmt.Sprintf("send queue after %v, to %d", path, to), fmt.Sprintf("%s; query %s: state %d", outcome(moved), outcome(err), out[108]))
-			check(x.t, x.DestroyQP(qp))
+			testutil.Check(x.t, x.DestroyQP(qp))
 		}
 	}
 }
@@ -110,14 +110,14 @@ func rules(x *fixture) {
 	try := func(name string, qp uverbs.Queue, m uverbs.Match, priority uint16, tag uint32) {
 		rule, err := x.CreateFlow(qp, m, priority, tag)
 		if x.note("rule: "+name, err); err == nil {
-			check(x.t, x.DestroyFlow(rule))
+			testutil.Check(x.t, x.DestroyFlow(rule))
 		}
 	}
 	v4 := func(m uverbs.Match, protocol uint8) uverbs.Match {
 		return m.IP(false, netip.Prefix{}, netip.Addr{}, protocol)
 	}
-	other, many := must(x.newHasher()), toUs
-	must(x.CreateFlow(x.hasher, udpRule, 0, 1))
+	other, many := testutil.Must(x.newHasher()), toUs
+	testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))
 	try("equal", x.hasher, udpRule, 0, 1)
 	try("equal, with another tag", x.hasher, udpRule, 0, 2)
 	try("equal, to another queue pair", other, udpRule, 0, 1)
@@ -135,7 +135,7 @@ func rules(x *fixture) {
 	try("GRE in GRE", x.hasher, v4(v4(toUs, 0).GRE(0, 0, false), 0).GRE(0, 0, false), 0, 1)
 	try("both families", x.hasher, v4(toUs, 0).IP(true, netip.Prefix{}, netip.Addr{}, 0), 0, 1)
 	try("bits outside the mask", x.hasher, toUs.IP(false, netip.MustParsePrefix("198.18.1.1/24"), netip.Addr{}, 0), 0, 1)
-	try("to a send queue", must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)), udpRule, 1, 1)
+	try("to a send queue", testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)), udpRule, 1, 1)
 	for n := 3; n <= 11; n++ {
 		if many = many.UDP(1); n >= 10 {
 			try(fmt.Sprint(n, " specifications"), x.hasher, many, 0, 1)
@@ -175,16 +175,16 @@ func mappings(x *fixture) {
 	} {
 		b, err := x.Mmap(x.fd, int64(m.offset), m.length, m.prot, unix.MAP_SHARED)
 		if x.note("mapping "+name, err); err == nil {
-			check(x.t, x.Munmap(b))
+			testutil.Check(x.t, x.Munmap(b))
 		}
 	}
 	fd, _, err := x.Open(node)
-	check(x.t, err)
+	testutil.Check(x.t, err)
 	bare := fixture{side: x.side, fd: fd}
 	x.note("command before GET_CONTEXT", errorOf(bare.command(2, 16, 40, map[int]uint32{8: 1})))
 	x.note("another ioctl", x.Kernel.Ioctl(fd, verbsIoctl+1, make([]byte, headerSize)))
 	x.note("a header with a wrong length", x.Kernel.Ioctl(fd, verbsIoctl, make([]byte, headerSize)))
-	check(x.t, x.Kernel.Close(fd))
+	testutil.Check(x.t, x.Kernel.Close(fd))
 }
 
 func privileges(s *side) {
@@ -212,7 +212,7 @@ func privileges(s *side) {
 
 // removal is last, as it leaves no device.
 func removal(x *fixture) {
-	rule, uar := must(x.CreateFlow(x.hasher, udpRule, 0, 1)), must(x.AllocUAR())
+	rule, uar := testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1)), testutil.Must(x.AllocUAR())
 	if x.card != nil {
 		x.card.Remove()
 	} else {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -29,7 +30,7 @@ var scenes = map[string]func(*fixture){
 			_, _ = unix.Close(c.AsyncFD), c.Close()
 		}
 	},
-	"domain": func(x *fixture) { _ = x.DeallocPD(must(x.AllocPD())) },
+	"domain": func(x *fixture) { _ = x.DeallocPD(testutil.Must(x.AllocPD())) },
 	"page": func(x *fixture) {
 		if uar, err := x.AllocUAR(); err == nil {
 			_ = x.FreeUAR(uar)
@@ -40,7 +41,7 @@ var scenes = map[string]func(*fixture){
 		_ = x.Deregister(mr)
 	},
 	"completions": func(x *fixture) {
-		channel := must(x.CreateChannel())
+		channel := testutil.Must(x.CreateChannel())
 		defer unix.Close(channel)
 		if cq, err := x.CreateCQ(x.ring(2), x.uar, channel, 0, false); err == nil {
 			_ = x.DestroyCQ(cq)
@@ -62,20 +63,20 @@ var scenes = map[string]func(*fixture){
 		}
 	},
 	"loopback": func(x *fixture) {
-		_ = x.DestroyQP(must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4, true)))
+		_ = x.DestroyQP(testutil.Must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4, true)))
 	},
 	"send": func(x *fixture) {
-		qp := must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
+		qp := testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
 		_, _ = x.StartQP(qp), x.DestroyQP(qp)
 	},
 	"table": func(x *fixture) {
-		_ = x.DestroyTable(must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle})))
+		_ = x.DestroyTable(testutil.Must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle})))
 	},
 	"rss": func(x *fixture) {
-		_ = x.DestroyQP(must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false)))
+		_ = x.DestroyQP(testutil.Must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false)))
 	},
-	"udp": func(x *fixture) { _ = x.DestroyFlow(must(x.CreateFlow(x.hasher, udpRule, 0, 1))) },
-	"gre": func(x *fixture) { _ = x.DestroyFlow(must(x.CreateFlow(x.hasher, greRule, 0, 1))) },
+	"udp": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))) },
+	"gre": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.hasher, greRule, 0, 1))) },
 }
 
 // A mutation changes one of a scene's requests.
@@ -153,15 +154,15 @@ func mutatePart(a attribute, add adder) {
 	}
 	add(part+" with a tail", func(r *request) { r.attr(a.id).data = append(r.part(a.id), 0, 0, 0, 0, 1, 0, 0, 0) })
 	for at := 0; at < size; at += 4 {
-		if at%8 == 0 && at+8 <= size && host.Uint64(a.data[at:])>>41 == 0x3f { // an address from mmap
+		if at%8 == 0 && at+8 <= size && native.Uint64(a.data[at:])>>41 == 0x3f { // an address from mmap
 			address := at
-			add(fmt.Sprintf("%s+%d unmapped", part, at), func(r *request) { host.PutUint64(r.part(a.id)[address:], pageSize) })
+			add(fmt.Sprintf("%s+%d unmapped", part, at), func(r *request) { native.PutUint64(r.part(a.id)[address:], pageSize) })
 			at += 4
 			continue
 		}
 		// Zero becomes 1, and anything else zero. No handle of a fixture is 1 but its UAR's.
-		other := 1 - min(host.Uint32(a.data[at:]), 1)
-		add(fmt.Sprintf("%s+%d = %d", part, at, other), func(r *request) { host.PutUint32(r.part(a.id)[at:], other) })
+		other := 1 - min(native.Uint32(a.data[at:]), 1)
+		add(fmt.Sprintf("%s+%d = %d", part, at, other), func(r *request) { native.PutUint32(r.part(a.id)[at:], other) })
 		add(fmt.Sprintf("%s+%d high", part, at), func(r *request) { r.part(a.id)[at+3] ^= 0x40 })
 	}
 }
@@ -172,7 +173,7 @@ func mutate(s *side, scene string) {
 	mutations := mutationsOf(s, scene)
 	s.withQueues(func(x *fixture) {
 		// This keeps the kernel from making and destroying its flow table each time.
-		must(x.CreateFlow(x.hasher, toUs.UDP(1), 0, 1))
+		testutil.Must(x.CreateFlow(x.hasher, toUs.UDP(1), 0, 1))
 		for _, m := range mutations {
 			step := -1
 			s.intercept = func(fd int, arg []byte) error {

@@ -9,7 +9,8 @@ import (
 	"github.com/mdlayher/netlink"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // The guest has one device, which has not been bound again.
@@ -17,7 +18,7 @@ var firstPort = rdmanl.Port{Device: "mlx5_0", Number: 1}
 
 // statistics takes a queue pair's counter set through its life.
 func statistics(s *side, label string, qp uint32) {
-	conn := must(rdmanl.Dial(s))
+	conn := testutil.Must(rdmanl.Dial(s))
 	defer conn.Close()
 	ports, err := conn.Ports()
 	s.record(label+": ports", fmt.Sprint(len(ports), " ", outcome(err)))
@@ -40,21 +41,21 @@ func statistics(s *side, label string, qp uint32) {
 
 // A spoiler sends changed copies of each request before the request itself.
 type spoiler struct {
-	sys.Netlink
+	host.Netlink
 	side *side
 }
 
 func (n spoiler) Execute(m netlink.Message) ([]netlink.Message, error) {
-	attrs := must(netlink.UnmarshalAttributes(m.Data))
+	attrs := testutil.Must(netlink.UnmarshalAttributes(m.Data))
 	try := func(name string, attrs []netlink.Attribute) {
 		question := fmt.Sprintf("netlink %#x flags %#x: %s", uint16(m.Header.Type), uint16(m.Header.Flags), name)
 		if unasked.MatchString(question) {
 			return
 		}
 		// A socket for each, so that an odd reply cannot confuse the next.
-		socket := must(n.side.DialRDMA())
+		socket := testutil.Must(n.side.DialRDMA())
 		defer socket.Close()
-		replies, err := socket.Execute(netlink.Message{Header: m.Header, Data: must(netlink.MarshalAttributes(attrs))})
+		replies, err := socket.Execute(netlink.Message{Header: m.Header, Data: testutil.Must(netlink.MarshalAttributes(attrs))})
 		n.side.record(question, fmt.Sprint(outcome(err), " ", len(replies)))
 	}
 	for i, a := range attrs {
@@ -69,16 +70,16 @@ func (n spoiler) Execute(m netlink.Message) ([]netlink.Message, error) {
 }
 
 func rdmaNetlink(x *fixture) {
-	qp := must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
-	check(x.t, x.StartQP(qp))
+	qp := testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
+	testutil.Check(x.t, x.StartQP(qp))
 	statistics(x.side, "netlink", qp.Number)
 	statistics(x.side, "netlink, with no such queue pair", 0xffff)
 
-	conn := rdmanl.Conn{Netlink: spoiler{must(x.DialRDMA()), x.side}}
+	conn := rdmanl.Conn{Netlink: spoiler{testutil.Must(x.DialRDMA()), x.side}}
 	defer conn.Close()
-	must(conn.Ports())
-	must(conn.Node(firstPort))
-	must(conn.PortCounters(firstPort))
+	testutil.Must(conn.Ports())
+	testutil.Must(conn.Node(firstPort))
+	testutil.Must(conn.PortCounters(firstPort))
 	set, err := conn.BindQP(firstPort, qp.Number)
 	if x.note("netlink: binding after bad requests", err); err == nil {
 		x.note("netlink: reading after bad requests", errorOf(set.Read()))

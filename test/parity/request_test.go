@@ -8,11 +8,11 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
-var host = binary.NativeEndian
+var native = binary.NativeEndian
 
 const (
 	verbsIoctl           = 0xc0181b01
@@ -44,7 +44,7 @@ type attribute struct {
 }
 
 func isOutput(arg []byte, id uint16) bool {
-	if host.Uint16(arg[2:]) == 0 {
+	if native.Uint16(arg[2:]) == 0 {
 		return id == coreOut || id == driverOut
 	}
 	return id >= 0x1002 // of a UAR's allocation
@@ -53,10 +53,10 @@ func isOutput(arg []byte, id uint16) bool {
 // live returns the data of one of an ioctl's attributes, in place.
 func live(arg []byte, id uint16) []byte {
 	for a := range slices.Chunk(arg[headerSize:], attrSize) {
-		if size := int(host.Uint16(a[2:])); host.Uint16(a) != id {
+		if size := int(native.Uint16(a[2:])); native.Uint16(a) != id {
 			continue
 		} else if size > 8 || isOutput(arg, id) {
-			return mem.Slice[byte](uintptr(host.Uint64(a[8:])), size)
+			return mem.Slice[byte](uintptr(native.Uint64(a[8:])), size)
 		} else {
 			return a[8:][:size]
 		}
@@ -67,8 +67,8 @@ func live(arg []byte, id uint16) []byte {
 func capture(arg []byte) *request {
 	r := &request{header: [headerSize]byte(arg)}
 	for a := range slices.Chunk(arg[headerSize:], attrSize) {
-		id := host.Uint16(a)
-		r.attrs = append(r.attrs, attribute{id, host.Uint16(a[4:]) & 1, 0, isOutput(arg, id), host.Uint64(a[8:]), slices.Clone(live(arg, id))})
+		id := native.Uint16(a)
+		r.attrs = append(r.attrs, attribute{id, native.Uint16(a[4:]) & 1, 0, isOutput(arg, id), native.Uint64(a[8:]), slices.Clone(live(arg, id))})
 	}
 	return r
 }
@@ -91,9 +91,9 @@ func (r *request) attr(id uint16) *attribute {
 func (r *request) part(id uint16) []byte { return r.attr(id).data }
 
 func (r *request) name() string {
-	switch object, method := host.Uint16(r.header[2:]), host.Uint16(r.header[4:]); {
+	switch object, method := native.Uint16(r.header[2:]), native.Uint16(r.header[4:]); {
 	case object == 0:
-		return commandNames[host.Uint32(r.part(commandNumber))&^extended]
+		return commandNames[native.Uint32(r.part(commandNumber))&^extended]
 	case object == 0x1008 && method == 0x1000:
 		return "ALLOC_UAR"
 	case object == 0x1008:
@@ -108,26 +108,26 @@ func (r *request) send(k sys.Kernel, fd int) error {
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	arg := slices.Clone(r.header[:])
-	host.PutUint16(arg, uint16(headerSize+attrSize*len(r.attrs)))
-	host.PutUint16(arg[6:], uint16(len(r.attrs)))
+	native.PutUint16(arg, uint16(headerSize+attrSize*len(r.attrs)))
+	native.PutUint16(arg[6:], uint16(len(r.attrs)))
 	for _, a := range r.attrs {
 		var data [8]byte
 		if len(a.data) == 0 {
-			host.PutUint64(data[:], a.handle)
+			native.PutUint64(data[:], a.handle)
 		} else if len(a.data) > 8 || a.output {
 			pins.Pin(&a.data[0])
-			host.PutUint64(data[:], uint64(mem.Addr(a.data)))
+			native.PutUint64(data[:], uint64(mem.Addr(a.data)))
 		} else {
 			copy(data[:], a.data)
 		}
 		for _, v := range []uint16{a.id, uint16(len(a.data)), a.flags, a.reserved} {
-			arg = host.AppendUint16(arg, v)
+			arg = native.AppendUint16(arg, v)
 		}
 		arg = append(arg, data[:]...)
 	}
 	err := k.Ioctl(fd, verbsIoctl, arg)
 	for i := range r.attrs {
-		r.attrs[i].handle = host.Uint64(arg[headerSize+attrSize*i+8:])
+		r.attrs[i].handle = native.Uint64(arg[headerSize+attrSize*i+8:])
 	}
 	return err
 }
@@ -135,10 +135,10 @@ func (r *request) send(k sys.Kernel, fd int) error {
 // respond copies the outputs of a request that was sent to the ioctl that it copies.
 func (r *request) respond(arg []byte) {
 	for a := range slices.Chunk(arg[headerSize:], attrSize) {
-		if from := r.attr(host.Uint16(a)); from.output {
+		if from := r.attr(native.Uint16(a)); from.output {
 			copy(live(arg, from.id), from.data)
-		} else if host.Uint16(a[2:]) == 0 {
-			host.PutUint64(a[8:], from.handle)
+		} else if native.Uint16(a[2:]) == 0 {
+			native.PutUint64(a[8:], from.handle)
 		}
 	}
 }

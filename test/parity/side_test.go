@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -66,13 +66,6 @@ func (s *side) note(question string, err error) { s.record(question, outcome(err
 
 func errorOf[T any](_ T, err error) error { return err }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 // limited runs f as the host of such a software NIC would.
 func (s *side) limited(cfg softnic.Config, f func(*side)) {
 	if s.card != nil {
@@ -85,18 +78,18 @@ func (s *side) limited(cfg softnic.Config, f func(*side)) {
 	if cfg.Memlock != 0 {
 		var old unix.Rlimit
 		dropped = 1 << unix.CAP_IPC_LOCK
-		check(s.t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &old))
-		check(s.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: uint64(max(cfg.Memlock, 0)), Max: old.Max}))
-		defer func() { check(s.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &old)) }()
+		testutil.Check(s.t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &old))
+		testutil.Check(s.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: uint64(max(cfg.Memlock, 0)), Max: old.Max}))
+		defer func() { testutil.Check(s.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &old)) }()
 	}
 	runtime.LockOSThread() // capabilities belong to a thread
 	defer runtime.UnlockOSThread()
 	header, all := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	check(s.t, unix.Capget(&header, &all[0]))
+	testutil.Check(s.t, unix.Capget(&header, &all[0]))
 	fewer := all
 	fewer[0].Effective &^= dropped
-	check(s.t, unix.Capset(&header, &fewer[0]))
-	defer func() { check(s.t, unix.Capset(&header, &all[0])) }()
+	testutil.Check(s.t, unix.Capset(&header, &fewer[0]))
+	defer func() { testutil.Check(s.t, unix.Capset(&header, &all[0])) }()
 	f(s)
 }
 
@@ -121,32 +114,32 @@ type fixture struct {
 
 // withContext gives f a fixture that has only its domain and its UAR.
 func (s *side) withContext(f func(*fixture)) {
-	x := &fixture{side: s, memory: must(s.Mmap(-1, 0, 64*pageSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))}
+	x := &fixture{side: s, memory: testutil.Must(s.Mmap(-1, 0, 64*pageSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))}
 	s.intercept = func(fd int, arg []byte) error {
 		x.fd = fd
 		return s.Kernel.Ioctl(fd, verbsIoctl, arg)
 	}
-	x.Context = must(uverbs.Open(s, node, 0, 1, false))
+	x.Context = testutil.Must(uverbs.Open(s, node, 0, 1, false))
 	s.intercept = nil
-	x.pd, x.uar = must(x.AllocPD()), must(x.AllocUAR())
+	x.pd, x.uar = testutil.Must(x.AllocPD()), testutil.Must(x.AllocUAR())
 	f(x)
 	_ = x.FreeUAR(x.uar) // this unmaps it, at least, so that closing frees all the rest
-	check(s.t, errors.Join(unix.Close(x.AsyncFD), x.Context.Close(), s.Munmap(x.memory)))
+	testutil.Check(s.t, errors.Join(unix.Close(x.AsyncFD), x.Context.Close(), s.Munmap(x.memory)))
 }
 
 // withQueues gives f a whole fixture.
 func (s *side) withQueues(f func(*fixture)) {
 	s.withContext(func(x *fixture) {
 		x.makeTable()
-		x.hasher = must(x.newHasher())
+		x.hasher = testutil.Must(x.newHasher())
 		f(x)
 	})
 }
 
 func (x *fixture) makeTable() {
-	x.cq = must(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0, false))
-	x.wq = must(x.CreateWQ(x.ring(1), x.pd, x.cq, false))
-	x.table = must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle}))
+	x.cq = testutil.Must(x.CreateCQ(x.ring(0), x.uar, uverbs.NoChannel, 0, false))
+	x.wq = testutil.Must(x.CreateWQ(x.ring(1), x.pd, x.cq, false))
+	x.table = testutil.Must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle}))
 }
 
 func (x *fixture) newHasher() (uverbs.Queue, error) {
@@ -163,10 +156,10 @@ func (x *fixture) ring(n int) uverbs.Ring {
 func (x *fixture) command(number uint32, inSize, outSize int, words map[int]uint32) (out []byte, err error) {
 	in, out := make([]byte, inSize), make([]byte, outSize)
 	for at, v := range words {
-		host.PutUint32(in[at:], v)
+		native.PutUint32(in[at:], v)
 	}
 	r := request{header: [headerSize]byte{16: 1}, attrs: []attribute{
-		{id: commandNumber, data: host.AppendUint64(nil, uint64(number))}, {id: coreIn, data: in}, {id: coreOut, output: true, data: out},
+		{id: commandNumber, data: native.AppendUint64(nil, uint64(number))}, {id: coreIn, data: in}, {id: coreOut, output: true, data: out},
 	}}
 	return out, r.send(x.Kernel, x.fd)
 }
@@ -177,9 +170,9 @@ func describe(r *request, err error) string {
 	if err == nil {
 		switch r.name() {
 		case "CREATE_CQ":
-			return fmt.Sprint("ok: cqe ", host.Uint32(out[4:]))
+			return fmt.Sprint("ok: cqe ", native.Uint32(out[4:]))
 		case "CREATE_WQ":
-			return fmt.Sprint("ok: max_wr ", host.Uint32(out[12:]))
+			return fmt.Sprint("ok: max_wr ", native.Uint32(out[12:]))
 		case "QUERY_PORT":
 			return fmt.Sprint("ok: link_layer ", out[37])
 		case "ALLOC_UAR":

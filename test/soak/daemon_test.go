@@ -82,10 +82,10 @@ func newSite(t *testing.T, backend string, outputs bool) *site {
 		s.sender, err = net.ListenUDP("udp4", nil)
 		return err
 	})
-	unread := must(net.ListenPacket("udp", collector))
+	unread := testutil.Must(net.ListenPacket("udp", collector))
 	t.Cleanup(func() { s.check(errors.Join(s.sender.Close(), unread.Close())) })
 	// With IP_RECVERR, a packet that the link drops fails its write, and so was not offered.
-	s.check(must(s.sender.SyscallConn()).Control(func(fd uintptr) { s.check(unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVERR, 1)) }))
+	s.check(testutil.Must(s.sender.SyscallConn()).Control(func(fd uintptr) { s.check(unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVERR, 1)) }))
 	s.check(os.WriteFile(filepath.Join(s.dir, "m.toml"), []byte(s.file(0)), 0o644))
 	cmd := exec.Command(testutil.Millrace(t), "run", "--config", "m.toml", "--summary", "-")
 	cmd.Dir = s.dir
@@ -127,7 +127,7 @@ outputs = [%[7]q]
 
 // reloadBad fails at the syntax, at a port, or at an output.
 func (s *site) reloadBad(round int) {
-	taken := must(net.ListenPacket("udp", ":8000"))
+	taken := testutil.Must(net.ListenPacket("udp", ":8000"))
 	defer taken.Close()
 	flaw := []string{"rle = 1", "[[flow]]\nrule = 'udp:8000'", "[[flow]]\nrule = 'udp:8001'\noutputs = ['json:missing/b.json']"}[round/3%3]
 	if s.reload(s.file(round-1) + "[[flow]]\nrule = 'udp:7000'\n" + flaw) {
@@ -179,9 +179,9 @@ func (s *site) scrape() map[string]uint64 {
 		return values
 	}
 	defer response.Body.Close()
-	for line := range strings.Lines(string(must(io.ReadAll(response.Body)))) {
+	for line := range strings.Lines(string(testutil.Must(io.ReadAll(response.Body)))) {
 		if at := strings.LastIndexByte(line, ' '); line[0] != '#' {
-			n := uint64(must(strconv.ParseFloat(strings.TrimSpace(line[at:]), 64)))
+			n := uint64(testutil.Must(strconv.ParseFloat(strings.TrimSpace(line[at:]), 64)))
 			values[line[:at]] = n
 			if name, _, labelled := strings.Cut(line, "{"); labelled {
 				values[name] += n

@@ -15,6 +15,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
@@ -73,9 +74,11 @@ func (k *keeper) release() {
 func soakEngine(t *testing.T) {
 	testutil.NoLeaks(t)
 	card, k, used := softnic.New(softnic.Config{}), &keeper{t: t}, history{}
-	e := must(engine.Open(engine.Config{Interface: card.Interface(), Tiles: tiles, RingSize: ringSize, KeepLimit: keepLimit}))
+	simulated := engine.Config{Tiles: tiles, RingSize: ringSize, KeepLimit: keepLimit}
+	simulated.Interface = seam.Plug(&simulated, card)
+	e := testutil.Must(engine.Open(simulated))
 	add := func(port uint16) *engine.Flow {
-		return must(e.AddFlow(engine.FlowConfig{Rule: flow.Rule{Port: port}, NewHandler: func(int) tile.Handler { return k.handle }}))
+		return testutil.Must(e.AddFlow(engine.FlowConfig{Rule: flow.Rule{Port: port}, NewHandler: func(int) tile.Handler { return k.handle }}))
 	}
 	var offered uint64
 	send := func(port uint16, n int) {

@@ -25,7 +25,7 @@ const (
 	kib, mib  = 1 << 10, 1 << 20
 )
 
-var length = must(time.ParseDuration(cmp.Or(os.Getenv("MILLRACE_SOAK"), "3s")))
+var length = testutil.Must(time.ParseDuration(cmp.Or(os.Getenv("MILLRACE_SOAK"), "3s")))
 
 func TestMain(m *testing.M) {
 	flag.Parse()
@@ -63,13 +63,6 @@ func rounds(yield func(int) bool) {
 	}
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func total(counts map[string]uint64) (sum uint64) {
 	for _, n := range counts {
 		sum += n
@@ -97,14 +90,14 @@ func (h history) sample(pid int) {
 	proc := fmt.Sprint("/proc/", pid)
 	var own, rings, space, size, resident int
 	var ofSocket bool
-	for line := range strings.Lines(string(must(os.ReadFile(proc + "/smaps")))) {
+	for line := range strings.Lines(string(testutil.Must(os.ReadFile(proc + "/smaps")))) {
 		switch fields := strings.Fields(line); {
 		case !strings.HasSuffix(fields[0], ":"):
 			ofSocket = strings.Contains(line, "socket:[")
 		case fields[0] == "Size:":
-			size = must(strconv.Atoi(fields[1]))
+			size = testutil.Must(strconv.Atoi(fields[1]))
 		case fields[0] == "Rss:":
-			resident = must(strconv.Atoi(fields[1]))
+			resident = testutil.Must(strconv.Atoi(fields[1]))
 		case fields[0] == "VmFlags:" && (ofSocket || slices.Contains(fields, "dc")):
 			rings, space = rings+resident, space+size
 		case fields[0] == "VmFlags:":
@@ -114,8 +107,8 @@ func (h history) sample(pid int) {
 	h.add(ownMemory, own)
 	h.add(ringMemory, rings)
 	h.add(ringSpace, space)
-	h.add(descriptors, len(must(os.ReadDir(proc+"/fd"))))
-	h.add(threads, len(must(os.ReadDir(proc+"/task"))))
+	h.add(descriptors, len(testutil.Must(os.ReadDir(proc+"/fd"))))
+	h.add(threads, len(testutil.Must(os.ReadDir(proc+"/task"))))
 }
 
 // requireFlat compares the least of the last third, which a leak must raise,

@@ -15,8 +15,9 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
@@ -48,7 +49,7 @@ func datagram(srcPort uint16) []byte {
 		SrcMAC: [6]byte{2, 5: 1}, DstMAC: [6]byte{2, 5: 2},
 	})
 	frame := make([]byte, 128)
-	n, _ := template.Write(frame, []byte("a payload of a kind"), backend.NoOffload)
+	n, _ := template.Write(frame, []byte("a payload of a kind"), sendring.NoOffload)
 	return frame[:n]
 }
 
@@ -70,7 +71,9 @@ func TestAnyReloadsKeepTheCounts(t *testing.T) {
 	card := softnic.New(softnic.Config{})
 	defer card.Close()
 	inForce := []Flow{{Rule: standing, Outputs: file("0")}}
-	d, err := Start(Config{Engine: engine.Config{Interface: card.Interface(), Tiles: 2, RingSize: 256}, Flows: inForce, Env: output.Env{Log: zap.NewNop()}})
+	simulated := engine.Config{Tiles: 2, RingSize: 256}
+	simulated.Interface = seam.Plug(&simulated, card)
+	d, err := Start(Config{Engine: simulated, Flows: inForce, Env: output.Env{Log: zap.NewNop()}})
 	if err != nil {
 		t.Fatal(err)
 	}

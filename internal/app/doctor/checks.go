@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // socketBuffer is what the engine asks for, in each direction.
@@ -41,7 +41,7 @@ func (x *exam) checkPrivileges() Check {
 
 // checkModules goes by what the modules provide, as they may be built in.
 func (x *exam) checkModules() Check {
-	var ports []sys.Link
+	var ports []host.Link
 	for _, l := range x.found.Links {
 		if x.found.Provider(l) == discover.MLX5 {
 			ports = append(ports, l)
@@ -52,7 +52,7 @@ func (x *exam) checkModules() Check {
 	}
 	exists := func(name string) bool { _, err := fs.Stat(x.kernel.Sysfs(), name); return err == nil }
 	var missing []string
-	hasDevice := func(l sys.Link) bool { return exists("class/net/" + l.Name + "/device/infiniband") }
+	hasDevice := func(l host.Link) bool { return exists("class/net/" + l.Name + "/device/infiniband") }
 	if !exists("module/mlx5_ib") && !slices.ContainsFunc(ports, hasDevice) {
 		missing = append(missing, "mlx5_ib")
 	}
@@ -112,7 +112,7 @@ func (x *exam) checkMemlock(backend string, need int) Check {
 	return Check{"memlock", OK, needs + ", within the limit of " + size(x.Memlock), ""}
 }
 
-func checkLink(l sys.Link) Check {
+func checkLink(l host.Link) Check {
 	switch {
 	case !l.Up:
 		return Check{"link", Warn, "it is down", "ip link set dev " + shellWord(l.Name) + " up"}

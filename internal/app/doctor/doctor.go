@@ -8,7 +8,8 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A Report is what Examine found. Its JSON form is described in docs/doctor.md.
@@ -77,11 +78,11 @@ func Examine(h *Host, name string) (*Report, error) {
 	}
 	links := x.found.Links
 	if name != "" {
-		link, err := sys.LinkByName(links, name)
+		link, err := host.LinkByName(links, name)
 		if err != nil {
 			return nil, err
 		}
-		links = []sys.Link{link}
+		links = []host.Link{link}
 	}
 	r := &Report{Kernel: x.release, Checks: x.checkHost(), Interfaces: []Interface{}}
 	for _, link := range links {
@@ -102,7 +103,7 @@ func (r *Report) Err() error {
 // dialling it loads ib_core, and asking it for a node loads ib_uverbs.
 type gentleKernel struct{ sys.Kernel }
 
-func (k gentleKernel) DialRDMA() (sys.Netlink, error) {
+func (k gentleKernel) DialRDMA() (host.Netlink, error) {
 	if _, err := fs.Stat(k.Sysfs(), "class/infiniband_verbs"); err != nil {
 		return nil, err
 	}

@@ -14,23 +14,25 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/seam"
 )
 
 // A machine is a made-up host. It starts as root, with one fit interface.
 type machine struct {
 	sys.Kernel
 	Host
-	links       []sys.Link
+	links       []host.Link
 	eth0        Netdev
 	sysfs, proc fstest.MapFS
 	dialled     bool
 }
 
-func (m *machine) Links() ([]sys.Link, error) { return m.links, nil }
-func (m *machine) Sysfs() fs.FS               { return m.sysfs }
+func (m *machine) Links() ([]host.Link, error) { return m.links, nil }
+func (m *machine) Sysfs() fs.FS                { return m.sysfs }
 
-func (m *machine) DialRDMA() (sys.Netlink, error) {
+func (m *machine) DialRDMA() (host.Netlink, error) {
 	m.dialled = true
 	return nil, unix.EPROTONOSUPPORT
 }
@@ -39,7 +41,7 @@ func file(text string) *fstest.MapFile { return &fstest.MapFile{Data: []byte(tex
 
 func newMachine() *machine {
 	m := &machine{
-		links: []sys.Link{{Index: 1, Name: "eth0", MTU: 1500, Up: true, Carrier: true, Ethernet: true}},
+		links: []host.Link{{Index: 1, Name: "eth0", MTU: 1500, Up: true, Carrier: true, Ethernet: true}},
 		eth0:  Netdev{XDPFeatures: xdpRedirect | xdpZeroCopy, KnowsXDPFeatures: true},
 		sysfs: fstest.MapFS{"kernel/mm/transparent_hugepage/enabled": file("always [madvise] never")},
 		proc: fstest.MapFS{
@@ -48,7 +50,7 @@ func newMachine() *machine {
 		},
 	}
 	m.grant("1ffffffffff")
-	m.Host = Host{Kernel: m, Proc: m.proc, Program: "/opt/mill race", Memlock: 8 << 20, Netdev: func(sys.Link) Netdev { return m.eth0 }}
+	m.Host = Host{Kernel: m, Proc: m.proc, Program: "/opt/mill race", Memlock: 8 << 20, Netdev: func(host.Link) Netdev { return m.eth0 }}
 	return m
 }
 
@@ -139,7 +141,7 @@ func TestMadeUpHosts(t *testing.T) {
 }
 
 func TestAnUnknownInterface(t *testing.T) {
-	if _, err := Examine(&newMachine().Host, "eth1"); !errors.Is(err, sys.ErrNoLink) || !strings.Contains(err.Error(), "this host has eth0") {
+	if _, err := Examine(&newMachine().Host, "eth1"); !errors.Is(err, host.ErrNoLink) || !strings.Contains(err.Error(), "this host has eth0") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -201,7 +203,9 @@ func TestMemlockMatchesTheDriver(t *testing.T) {
 		}
 		for limit, want := range map[uint64]bool{m.Memlock: true, m.Memlock - 4<<20: false} {
 			card, _ := cardHost(t, softnic.Config{MTU: mtu, Memlock: int(limit)})
-			e, err := engine.Open(engine.Config{Interface: card.Interface()})
+			simulated := engine.Config{}
+			simulated.Interface = seam.Plug(&simulated, card)
+			e, err := engine.Open(simulated)
 			if err == nil {
 				err = e.Close()
 			}

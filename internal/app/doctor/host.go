@@ -10,7 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A Host is everything that Examine looks at.
@@ -22,10 +23,10 @@ type Host struct {
 
 	// UDP and XDP say why the process cannot make such sockets, or BPF maps for XDP.
 	UDP, XDP error
-	Netdev   func(sys.Link) Netdev
+	Netdev   func(host.Link) Netdev
 }
 
-// A Netdev is what the kernel tells of an interface beyond its sys.Link.
+// A Netdev is what the kernel tells of an interface beyond its host.Link.
 type Netdev struct {
 	xsk.Hardware
 	Counters map[string]uint64
@@ -56,7 +57,7 @@ func ThisHost() (*Host, error) {
 	return &Host{
 		Kernel: sys.Linux{}, Proc: os.DirFS("/proc"), Program: program, Memlock: memlock.Cur,
 		UDP: trySocket(unix.AF_INET, unix.SOCK_DGRAM), XDP: tryXDP(),
-		Netdev: func(l sys.Link) Netdev {
+		Netdev: func(l host.Link) Netdev {
 			n := netdevs[l.Index]
 			n.Hardware = xsk.Inspect(l.Name)
 			n.XDPFeatures, n.KnowsXDPFeatures = features[l.Index]

@@ -11,8 +11,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -30,7 +30,7 @@ type Card struct {
 }
 
 // examine tries the back ends in the engine's order.
-func (x *exam) examine(link sys.Link) Interface {
+func (x *exam) examine(link host.Link) Interface {
 	netdev := x.netdev(link)
 	i := Interface{
 		Name: link.Name, Kind: link.Kind, Driver: netdev.Driver, MTU: link.MTU, Queues: netdev.Queues, NUMANode: -1,
@@ -58,7 +58,7 @@ func (x *exam) examine(link sys.Link) Interface {
 	return i
 }
 
-func (x *exam) netdev(link sys.Link) Netdev {
+func (x *exam) netdev(link host.Link) Netdev {
 	n := x.Netdev(link)
 	if n.Queues == 0 {
 		queues, _ := fs.ReadDir(x.kernel.Sysfs(), "class/net/"+link.Name+"/queues")
@@ -68,7 +68,7 @@ func (x *exam) netdev(link sys.Link) Netdev {
 }
 
 // tryMLX5 adds what it finds to i, and returns the obstacle if there is one.
-func (x *exam) tryMLX5(i *Interface, link sys.Link) string {
+func (x *exam) tryMLX5(i *Interface, link host.Link) string {
 	card, err := x.found.Find(link.Name)
 	if err != nil {
 		return err.Error()

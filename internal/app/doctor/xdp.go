@@ -7,18 +7,18 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/afxdp"
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // An xdpPort is the interface that package afxdp would attach to.
 type xdpPort struct {
-	sys.Link
+	host.Link
 	Netdev
 	aggregate bool // a bond, a bridge or the like
 }
 
 // tryXDP adds what it finds to i, and returns the obstacle if there is one.
-func (x *exam) tryXDP(i *Interface, link sys.Link) string {
+func (x *exam) tryXDP(i *Interface, link host.Link) string {
 	p, obstacle := x.findXDPPort(link)
 	if obstacle != "" {
 		return obstacle
@@ -38,10 +38,10 @@ func (x *exam) tryXDP(i *Interface, link sys.Link) string {
 	return cmp.Or(obstacle, obstacleIn(program), obstacleIn(memlock))
 }
 
-func (x *exam) findXDPPort(named sys.Link) (p xdpPort, obstacle string) {
+func (x *exam) findXDPPort(named host.Link) (p xdpPort, obstacle string) {
 	p.Link = named
 	for depth := 0; p.VLAN != 0; depth++ {
-		parent, ok := sys.LinkByIndex(x.found.Links, p.Parent)
+		parent, ok := host.LinkByIndex(x.found.Links, p.Parent)
 		if !ok || depth > len(x.found.Links) {
 			return p, "the interface under VLAN " + p.Name + " is in another network namespace"
 		}

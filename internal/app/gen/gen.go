@@ -16,9 +16,9 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -38,7 +38,7 @@ type Generator struct {
 
 	cfg      Config
 	spec     header.Spec
-	offloads backend.Offload
+	offloads sendring.Offload
 	clock    clock
 	workers  []*worker // by tile
 	senders  []*worker // those that have flows

@@ -11,10 +11,9 @@ import (
 	"github.com/gopacket/gopacket/layers"
 
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -22,7 +21,7 @@ import (
 type rig struct {
 	worker
 	sender *send.Sender
-	ring   backend.SendRing
+	ring   sendring.Ring
 	now    time.Duration
 	ended  chan error
 }
@@ -30,16 +29,15 @@ type rig struct {
 func (*rig) Flush() {}
 func (*rig) Reap()  {}
 
-func newRig(t testing.TB, cfg Config, plan Plan, offloads backend.Offload) *rig {
+func newRig(t testing.TB, cfg Config, plan Plan, offloads sendring.Offload) *rig {
 	const frames, room = 256, 2112
-	kernel, _ := sys.For("")
-	region, err := mem.Map(kernel, frames*room)
+	region, err := mem.Map(mem.System{}, frames*room)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { region.Close() })
 	r := &rig{sender: send.New(nil, nil), ended: make(chan error, 1)}
-	r.ring = backend.SendRing{Transmitter: r, Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]backend.Outgoing, frames)}
+	r.ring = sendring.Ring{Transmitter: r, Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]sendring.Outgoing, frames)}
 	r.sender.SetRing(&r.ring, nil)
 	spec := header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE, Checksum: cfg.GRE.Is6()}}
 	sizes, err := cfg.sizes(&spec, spec.MaxPayload(1500))
@@ -78,7 +76,7 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 		{Config{To: to6, GRE: to4.Addr(), Flows: 5, IMIX: true}, map[int]int{104: 700, 590: 400, 1514: 100}},
 		{Config{To: to4, GRE: to6.Addr(), Flows: 500, Size: 100}, map[int]int{190: 1200}},
 	} {
-		r := newRig(t, c.Config, Plan{Count: 1200}, backend.NoOffload)
+		r := newRig(t, c.Config, Plan{Count: 1200}, sendring.NoOffload)
 		for n := 0; len(r.ended) == 0 || r.ring.Done != r.ring.Posted; n++ {
 			r.Produce(r.sender) // the ring is full nearly throughout
 			frame := r.take()
@@ -104,7 +102,7 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 func TestFramesAreThoseOfATemplate(t *testing.T) {
 	random, want := rand.New(rand.NewPCG(4, 4)), make([]byte, 2048)
 	for _, cfg := range []Config{{To: to4}, {To: to6}, {To: to4, GRE: to6.Addr()}, {To: to6, GRE: to4.Addr()}} {
-		for _, offloads := range []backend.Offload{backend.NoOffload, backend.OffloadPlain, backend.OffloadTunnel} {
+		for _, offloads := range []sendring.Offload{sendring.NoOffload, sendring.OffloadPlain, sendring.OffloadTunnel} {
 			cfg.Flows, cfg.Size = 1, stamp.Size+random.IntN(9)
 			r := newRig(t, cfg, Plan{}, offloads)
 			var template header.Template
@@ -125,7 +123,7 @@ func TestFramesAreThoseOfATemplate(t *testing.T) {
 }
 
 func TestOnePacketASecond(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 1, Size: stamp.Size}, Plan{Rate: 1, Duration: 10 * time.Second}, backend.NoOffload)
+	r := newRig(t, Config{To: to4, Flows: 1, Size: stamp.Size}, Plan{Rate: 1, Duration: 10 * time.Second}, sendring.NoOffload)
 	for len(r.ended) == 0 {
 		r.now += r.Produce(r.sender)
 	}
@@ -140,7 +138,7 @@ func TestOnePacketASecond(t *testing.T) {
 }
 
 func TestADeadDeviceEndsTheRun(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 1}, Plan{}, backend.NoOffload)
+	r := newRig(t, Config{To: to4, Flows: 1}, Plan{}, sendring.NoOffload)
 	for ; len(r.ended) == 0 && r.now < time.Minute; r.now += time.Second {
 		r.Produce(r.sender)
 	}
@@ -150,7 +148,7 @@ func TestADeadDeviceEndsTheRun(t *testing.T) {
 }
 
 func TestProducingAllocatesNothing(t *testing.T) {
-	r := newRig(t, Config{To: to4, Flows: 9, IMIX: true}, Plan{Rate: 1e6}, backend.NoOffload)
+	r := newRig(t, Config{To: to4, Flows: 9, IMIX: true}, Plan{Rate: 1e6}, sendring.NoOffload)
 	allocations := testing.AllocsPerRun(100, func() {
 		r.now += 50 * time.Microsecond
 		r.Produce(r.sender)
@@ -162,7 +160,7 @@ func TestProducingAllocatesNothing(t *testing.T) {
 }
 
 func BenchmarkProduce(b *testing.B) {
-	for name, offloads := range map[string]backend.Offload{"software": backend.NoOffload, "offloaded": backend.OffloadTunnel} {
+	for name, offloads := range map[string]sendring.Offload{"software": sendring.NoOffload, "offloaded": sendring.OffloadTunnel} {
 		b.Run(name, func(b *testing.B) {
 			r := newRig(b, Config{To: to4, Flows: 64, Size: stamp.Size}, Plan{}, offloads)
 			for ; r.made < uint64(b.N); r.ring.Done = r.ring.Posted {

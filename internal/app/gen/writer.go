@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -24,7 +24,7 @@ const shortHead = 48
 // cost does not grow with its size.
 type head struct {
 	bytes   []byte // padded to shortHead
-	frame   backend.Outgoing
+	frame   sendring.Outgoing
 	stream  uint32
 	port    uint16
 	sum     uint16 // what the UDP checksum is the complement of
@@ -36,7 +36,7 @@ type head struct {
 // order within a flow survives RSS.
 type writer struct {
 	spec      header.Spec
-	offloads  backend.Offload
+	offloads  sendring.Offload
 	sizes     []int // each once
 	pattern   []int // indexes into sizes
 	payloadAt int
@@ -53,7 +53,7 @@ type cursor struct {
 	sequence             uint64
 }
 
-func newWriter(spec header.Spec, sizes []int, offloads backend.Offload, byKernel bool) writer {
+func newWriter(spec header.Spec, sizes []int, offloads sendring.Offload, byKernel bool) writer {
 	w := writer{spec: spec, offloads: offloads, byKernel: byKernel, scratch: make([]byte, 2*maxIPPacket)}
 	w.sizes = slices.Compact(slices.Sorted(slices.Values(sizes)))
 	for _, size := range sizes {
@@ -71,7 +71,7 @@ func (w *writer) addStream(id uint32, port uint16) {
 	for _, size := range w.sizes {
 		n, used := t.Write(w.scratch, w.scratch[w.payloadAt:][:size], w.offloads)
 		w.heads = append(w.heads, head{
-			bytes: slices.Clone(w.scratch[:max(w.payloadAt, shortHead)]), frame: backend.Outgoing{Len: uint32(n), Offload: used},
+			bytes: slices.Clone(w.scratch[:max(w.payloadAt, shortHead)]), frame: sendring.Outgoing{Len: uint32(n), Offload: used},
 			stream: id, port: port, sum: ^binary.BigEndian.Uint16(w.scratch[w.payloadAt-2:]), stamped: size >= stamp.Size,
 		})
 	}
@@ -107,7 +107,7 @@ func (h *head) fill(frame []byte, payloadAt int, sequence uint64, unixNano int64
 	tail := (*[2 + stamp.Size]byte)(frame[payloadAt-2:])
 	words := stamp.Stamp{Stream: h.stream, Sequence: sequence, Time: unixNano}.Words()
 	words.Put((*[stamp.Size]byte)(tail[2:]))
-	if h.frame.Offload == backend.NoOffload {
+	if h.frame.Offload == sendring.NoOffload {
 		binary.BigEndian.PutUint16(tail[:], checksum(h.sum, words))
 	}
 }
@@ -135,7 +135,7 @@ func (w *writer) write(s *send.Sender, n int, unixNano int64) int {
 	return 0 // the device is lost, and may come back
 }
 
-func (w *writer) toRing(r *backend.SendRing, n int, unixNano int64) int {
+func (w *writer) toRing(r *sendring.Ring, n int, unixNano int64) int {
 	n = min(n, len(r.Frames)-int(r.Posted-r.Done))
 	c, end := w.next, r.Posted+uint32(n)
 	for at := r.Posted; at != end; at++ {
@@ -163,7 +163,7 @@ func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 }
 
 // pack lets a ring that can do so keep small frames close together.
-func (w *writer) pack(r *backend.SendRing) {
+func (w *writer) pack(r *sendring.Ring) {
 	if p, ok := r.Transmitter.(interface{ Pack(longest int) }); ok {
 		p.Pack(max(w.payloadAt+slices.Max(w.sizes), shortHead))
 	}

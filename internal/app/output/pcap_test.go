@@ -32,7 +32,7 @@ func sameFrames(t *testing.T, got, want [][]byte) {
 func refuses(t *testing.T, text string, env Env, want string) {
 	t.Helper()
 	env.Log = zap.NewNop()
-	if _, err := must(Parse(text)).Open(env); err == nil || !strings.Contains(err.Error(), want) {
+	if _, err := testutil.Must(Parse(text)).Open(env); err == nil || !strings.Contains(err.Error(), want) {
 		t.Errorf("opening %s: %v; want an error with %q", text, err, want)
 	}
 }
@@ -131,13 +131,13 @@ func TestNamedPipe(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pipe")
 	testutil.Sh(t, "mkfifo "+path)
 	refuses(t, "pcap:"+path, Env{}, "start the pipe's reader")
-	reader := must(os.OpenFile(path, os.O_RDWR, 0))
+	reader := testutil.Must(os.OpenFile(path, os.O_RDWR, 0))
 	defer reader.Close()
 	out, frames := open(t, "pcap:"+path, Env{}), bulk(3, 20)
 	give(t, out, frames...)
 	finish(t, out, 3)
 	b := make([]byte, 4096)
-	got, _ := readFrames(t, b[:must(reader.Read(b))])
+	got, _ := readFrames(t, b[:testutil.Must(reader.Read(b))])
 	sameFrames(t, got, frames)
 }
 
@@ -151,10 +151,10 @@ func TestRotationBySizeGoesOnAcrossRestarts(t *testing.T) {
 		give(t, out, part...)
 		finish(t, out, len(part))
 	}
-	paths := must(filepath.Glob("*"))
+	paths := testutil.Must(filepath.Glob("*"))
 	sameFrames(t, readFiles(t, paths...), frames)
 	for _, path := range paths {
-		if size := must(os.Stat(path)).Size(); size > 2000 && len(readFiles(t, path)) != 1 {
+		if size := testutil.Must(os.Stat(path)).Size(); size > 2000 && len(readFiles(t, path)) != 1 {
 			t.Errorf("%s has %d bytes", path, size)
 		}
 	}
@@ -170,7 +170,7 @@ func TestKeepDeletesOnlyItsOwnFinishedFiles(t *testing.T) {
 		"feed_b_000001_20200101T000000Z.pcapng", "feed_000001_20200101T000000Z", "000001_20200101T000000Z.pcapng",
 	}
 	for _, name := range others {
-		must(os.Create(name)).Close()
+		testutil.Must(os.Create(name)).Close()
 	}
 	frames := bulk(50, 300)
 	old := open(t, "pcap:feed.pcapng,rotate-size=1MB", Env{}) // as in a reload
@@ -184,7 +184,7 @@ func TestKeepDeletesOnlyItsOwnFinishedFiles(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	sameFrames(t, readFiles(t, must(filepath.Glob("*"))...), append(frames[:1:1], frames[40:]...))
+	sameFrames(t, readFiles(t, testutil.Must(filepath.Glob("*"))...), append(frames[:1:1], frames[40:]...))
 }
 
 func TestAQuietFeedRotatesByTime(t *testing.T) {
@@ -192,7 +192,7 @@ func TestAQuietFeedRotatesByTime(t *testing.T) {
 	dir, frames := t.TempDir(), bulk(1, 20)
 	out := open(t, "pcap:"+dir+"/feed,rotate-time=1s", Env{})
 	give(t, out, frames...)
-	testutil.Eventually(t, "three files", func() bool { return len(must(os.ReadDir(dir))) >= 3 })
+	testutil.Eventually(t, "three files", func() bool { return len(testutil.Must(os.ReadDir(dir))) >= 3 })
 	finish(t, out, 1)
-	sameFrames(t, readFiles(t, must(filepath.Glob(dir+"/*"))...), frames)
+	sameFrames(t, readFiles(t, testutil.Must(filepath.Glob(dir+"/*"))...), frames)
 }

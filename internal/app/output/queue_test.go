@@ -63,7 +63,7 @@ func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {
 		t.Fatalf("while stalled: %+v", s)
 	}
 	rest := make(chan []byte)
-	go func() { rest <- must(io.ReadAll(r)) }()
+	go func() { rest <- testutil.Must(io.ReadAll(r)) }()
 	settled(t, out)
 	give(t, out, frames[len(frames)-1])
 	finish(t, out, len(frames)+1)
@@ -137,7 +137,7 @@ func TestJSONAppends(t *testing.T) {
 		give(t, out, bulk(3, 3)...)
 		finish(t, out, 3)
 	}
-	if n := bytes.Count(must(os.ReadFile(path)), []byte("\n")); n != 6 {
+	if n := bytes.Count(testutil.Must(os.ReadFile(path)), []byte("\n")); n != 6 {
 		t.Fatalf("%d lines", n)
 	}
 }

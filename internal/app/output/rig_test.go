@@ -17,6 +17,8 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/capture"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/seam"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -27,19 +29,12 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func open(t *testing.T, text string, env Env) Output {
 	t.Helper()
 	if env.Log == nil {
 		env.Log = zap.NewNop()
 	}
-	out, err := must(Parse(text)).Open(env)
+	out, err := testutil.Must(Parse(text)).Open(env)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -71,13 +66,15 @@ func deliver(t *testing.T, h tile.Handler, frames ...[]byte) {
 	t.Helper()
 	card := softnic.New(softnic.Config{MTU: 65535 + 40})
 	defer card.Close()
-	e := must(engine.Open(engine.Config{Interface: card.Interface(), Promiscuous: true, InOrder: true, RingSize: 128, SendRingSize: 64, KeepLimit: 1}))
+	simulated := engine.Config{Promiscuous: true, InOrder: true, RingSize: 128, SendRingSize: 64, KeepLimit: 1}
+	simulated.Interface = seam.Plug(&simulated, card)
+	e := testutil.Must(engine.Open(simulated))
 	defer e.Close()
 	if err := e.Start(); err != nil {
 		t.Fatal(err)
 	}
 	for _, rule := range []string{"udp:*", "gre", "erspan"} {
-		must(e.AddFlow(engine.FlowConfig{Name: rule, Rule: must(flow.Parse(rule)), NewHandler: func(int) tile.Handler { return h }}))
+		testutil.Must(e.AddFlow(engine.FlowConfig{Name: rule, Rule: testutil.Must(flow.Parse(rule)), NewHandler: func(int) tile.Handler { return h }}))
 	}
 	for i, frame := range frames {
 		fate := softnic.Full
@@ -120,7 +117,7 @@ func notUDPFrame() []byte {
 
 func readFrames(t *testing.T, file []byte) (frames [][]byte, times []time.Time) {
 	t.Helper()
-	r := must(capture.NewReader(bytes.NewReader(file)))
+	r := testutil.Must(capture.NewReader(bytes.NewReader(file)))
 	for {
 		frame, at, err := r.Next()
 		if err == io.EOF {
@@ -135,14 +132,14 @@ func readFrames(t *testing.T, file []byte) (frames [][]byte, times []time.Time) 
 func readFiles(t *testing.T, paths ...string) (frames [][]byte) {
 	t.Helper()
 	for _, path := range paths {
-		more, _ := readFrames(t, must(os.ReadFile(path)))
+		more, _ := readFrames(t, testutil.Must(os.ReadFile(path)))
 		frames = append(frames, more...)
 	}
 	return frames
 }
 
 func listen(t *testing.T, address string) *net.UDPConn {
-	conn := must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
+	conn := testutil.Must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
 	t.Cleanup(func() { conn.Close() })
 	return conn
 }

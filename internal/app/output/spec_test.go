@@ -107,21 +107,21 @@ func TestCheck(t *testing.T) {
 		"gre/udp:1 udp:127.0.0.1:1":               fine,
 		"udp:1,src=198.18.7.0/24 udp:127.0.0.1:1": fine,
 
-		"udp:1 json pcap:a; udp:2 json pcap:a pcap:b":      fine,
-		"udp:1 json:/dev/null pcap:/dev/null":              fine,
-		"udp:1 json; udp:2 count pcap:-":                   {1, 1},
-		"udp:1 json pcap:/dev/stdout":                      {0, 1},
-		"udp:1 json json":                                  {0, 1},
-		"udp:1 pcap:a pcap:here/a,decap":                   {0, 1},
-		"udp:1 json:old json:hard":                         {0, 1},
-		"udp:1 json:a pcap:" + must(filepath.Abs("././a")): {0, 1},
+		"udp:1 json pcap:a; udp:2 json pcap:a pcap:b":               fine,
+		"udp:1 json:/dev/null pcap:/dev/null":                       fine,
+		"udp:1 json; udp:2 count pcap:-":                            {1, 1},
+		"udp:1 json pcap:/dev/stdout":                               {0, 1},
+		"udp:1 json json":                                           {0, 1},
+		"udp:1 pcap:a pcap:here/a,decap":                            {0, 1},
+		"udp:1 json:old json:hard":                                  {0, 1},
+		"udp:1 json:a pcap:" + testutil.Must(filepath.Abs("././a")): {0, 1},
 	} {
 		var flows []FlowOutputs
 		for text := range strings.SplitSeq(config, ";") {
 			words := strings.Fields(text)
-			f := FlowOutputs{Name: words[0], Rule: must(flow.Parse(words[0]))}
+			f := FlowOutputs{Name: words[0], Rule: testutil.Must(flow.Parse(words[0]))}
 			for _, word := range words[1:] {
-				f.Outputs = append(f.Outputs, must(Parse(word)))
+				f.Outputs = append(f.Outputs, testutil.Must(Parse(word)))
 			}
 			flows = append(flows, f)
 		}

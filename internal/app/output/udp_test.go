@@ -166,9 +166,9 @@ func TestMulticastWithATTL(t *testing.T) {
 	for i, option := range []string{"", ",keep-source"} {
 		var conn4, conn6 *net.UDPConn
 		peer.Do(func() error {
-			link := must(net.InterfaceByName(testutil.PeerLink))
-			conn4 = must(net.ListenMulticastUDP("udp4", link, &net.UDPAddr{IP: net.ParseIP("239.1.1.1"), Port: 5000 + i}))
-			conn6 = must(net.ListenMulticastUDP("udp6", link, &net.UDPAddr{IP: net.ParseIP("ff02::77"), Port: 5000 + i}))
+			link := testutil.Must(net.InterfaceByName(testutil.PeerLink))
+			conn4 = testutil.Must(net.ListenMulticastUDP("udp4", link, &net.UDPAddr{IP: net.ParseIP("239.1.1.1"), Port: 5000 + i}))
+			conn6 = testutil.Must(net.ListenMulticastUDP("udp6", link, &net.UDPAddr{IP: net.ParseIP("ff02::77"), Port: 5000 + i}))
 			return nil
 		})
 		defer conn4.Close()

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -98,7 +98,7 @@ func checkBadSums(r *rig, s shape) error {
 func checkSendSums(r *rig, s shape) error {
 	for _, size := range []int{payloadSize, payloadSize + 1, 400} {
 		frame, finished := r.engineFrame(s, size, r.SendRing(0).Offloads)
-		if frame.offload == backend.NoOffload {
+		if frame.offload == sendring.NoOffload {
 			return errNoChecksums
 		}
 		if err := r.returned(r.one(frame), finished); err != nil {
@@ -152,7 +152,7 @@ func observeOuterSum(s shape, fieldAt int) func(*rig) (string, error) {
 
 func observePseudoHeader(r *rig) (string, error) {
 	frame, finished := r.engineFrame(plain4, payloadSize, r.SendRing(0).Offloads)
-	if frame.offload == backend.NoOffload {
+	if frame.offload == sendring.NoOffload {
 		return "", errNoChecksums
 	}
 	be.PutUint16(frame.udp()[udpChecksumAt:], 0)

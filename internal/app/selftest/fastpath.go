@@ -3,8 +3,8 @@ package selftest
 import (
 	"fmt"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -63,7 +63,7 @@ func (r *rig) stream(frames int) error {
 			if n := first + i; first/batchSize%2 == 1 {
 				s.v6, size = n%5 == 0, payloadSize+n*53%max(1, largest-payloadSize+1)
 			}
-			batch[i], _ = r.engineFrame(s, size, backend.NoOffload)
+			batch[i], _ = r.engineFrame(s, size, sendring.NoOffload)
 		}
 		for i, a := range r.loop(batch...) {
 			if err := r.delivered(a, batch[i]); err != nil {

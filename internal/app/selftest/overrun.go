@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -113,7 +113,7 @@ func (r *rig) overrun() (detail string, err error) {
 	for range overrunSize / batchSize {
 		batch := make([]probe, batchSize)
 		for i := range batch {
-			batch[i], _ = r.engineFrame(plain4, payloadSize, backend.NoOffload)
+			batch[i], _ = r.engineFrame(plain4, payloadSize, sendring.NoOffload)
 		}
 		if !r.send(batch...) {
 			return "", errors.New("the card stopped sending while the receive ring was full")

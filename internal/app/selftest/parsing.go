@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -58,7 +58,7 @@ func parsingChecks() (checks []check) {
 }
 
 func observePadding(r *rig) (string, error) {
-	frame, _ := r.engineFrame(plain4, labelSize, backend.NoOffload)
+	frame, _ := r.engineFrame(plain4, labelSize, sendring.NoOffload)
 	if a := r.one(frame); a.came {
 		return fmt.Sprintf("a frame of %d bytes came back with %d", len(frame.bytes), len(a.Frame)), nil
 	}

@@ -8,8 +8,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -45,7 +45,7 @@ type probes struct {
 }
 
 // newProbes draws networks in 198.18.0.0/15 and fd00::/8 that hold no address of the host's.
-func newProbes(mac [6]byte, links []sys.Link) probes {
+func newProbes(mac [6]byte, links []host.Link) probes {
 	p := probes{mac: mac}
 	rand.Read(p.mark[:])
 	isDrawn := func(own netip.Prefix) bool {
@@ -55,7 +55,7 @@ func newProbes(mac [6]byte, links []sys.Link) probes {
 		rand.Read(p.net4[:])
 		rand.Read(p.net6[:])
 		p.net4[0], p.net4[1], p.net6[0] = 198, 18|p.net4[1]&1, 0xfd
-		if !slices.ContainsFunc(links, func(l sys.Link) bool { return slices.ContainsFunc(l.Addrs, isDrawn) }) {
+		if !slices.ContainsFunc(links, func(l host.Link) bool { return slices.ContainsFunc(l.Addrs, isDrawn) }) {
 			break
 		}
 	}
@@ -104,7 +104,7 @@ type probe struct {
 	bytes    []byte
 	payload  []byte
 	src, dst netip.AddrPort
-	offload  backend.Offload
+	offload  sendring.Offload
 }
 
 func (p *probes) start(s shape, size int) probe {
@@ -143,7 +143,7 @@ func (p *probes) frame(s shape) probe {
 
 // engineFrame builds a frame as the engine's senders do, and also returns the
 // bytes that the card should make of it. It knows no VLAN, option or GRE field.
-func (p *probes) engineFrame(s shape, size int, can backend.Offload) (f probe, finished []byte) {
+func (p *probes) engineFrame(s shape, size int, can sendring.Offload) (f probe, finished []byte) {
 	f = p.start(s, size)
 	spec := header.Spec{SrcMAC: p.mac, DstMAC: p.mac, Src: f.src, Dst: f.dst}
 	if s.tunnel != testframe.None {
@@ -153,7 +153,7 @@ func (p *probes) engineFrame(s shape, size int, can backend.Offload) (f probe, f
 	template.Set(&spec)
 	f.bytes, finished = make([]byte, template.Size()+size), make([]byte, template.Size()+size)
 	_, f.offload = template.Write(f.bytes, f.payload, can)
-	template.Write(finished, f.payload, backend.NoOffload)
+	template.Write(finished, f.payload, sendring.NoOffload)
 	return f, finished
 }
 

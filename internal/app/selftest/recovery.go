@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 func recoveryChecks() []check {
@@ -37,7 +37,7 @@ func (r *rig) breakReceiver() error {
 func (r *rig) breakSender() error {
 	r.TX(0).Spoil()
 	const beyondAnyInlining = 300
-	frame, _ := r.engineFrame(plain4, beyondAnyInlining, backend.NoOffload)
+	frame, _ := r.engineFrame(plain4, beyondAnyInlining, sendring.NoOffload)
 	switch finished := r.send(frame); {
 	case !finished:
 		return errors.New("a send with a wrong memory key got no completion")

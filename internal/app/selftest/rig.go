@@ -58,8 +58,8 @@ type arrival struct {
 func (t *tester) open(s setup) (*rig, error) {
 	r := &rig{tester: t, setup: s, key: rss.RandomKey(), arrivals: map[uint32]arrival{}}
 	var err error
-	r.Device, err = mlx5.Open(backend.Config{
-		Kernel: t.kernel, Interface: t.Interface, Tiles: s.tiles, RingSize: ringSize, SendSize: sendSize, Key: r.key, Loopback: true,
+	r.Device, err = mlx5.Open(t.kernel, backend.Config{
+		Interface: t.Interface, Tiles: s.tiles, RingSize: ringSize, SendSize: sendSize, Key: r.key, Loopback: true,
 		Report: func(e backend.Event) { r.failure.CompareAndSwap(nil, &e) },
 	}, s.Options)
 	if err != nil {

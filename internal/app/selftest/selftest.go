@@ -18,7 +18,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 )
 
 const (
@@ -30,9 +30,11 @@ const (
 
 // Config says what to test.
 type Config struct {
-	Interface string
-	Version   string        // of the program, for the report
-	Patience  time.Duration // how long to wait for a frame; 0 for the default
+	// Simulation, if set, is the software NIC that stands in for Linux and the card.
+	Simulation sys.Kernel
+	Interface  string
+	Version    string        // of the program, for the report
+	Patience   time.Duration // how long to wait for a frame; 0 for the default
 }
 
 // A check returns what it found. Its error is a failure, unless it is untried.
@@ -83,7 +85,10 @@ func Run(ctx context.Context, cfg Config) (*Report, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeLimit, fmt.Errorf("the limit of %v has passed", timeLimit))
 	defer cancel()
 	cfg.Patience = cmp.Or(cfg.Patience, defaultPatience)
-	kernel, simulated := sys.For(cfg.Interface)
+	var kernel sys.Kernel = sys.Linux{}
+	if cfg.Simulation != nil {
+		kernel = cfg.Simulation
+	}
 	host, err := discover.Scan(kernel)
 	if err != nil {
 		return nil, err
@@ -96,7 +101,7 @@ func Run(ctx context.Context, cfg Config) (*Report, error) {
 	if t.rig, err = t.open(spread); err != nil {
 		return nil, err
 	}
-	t.describe(simulated)
+	t.describe()
 	t.runAll(slices.Concat(
 		[]check{{name: "loopback", setup: spread, run: checkLoopback}},
 		steeringChecks(), rssChecks(), checksumChecks(), parsingChecks(), clockChecks(), fastPathChecks(), recoveryChecks(), overrunChecks(),
@@ -106,7 +111,7 @@ func Run(ctx context.Context, cfg Config) (*Report, error) {
 
 func checkLoopback(*rig) (string, error) { return "the port hears its own frames", nil } // prepare has shown it
 
-func (t *tester) describe(simulated bool) {
+func (t *tester) describe() {
 	var uname unix.Utsname
 	_ = unix.Uname(&uname) // it fails only on a bad pointer
 	board, _ := fs.ReadFile(t.kernel.Sysfs(), path.Join("class/infiniband", t.card.Port.Device, "board_id"))
@@ -116,7 +121,7 @@ func (t *tester) describe(simulated bool) {
 		Device: info.Device, Part: fmt.Sprintf("%#04x", caps.Part), Board: strings.TrimSpace(string(board)), Firmware: caps.Firmware,
 		MTU: t.card.Physical.MTU, Features: info.Features, Warnings: info.Warnings,
 	}
-	t.report.Simulated = simulated || t.report.Board == emulatedBoard
+	t.report.Simulated = t.Simulation != nil || t.report.Board == emulatedBoard
 }
 
 func (t *tester) runAll(checks []check) {

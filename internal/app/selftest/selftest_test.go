@@ -16,8 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -42,9 +43,9 @@ func newCard(t *testing.T, cfg softnic.Config) *softnic.Card {
 	return card
 }
 
-func run(t *testing.T, name string, patience time.Duration) *Report {
+func run(t *testing.T, card sys.Kernel, patience time.Duration) *Report {
 	t.Helper()
-	report, err := Run(t.Context(), Config{Interface: name, Version: "test", Patience: patience})
+	report, err := Run(t.Context(), Config{Interface: testutil.Must(card.Links())[0].Name, Simulation: card, Version: "test", Patience: patience})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -83,7 +84,7 @@ func TestSoundCards(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c.card.Transmit = func([]byte) { t.Error("a frame left on the wire") }
 			c.card.ToKernel = func([]byte) { t.Error("a frame reached the kernel") }
-			report := run(t, newCard(t, c.card).Interface(), neverExpires)
+			report := run(t, newCard(t, c.card).Kernel(), neverExpires)
 			expect(t, report, Fail, "")
 			expect(t, report, Untried, c.untried)
 			encoded, _ := json.Marshal(report)
@@ -96,7 +97,7 @@ func TestSoundCards(t *testing.T) {
 
 func TestStopsWithoutLoopback(t *testing.T) {
 	card := newCard(t, softnic.Config{NoLoopback: true})
-	report := run(t, card.Interface(), 200*time.Millisecond)
+	report := run(t, card.Kernel(), 200*time.Millisecond)
 	if len(report.Results) != 1 || report.Stopped == "" || report.Err() == nil || card.Stats().SentFrames > 1 {
 		t.Fatalf("%d frames were sent:\n%s", card.Stats().SentFrames, report)
 	}
@@ -106,7 +107,7 @@ func TestStopsWhenCancelled(t *testing.T) {
 	card := newCard(t, softnic.Config{})
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if report, err := Run(ctx, Config{Interface: card.Interface()}); err != nil || report.Err() == nil || card.Stats().SentFrames > 0 {
+	if report, err := Run(ctx, Config{Interface: card.Interface(), Simulation: card.Kernel()}); err != nil || report.Err() == nil || card.Stats().SentFrames > 0 {
 		t.Fatal(report, err)
 	}
 }
@@ -158,8 +159,7 @@ func TestFaultyCommands(t *testing.T) {
 		t.Run(fails, func(t *testing.T) {
 			t.Parallel()
 			card := newCard(t, softnic.Config{})
-			defer sys.Simulate(card.Interface(), tamperer{card.Kernel(), change})()
-			expect(t, run(t, card.Interface(), neverExpires), Fail, fails)
+			expect(t, run(t, tamperer{card.Kernel(), change}, neverExpires), Fail, fails)
 		})
 	}
 }
@@ -200,7 +200,7 @@ func TestFaultyFrames(t *testing.T) {
 				change(frame)
 				card.Receive(frame)
 			}})
-			expect(t, run(t, card.Interface(), neverExpires), Fail, fails)
+			expect(t, run(t, card.Kernel(), neverExpires), Fail, fails)
 		})
 	}
 }
@@ -208,7 +208,7 @@ func TestFaultyFrames(t *testing.T) {
 func TestFaultyRepair(t *testing.T) {
 	card := newCard(t, softnic.Config{})
 	card.Refuse(softnic.QueryQP, unix.EINVAL)
-	expect(t, run(t, card.Interface(), neverExpires), Fail, "recover_send")
+	expect(t, run(t, card.Kernel(), neverExpires), Fail, "recover_send")
 }
 
 func TestStuckCounter(t *testing.T) {
@@ -217,5 +217,5 @@ func TestStuckCounter(t *testing.T) {
 	card = newCard(t, softnic.Config{NoLoopback: true, Transmit: func(frame []byte) {
 		card.Offer(frame, time.Now()) // which does not count a full ring
 	}})
-	expect(t, run(t, card.Interface(), defaultPatience), Fail, "overrun_(port|after_repair)")
+	expect(t, run(t, card.Kernel(), defaultPatience), Fail, "overrun_(port|after_repair)")
 }

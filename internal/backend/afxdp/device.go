@@ -17,6 +17,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/afxdp/filter"
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -51,7 +53,7 @@ var _ backend.Device = (*Device)(nil)
 // several drivers cannot send in zero-copy mode without one. After an error
 // nothing is left behind.
 func Open(cfg backend.Config, opts Options) (*Device, error) {
-	p, err := findPort(cfg.Kernel, cfg.Interface)
+	p, err := findPort(host.Linux{}, cfg.Interface)
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +77,7 @@ func (d *Device) watch() (err error) {
 			report()
 		}
 	}
-	if d.watcher, err = d.cfg.Kernel.WatchLinks(check); err == nil {
+	if d.watcher, err = (host.Linux{}).WatchLinks(check); err == nil {
 		check()
 	}
 	return err
@@ -116,7 +118,7 @@ func (d *Device) Queues(tile int) (queues []backend.Queue) {
 }
 
 // SendRing implements [backend.Device]. A tile without a queue has none.
-func (d *Device) SendRing(tile int) *backend.SendRing {
+func (d *Device) SendRing(tile int) *sendring.Ring {
 	if tile >= len(d.sockets) {
 		return nil
 	}

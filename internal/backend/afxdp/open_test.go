@@ -41,14 +41,14 @@ func hold(t *testing.T, wrapper ...string) (kill func(), result string) {
 	holder := exec.Command(args[0], args[1:]...)
 	holder.Env = append(os.Environ(), holderVariable+"=1")
 	_, err := holder.StdinPipe()
-	check(t, err)
+	testutil.Check(t, err)
 	out, err := holder.StdoutPipe()
-	check(t, err)
-	check(t, holder.Start())
+	testutil.Check(t, err)
+	testutil.Check(t, holder.Start())
 	kill = func() { _, _ = holder.Process.Kill(), holder.Wait() }
 	t.Cleanup(kill)
 	result, err = bufio.NewReader(out).ReadString('\n')
-	check(t, err)
+	testutil.Check(t, err)
 	return kill, strings.TrimSpace(result)
 }
 
@@ -98,13 +98,13 @@ func TestForeignProgramStays(t *testing.T) {
 	}
 	r := newRig(t, 1)
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "foreign", Type: ebpf.XDP, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, 2), asm.Return()}})
-	check(t, err)
+	testutil.Check(t, err)
 	defer program.Close()
 	host, err := net.InterfaceByName(testutil.HostLink)
-	check(t, err)
+	testutil.Check(t, err)
 	for _, flags := range []link.XDPAttachFlags{link.XDPDriverMode, link.XDPGenericMode} {
 		foreign, err := link.AttachXDP(link.XDPOptions{Program: program, Interface: host.Index, Flags: flags})
-		check(t, err)
+		testutil.Check(t, err)
 		attached := func() string { _, id, _ := strings.Cut(testutil.Sh(t, "ip link show eth0"), "prog/xdp"); return id }
 		before := attached()
 		_, err = Open(r.config(1), Options{})
@@ -112,7 +112,7 @@ func TestForeignProgramStays(t *testing.T) {
 		if after := attached(); before == "" || after != before {
 			t.Errorf("the program was %q and is %q", before, after)
 		}
-		check(t, foreign.Close())
+		testutil.Check(t, foreign.Close())
 	}
 }
 
@@ -140,7 +140,7 @@ func TestChoiceOfMode(t *testing.T) {
 	r.wantWarning("txvlan off")
 	r.inject(testframe.Spec{VLANs: []uint16{5}}.Build())
 	r.await(1)
-	check(t, r.Close())
+	testutil.Check(t, r.Close())
 	if state := testutil.Sh(t, "ip link show eth0"); strings.Contains(state, "xdp") {
 		t.Errorf("a program is left: %s", state)
 	}
@@ -159,7 +159,7 @@ func TestBridge(t *testing.T) {
 	r.wantMode(Generic)
 	r.inject(numbered(0))
 	r.await(1)
-	check(t, r.Close())
+	testutil.Check(t, r.Close())
 
 	testutil.Sh(t, "ip link add wide numrxqueues 4 numtxqueues 4 master br0 type veth")
 	_, err := Open(cfg, Options{})

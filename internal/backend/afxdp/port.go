@@ -3,16 +3,17 @@ package afxdp
 import (
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A port is the interface that gets the program and the sockets: the one that
 // was named, or the one under it if that is a VLAN.
 type port struct {
-	sys.Link
+	host.Link
 	xsk.Hardware
 	underVLAN bool
 	// aggregate is set for a bond, a bridge or the like. Native XDP would run
@@ -20,18 +21,18 @@ type port struct {
 	aggregate bool
 }
 
-func findPort(kernel sys.Kernel, name string) (*port, error) {
+func findPort(kernel host.Source, name string) (*port, error) {
 	links, err := kernel.Links()
 	if err != nil {
 		return nil, err
 	}
-	link, err := sys.LinkByName(links, name)
+	link, err := host.LinkByName(links, name)
 	if err != nil {
 		return nil, err
 	}
 	p := &port{Link: link, underVLAN: link.VLAN != 0}
 	for p.VLAN != 0 {
-		parent, ok := sys.LinkByIndex(links, p.Parent)
+		parent, ok := host.LinkByIndex(links, p.Parent)
 		if !ok || parent.Index == p.Index {
 			return nil, fmt.Errorf("the interface under VLAN %s is in another network namespace; use the socket back end", p.Name)
 		}
@@ -40,7 +41,7 @@ func findPort(kernel sys.Kernel, name string) (*port, error) {
 	if !p.Ethernet {
 		return nil, fmt.Errorf("%s is not an Ethernet interface; name one that is, or use the socket back end", p.Name)
 	}
-	p.Hardware = inspect(kernel, p.Name)
+	p.Hardware = inspect(p.Name)
 	p.aggregate = p.Kind == "bond" || p.Kind == "bridge"
 	for _, member := range links {
 		if member.Master != p.Index {
@@ -48,7 +49,7 @@ func findPort(kernel sys.Kernel, name string) (*port, error) {
 		}
 		p.aggregate = true
 		// The kernel would log a warning with a stack trace (netif_get_rxqueue).
-		if queues := inspect(kernel, member.Name).Queues; queues > p.Queues {
+		if queues := inspect(member.Name).Queues; queues > p.Queues {
 			return nil, fmt.Errorf("%s has %d receive queues but its member %s has %d; name the member, or use the socket back end", p.Name, p.Queues, member.Name, queues)
 		}
 	}
@@ -58,10 +59,10 @@ func findPort(kernel sys.Kernel, name string) (*port, error) {
 	return p, nil
 }
 
-func inspect(kernel sys.Kernel, name string) xsk.Hardware {
+func inspect(name string) xsk.Hardware {
 	h := xsk.Inspect(name)
 	if h.Queues == 0 {
-		entries, _ := fs.ReadDir(kernel.Sysfs(), "class/net/"+name+"/queues")
+		entries, _ := os.ReadDir("/sys/class/net/" + name + "/queues")
 		h.Queues = max(1, len(slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name()[0] != 'r' })))
 	}
 	return h

@@ -52,7 +52,7 @@ func TestEveryQueueIsServed(t *testing.T) {
 		if tiles > 4 {
 			r.wantWarning("ethtool -L eth0")
 		}
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 	}
 }
 
@@ -139,7 +139,7 @@ func TestKeep(t *testing.T) {
 		release(held[0])
 		held, want = held[1:], want[1:]
 		offer(sizes[0])
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		if len(held) != spares*len(sizes) {
 			t.Errorf("kept %d packets with %d spares of %d sizes", len(held), spares, len(sizes))
 		}
@@ -158,7 +158,7 @@ func TestOversizeFramesAreNotLost(t *testing.T) {
 		r.open(r.config(1), opts, "udp:0.0.0.0:9000", "udp:[fd00::2]:*,src=fd00::1/128", "gre")
 		r.setMTU("3000")
 		gre, err := net.ListenIP("ip4:47", nil)
-		check(t, err)
+		testutil.Check(t, err)
 		defer gre.Close()
 		kernel, fits := listen(t, 9000), r.socketConfig.MaxFrame()-42
 		r.inject(testframe.Spec{Payload: make([]byte, fits)}.Build())
@@ -168,9 +168,9 @@ func TestOversizeFramesAreNotLost(t *testing.T) {
 		r.await(1)
 		testutil.Eventually(t, "the kernel to get one", func() bool { return len(kernel()) == 1 })
 		testutil.Eventually(t, "the one without a socket to be counted", func() bool { return r.ringDrops() == 1 })
-		check(t, gre.SetReadDeadline(time.Now().Add(30*time.Second)))
+		testutil.Check(t, gre.SetReadDeadline(time.Now().Add(30*time.Second)))
 		_, err = gre.Read(make([]byte, 4096))
-		check(t, err)
+		testutil.Check(t, err)
 	})
 }
 
@@ -186,12 +186,12 @@ func TestKernelSender(t *testing.T) {
 			})
 			defer conn.Close()
 			raw, err := conn.SyscallConn()
-			check(t, err)
-			check(t, raw.Control(func(fd uintptr) { check(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100)) }))
+			testutil.Check(t, err)
+			testutil.Check(t, raw.Control(func(fd uintptr) { testutil.Check(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100)) }))
 			for _, segments := range []int{1, 3, 50} {
 				r.delivered = nil
 				_, err = conn.Write(make([]byte, 100*segments))
-				check(t, err)
+				testutil.Check(t, err)
 				var passed []string
 				testutil.Eventually(t, "the datagrams", func() bool {
 					r.drain(nil)
@@ -238,7 +238,7 @@ func TestSteeringLosesNothing(t *testing.T) {
 		r.await(sent + 1)
 		select {
 		case err := <-steered:
-			check(t, err)
+			testutil.Check(t, err)
 		default:
 			continue
 		}

@@ -12,7 +12,6 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -56,7 +55,7 @@ func newRig(t *testing.T, queues int) *rig {
 
 func (r *rig) config(tiles int) backend.Config {
 	return backend.Config{
-		Kernel: sys.Linux{}, Interface: testutil.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
+		Interface: testutil.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
 		Report: func(e backend.Event) { r.events <- e },
 	}
 }
@@ -64,8 +63,8 @@ func (r *rig) config(tiles int) backend.Config {
 func (r *rig) open(cfg backend.Config, opts Options, rules ...string) {
 	r.t.Helper()
 	d, err := Open(cfg, opts)
-	check(r.t, err)
-	r.t.Cleanup(func() { check(r.t, d.Close()) })
+	testutil.Check(r.t, err)
+	r.t.Cleanup(func() { testutil.Check(r.t, d.Close()) })
 	r.Device, r.drops, r.received, r.delivered = d, drop.Counts{}, 0, nil
 	r.steer(parse(r.t, rules...))
 }
@@ -73,7 +72,7 @@ func (r *rig) open(cfg backend.Config, opts Options, rules ...string) {
 func parse(t *testing.T, texts ...string) (rules []flow.Rule) {
 	for _, text := range texts {
 		rule, err := flow.Parse(text)
-		check(t, err)
+		testutil.Check(t, err)
 		rules = append(rules, rule)
 	}
 	return rules
@@ -86,7 +85,7 @@ func (r *rig) steer(rules []flow.Rule) {
 		entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
 	}
 	r.table.Store(classify.New(entries))
-	check(r.t, r.Steer(rules, r.scope))
+	testutil.Check(r.t, r.Steer(rules, r.scope))
 }
 
 // inject sends a frame. It tries again while the veth's own ring is full.
@@ -95,7 +94,7 @@ func (r *rig) inject(frame []byte) {
 	testutil.Eventually(r.t, "room on the wire", func() bool {
 		_, err := unix.Write(r.wire, frame)
 		if err != unix.ENOBUFS {
-			check(r.t, err)
+			testutil.Check(r.t, err)
 		}
 		return err == nil
 	})
@@ -156,9 +155,9 @@ func (r *rig) wantWarning(part string) {
 // listen opens a kernel socket on a port, and returns what takes its datagrams so far.
 func listen(t *testing.T, port int) (take func() []string) {
 	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	check(t, err)
+	testutil.Check(t, err)
 	t.Cleanup(func() { unix.Close(fd) })
-	check(t, unix.Bind(fd, &unix.SockaddrInet6{Port: port}))
+	testutil.Check(t, unix.Bind(fd, &unix.SockaddrInet6{Port: port}))
 	return func() (payloads []string) {
 		for buffer := make([]byte, 1<<16); ; {
 			n, err := unix.Read(fd, buffer)
@@ -167,13 +166,6 @@ func listen(t *testing.T, port int) (take func() []string) {
 			}
 			payloads = append(payloads, string(buffer[:n]))
 		}
-	}
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
@@ -18,11 +19,11 @@ func outgoing(payload string) []byte {
 	}.Build()
 }
 
-func post(ring *backend.SendRing, frame []byte) {
-	ring.Post(copy(ring.Next(), frame), backend.NoOffload)
+func post(ring *sendring.Ring, frame []byte) {
+	ring.Post(copy(ring.Next(), frame), sendring.NoOffload)
 }
 
-func reapAll(t *testing.T, ring *backend.SendRing) {
+func reapAll(t *testing.T, ring *sendring.Ring) {
 	testutil.Eventually(t, "completions", func() bool {
 		ring.Reap()
 		return ring.Done == ring.Posted
@@ -76,7 +77,7 @@ func TestRemovedInterface(t *testing.T) {
 		ring.Flush()
 		reapAll(t, ring)
 		r.drain(nil)
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		if e := <-r.events; e.Kind != backend.DeviceLost || len(r.events) > 0 || ring.Failed != 1 {
 			t.Errorf("got %v and %d more events; %d sends failed", e, len(r.events), ring.Failed)
 		}

@@ -64,7 +64,7 @@ func (w world) frame() []byte {
 	if w.IntN(3) > 0 {
 		s.Tunnel, dst = testframe.Tunnel(1+w.IntN(6)), s.OuterDst
 	}
-	mac := backend.MACFor(dst, [6]byte{2, 0, 0, 0, 0, 2})
+	mac := packet.MACFor(dst, [6]byte{2, 0, 0, 0, 0, 2})
 	if w.IntN(10) == 0 {
 		mac[5]++
 	}
@@ -193,11 +193,11 @@ func TestUnusualFrames(t *testing.T) {
 func stayOnOneProcessor(t *testing.T) {
 	runtime.LockOSThread()
 	var allowed, one unix.CPUSet
-	check(t, unix.SchedGetaffinity(0, &allowed))
+	testutil.Check(t, unix.SchedGetaffinity(0, &allowed))
 	for cpu := 0; one.Count() == 0; cpu++ {
 		if allowed.IsSet(cpu) {
 			one.Set(cpu)
 		}
 	}
-	check(t, unix.SchedSetaffinity(0, &one))
+	testutil.Check(t, unix.SchedSetaffinity(0, &one))
 }

@@ -7,17 +7,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // Probe reads a card's capabilities without changing anything. The error, if
 // any, says why the driver could not run on it.
 func Probe(k sys.Kernel, card *discover.Card) (uverbs.Caps, error) {
-	verbs, err := openVerbs(&backend.Config{Kernel: k}, card, false)
+	verbs, err := openVerbs(k, card, false)
 	if err != nil {
 		return uverbs.Caps{}, withFix(err)
 	}
@@ -84,7 +84,7 @@ func withFix(err error) error {
 	case e.Err == unix.EPERM:
 		fix = "this needs CAP_NET_RAW, outside any user namespace: run as root, or setcap cap_net_raw,cap_ipc_lock+ep on the program"
 	case e.Err == unix.EEXIST:
-		return fmt.Errorf("%w: another process has the same rule on this card (%w)", backend.ErrInUse, err)
+		return fmt.Errorf("%w: another process has the same rule on this card (%w)", host.ErrInUse, err)
 	case e.Err == unix.ENOTTY, e.Err == unix.EPROTONOSUPPORT:
 		fix = "the kernel lacks this uverbs ioctl; use Linux 5.8 or later"
 	case e.Err == unix.EIO:

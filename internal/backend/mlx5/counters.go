@@ -9,8 +9,8 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -72,7 +72,7 @@ func (d *Device) openPortCounter() error {
 	if c.dropCounter, c.err = d.netlinkCounter(); c.err != nil {
 		var err error
 		c.source = "port-sysfs"
-		c.dropCounter, err = newDropCounter(func() (uint32, error) { return readSysfsCounter(d.cfg.Kernel, d.card) })
+		c.dropCounter, err = newDropCounter(func() (uint32, error) { return readSysfsCounter(d.kernel, d.card) })
 		c.err = errors.Join(c.err, err)
 	}
 	return nil
@@ -137,7 +137,7 @@ func (d *Device) dialCounters() (*rdmanl.Conn, error) {
 	if !d.card.ByNetlink {
 		return nil, errors.New("RDMA netlink does not list the device")
 	}
-	conn, err := rdmanl.Dial(d.cfg.Kernel)
+	conn, err := rdmanl.Dial(d.kernel)
 	if err == nil {
 		d.objects.Push(conn.Close)
 	}

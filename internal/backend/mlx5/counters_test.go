@@ -10,13 +10,14 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
 )
 
 func (r *rig) frameFor(tile int) []byte {
 	table, err := rss.NewTable(r.tiles, r.TableSize())
-	check(r.t, err)
+	testutil.Check(r.t, err)
 	for port := uint16(1); ; port++ {
 		if s := (spec{Src: netip.AddrPortFrom(netip.MustParseAddr("198.18.0.1"), port)}).Filled(); table.Tile(testKey.Hash(s.Src, s.Dst)) == tile {
 			return s.Build()

@@ -15,7 +15,9 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
@@ -33,14 +35,15 @@ type Options struct {
 
 // A Device is an open port.
 type Device struct {
-	cfg   backend.Config
-	opts  Options
-	card  *discover.Card
-	info  backend.Info
-	verbs *uverbs.Context
-	pd    uverbs.Handle
-	clock *uverbs.Clock
-	tiles []*tileQueues
+	kernel sys.Kernel
+	cfg    backend.Config
+	opts   Options
+	card   *discover.Card
+	info   backend.Info
+	verbs  *uverbs.Context
+	pd     uverbs.Handle
+	clock  *uverbs.Clock
+	tiles  []*tileQueues
 
 	troubles [][2]trouble // by tile and direction
 	spread   spread
@@ -54,8 +57,8 @@ type Device struct {
 
 // Open sets up the port behind cfg.Interface. It takes no traffic until Steer.
 // After an error nothing is left behind.
-func Open(cfg backend.Config, opts Options) (*Device, error) {
-	host, err := discover.Scan(cfg.Kernel)
+func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) {
+	host, err := discover.Scan(kernel)
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +67,7 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 		return nil, err
 	}
 	d := &Device{
-		cfg: cfg, opts: opts, card: card,
+		kernel: kernel, cfg: cfg, opts: opts, card: card,
 		info:     backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
 		troubles: make([][2]trouble, cfg.Tiles),
 		// With a tag of our own, the kernel refuses another process's equal
@@ -80,12 +83,12 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 	return d, nil
 }
 
-func openVerbs(cfg *backend.Config, card *discover.Card, devx bool) (*uverbs.Context, error) {
-	return uverbs.Open(cfg.Kernel, "/dev/infiniband/"+card.Node.Name, card.Node.DeviceNumber, uint8(card.Port.Number), devx)
+func openVerbs(kernel sys.Kernel, card *discover.Card, devx bool) (*uverbs.Context, error) {
+	return uverbs.Open(kernel, "/dev/infiniband/"+card.Node.Name, card.Node.DeviceNumber, uint8(card.Port.Number), devx)
 }
 
 func (d *Device) openContext() (err error) {
-	if d.verbs, err = openVerbs(&d.cfg, d.card, !d.opts.NoDEVX); err != nil {
+	if d.verbs, err = openVerbs(d.kernel, d.card, !d.opts.NoDEVX); err != nil {
 		return err
 	}
 	d.objects.Push(d.verbs.Close)
@@ -125,7 +128,7 @@ func (d *Device) Info() backend.Info { return d.info }
 func (d *Device) Queues(tile int) []backend.Queue { return []backend.Queue{d.tiles[tile].rx} }
 
 // SendRing implements [backend.Device].
-func (d *Device) SendRing(tile int) *backend.SendRing { return d.tiles[tile].send }
+func (d *Device) SendRing(tile int) *sendring.Ring { return d.tiles[tile].send }
 
 // Close implements [backend.Device].
 func (d *Device) Close() error { return errors.Join(d.objects.Run(), d.memory.Run()) }

@@ -37,11 +37,11 @@ func failEachCall(t *testing.T, cfg softnic.Config, opts mlx5.Options) {
 		if closeErr := r.Close(); err == nil {
 			err = closeErr
 		}
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		return err
 	}
 	whole := newCard(t, cfg)
-	check(t, life(whole))
+	testutil.Check(t, life(whole))
 	failures := 0
 	for n := 1; n <= whole.Calls(); n++ {
 		card := softnic.New(cfg)
@@ -139,7 +139,7 @@ func TestErrorsNameTheFix(t *testing.T) {
 func TestRingsBeyondTheCardAreRefused(t *testing.T) {
 	for _, sizes := range [][2]int{{1 << 16, 64}, {64, 1 << 15}} {
 		card := newCard(t, softnic.Config{InlineL2: true})
-		_, err := mlx5.Open(backend.Config{Kernel: card.Kernel(), Interface: card.Interface(), Tiles: 1, RingSize: sizes[0], SendSize: sizes[1]}, mlx5.Options{})
+		_, err := mlx5.Open(card.Kernel(), backend.Config{Interface: card.Interface(), Tiles: 1, RingSize: sizes[0], SendSize: sizes[1]}, mlx5.Options{})
 		wantError(t, err, nil, "use a smaller one")
 	}
 }
@@ -190,18 +190,18 @@ func TestAFailedCounterReadLosesNothing(t *testing.T) {
 func TestABoundSetSeesNoDrops(t *testing.T) {
 	r := start(t, softnic.Config{}, 2, "udp:9000")
 	other, err := r.BindCounters(0)
-	check(t, err)
+	testutil.Check(t, err)
 	set, err := r.BindCounters(1)
-	check(t, err)
+	testutil.Check(t, err)
 	r.overflow(25)
 	counters, err := set.Read()
 	if n, ok := counters["out_of_buffer"]; err != nil || !ok || n != 0 || r.outOfBuffer() != 25 {
 		t.Errorf("the bound set reads %v, %v, and the port's %d", counters, err, r.outOfBuffer())
 	}
-	check(t, set.Unbind())
+	testutil.Check(t, set.Unbind())
 	_, err = set.Read()
 	wantError(t, err, nil, "is gone")
-	check(t, other.Unbind())
+	testutil.Check(t, other.Unbind())
 
 	_, err = start(t, softnic.Config{NoNetlink: true}, 1).BindCounters(0)
 	wantError(t, err, nil, "netlink")
@@ -246,7 +246,7 @@ func TestARemovedDeviceClosesCleanlyAndComesBack(t *testing.T) {
 		t.Error("the tile would spin on the dead channel")
 	}
 	wantError(t, r.steer("udp:9000", "udp:9001"), unix.EIO, "removed")
-	check(t, r.Close())
+	testutil.Check(t, r.Close())
 	_, err := tryOpen(t, r.card, 1, mlx5.Options{})
 	wantError(t, err, nil, "modprobe mlx5_ib")
 

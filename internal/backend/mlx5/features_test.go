@@ -15,6 +15,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -238,7 +239,7 @@ func TestFeaturesAllocateNothing(t *testing.T) {
 					h.Pool.Release(1, func(int) mem.Ticket { return h.Ticket })
 				}
 			}
-			out.Post(copy(out.Next(), frame[:100]), backend.NoOffload)
+			out.Post(copy(out.Next(), frame[:100]), sendring.NoOffload)
 			out.Flush()
 			out.Reap()
 		})
@@ -293,7 +294,7 @@ func TestFeaturesFallBackOneByOne(t *testing.T) {
 func TestInlineSendsOfEverySize(t *testing.T) {
 	sent := make(chan []byte, sendSize)
 	r := open(t, newCard(t, softnic.Config{Transmit: func(frame []byte) { sent <- bytes.Clone(frame) }}), 1, allFeatures)
-	out, random, offloaded := r.SendRing(0), rand.New(rand.NewPCG(9, 10)), sendable(backend.OffloadTunnel)
+	out, random, offloaded := r.SendRing(0), rand.New(rand.NewPCG(9, 10)), sendable(sendring.OffloadTunnel)
 	var small uint64
 	for batch := range 600 { // enough to wrap the 16-bit count of blocks
 		var want [][]byte

@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/rss"
@@ -35,7 +36,7 @@ func TestSpreadIsThatOfPackageRSS(t *testing.T) {
 			t.Run(fmt.Sprintf("tiles=%d,noGRE=%v", tiles, noGRE), func(t *testing.T) {
 				r := start(t, softnic.Config{NoGRE: noGRE}, tiles, "udp:9000", "gre/udp:9000")
 				table, err := rss.NewTable(tiles, 2048)
-				check(t, err)
+				testutil.Check(t, err)
 				random, used := rand.New(rand.NewPCG(1, 2)), map[int]bool{}
 				for i := range 600 {
 					s := testframe.Spec{
@@ -217,7 +218,7 @@ func readable(t *testing.T, fd int, timeout time.Duration) bool {
 	for {
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(timeout.Milliseconds()))
 		if err != unix.EINTR {
-			check(t, err)
+			testutil.Check(t, err)
 			return n > 0
 		}
 	}

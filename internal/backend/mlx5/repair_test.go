@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -53,7 +54,7 @@ func (r *rig) breakAndRepair(f failure, tile int) {
 	r.t.Helper()
 	r.cause(f, tile)
 	_, err := r.repair(tile)
-	check(r.t, err)
+	testutil.Check(r.t, err)
 }
 
 func (r *rig) send(n int) {
@@ -82,7 +83,7 @@ func TestRepairsLoseNothing(t *testing.T) {
 			r.send(3)
 			r.cause(f, 0)
 			drained, err := r.repair(0)
-			check(t, err)
+			testutil.Check(t, err)
 			r.card.HoldSends(false)
 			if len(drained) > len(waiting) || !slices.Equal(drained, waiting[:len(drained)]) {
 				t.Fatalf("%s: drained %d packets, not all of them right", f.event, len(drained))
@@ -131,7 +132,7 @@ func TestAnOverrunHeardOfDuringAResetIsNotForgotten(t *testing.T) {
 	r := start(t, softnic.Config{}, 1, "udp:9000")
 	r.cause(failReceive, 0)
 	heard := false
-	check(t, r.Repair(0, func() {
+	testutil.Check(t, r.Repair(0, func() {
 		if !heard {
 			heard = true
 			r.cause(overrunReceive, 0)
@@ -139,7 +140,7 @@ func TestAnOverrunHeardOfDuringAResetIsNotForgotten(t *testing.T) {
 		r.drain()
 	}))
 	_, err := r.repair(0)
-	check(t, err)
+	testutil.Check(t, err)
 	r.receive(datagram("x"), softnic.Queued)
 	r.expect([]string{"x"})
 }
@@ -164,7 +165,7 @@ func TestARebuildLeavesOtherTilesAlone(t *testing.T) {
 	for range 10 {
 		r.cause(overrunReceive, 1)
 		drained, err := r.repair(1)
-		check(t, err)
+		testutil.Check(t, err)
 		delivered += len(drained)
 		if r.poll(0) > 0 {
 			delivered += r.burst.N
@@ -183,7 +184,7 @@ func TestARebuildLeavesOtherTilesAlone(t *testing.T) {
 func TestARebuildKeepsOtherProcessesOff(t *testing.T) {
 	r := start(t, softnic.Config{}, 1, "udp:9000")
 	r.breakAndRepair(overrunReceive, 0)
-	wantError(t, open(t, r.card, 1, mlx5.Options{}).steer("udp:9000"), backend.ErrInUse, "")
+	wantError(t, open(t, r.card, 1, mlx5.Options{}).steer("udp:9000"), host.ErrInUse, "")
 	r.card.TakeFaults()
 }
 
@@ -195,8 +196,8 @@ func TestEachCallOfARepairFailsInTurn(t *testing.T) {
 		life := func(failing int) (calls int, repairErr error) {
 			card := softnic.New(softnic.Config{DEVX: true})
 			r, err := tryOpen(t, card, 1, allFeatures)
-			check(t, err)
-			check(t, r.steer("udp:9000", "udp:239.1.2.3:9001"))
+			testutil.Check(t, err)
+			testutil.Check(t, r.steer("udp:9000", "udp:239.1.2.3:9001"))
 			release := r.keep(100)
 			r.cause(f, 0)
 			before := card.Calls()
@@ -224,7 +225,7 @@ func TestEachCallOfARepairFailsInTurn(t *testing.T) {
 			return calls, repairErr
 		}
 		calls, err := life(0)
-		check(t, err)
+		testutil.Check(t, err)
 		reported := 0
 		for n := 1; n <= calls; n++ {
 			if _, err := life(n); err != nil {

@@ -13,6 +13,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
@@ -48,28 +49,21 @@ type rig struct {
 // newCard fails the test if the card ends with a fault or a leak.
 func newCard(t testing.TB, cfg softnic.Config) *softnic.Card {
 	card := softnic.New(cfg)
-	t.Cleanup(func() { check(t, card.Close()) })
+	t.Cleanup(func() { testutil.Check(t, card.Close()) })
 	return card
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func tryOpen(t testing.TB, card *softnic.Card, tiles int, opts mlx5.Options, changes ...func(*backend.Config)) (*rig, error) {
 	r := &rig{t: t, card: card, tiles: tiles, events: make(chan backend.Event, 100)}
 	cfg := backend.Config{
-		Kernel: card.Kernel(), Interface: card.Interface(), Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
+		Interface: card.Interface(), Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
 		Key: testKey, Report: func(e backend.Event) { r.events <- e },
 	}
 	for _, change := range changes {
 		change(&cfg)
 	}
 	var err error
-	r.Device, err = mlx5.Open(cfg, opts)
+	r.Device, err = mlx5.Open(card.Kernel(), cfg, opts)
 	return r, err
 }
 
@@ -81,9 +75,9 @@ func open(t testing.TB, card *softnic.Card, tiles int, opts mlx5.Options, rules 
 func openWith(t testing.TB, card *softnic.Card, tiles int, opts mlx5.Options, change func(*backend.Config), rules ...string) *rig {
 	t.Helper()
 	r, err := tryOpen(t, card, tiles, opts, change)
-	check(t, err)
-	t.Cleanup(func() { check(t, r.Close()) })
-	check(t, r.steer(rules...))
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, r.Close()) })
+	testutil.Check(t, r.steer(rules...))
 	return r
 }
 
@@ -101,7 +95,7 @@ func (r *rig) steerIn(scope backend.Scope, texts ...string) error {
 	var entries []classify.Entry
 	for i, text := range texts {
 		rule, err := flow.Parse(text)
-		check(r.t, err)
+		testutil.Check(r.t, err)
 		rules, entries = append(rules, rule), append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
 	}
 	err := r.Steer(rules, &scope)

@@ -12,6 +12,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
 
@@ -110,14 +112,14 @@ func TestACardWithoutGREDeliversTheSame(t *testing.T) {
 
 func TestScopes(t *testing.T) {
 	r := start(t, softnic.Config{}, 1)
-	check(t, r.steerIn(backend.Scope{Promiscuous: true}, "udp:9000", "gre/udp:9000"))
+	testutil.Check(t, r.steerIn(backend.Scope{Promiscuous: true}, "udp:9000", "gre/udp:9000"))
 	foreign := net.HardwareAddr{2, 9, 9, 9, 9, 9}
 	r.receive(spec{DstMAC: foreign, Dst: at("198.19.1.1:9000")}.Build(), softnic.Queued)
 	r.receive(spec{DstMAC: foreign, Tunnel: gre, OuterDst: addr("fd77::1")}.Build(), softnic.Queued)
 
 	tagged := hostScope
 	tagged.VLAN = 7
-	check(t, r.steerIn(tagged, "udp:9000"))
+	testutil.Check(t, r.steerIn(tagged, "udp:9000"))
 	r.receive(spec{VLANs: []uint16{7}}.Build(), softnic.Queued)
 	r.receive(spec{}.Build(), softnic.Unsteered)
 }
@@ -139,15 +141,15 @@ func (r *rig) takes(port uint16) bool {
 func TestRulesComeAndGo(t *testing.T) {
 	r := start(t, softnic.Config{}, 2, "udp:1", "erspan/udp:1", "erspan/udp:2")
 	installed, calls := r.card.Rules(), r.card.Calls()
-	check(t, r.steer("udp:1", "erspan/udp:2"))
+	testutil.Check(t, r.steer("udp:1", "erspan/udp:2"))
 	if r.card.Rules() != installed || r.card.Calls() != calls {
 		t.Error("removing a flow touched rules that another still needs")
 	}
-	check(t, r.steer("udp:2"))
+	testutil.Check(t, r.steer("udp:2"))
 	if r.takes(1) || !r.takes(2) {
 		t.Error("the rule was not replaced")
 	}
-	check(t, r.steer())
+	testutil.Check(t, r.steer())
 	if r.takes(2) || r.card.Rules() != 0 {
 		t.Errorf("%d rules are left", r.card.Rules())
 	}
@@ -175,7 +177,7 @@ func TestAFailedChangeIsRolledBack(t *testing.T) {
 func TestASecondProcessIsRefusedTheSameRule(t *testing.T) {
 	first := start(t, softnic.Config{}, 1, "udp:9000")
 	second := open(t, first.card, 1, mlx5.Options{}, "udp:9001")
-	wantError(t, second.steer("udp:9001", "udp:9000"), backend.ErrInUse, "another process")
+	wantError(t, second.steer("udp:9001", "udp:9000"), host.ErrInUse, "another process")
 	if faults := first.card.TakeFaults(); len(faults) != 1 {
 		t.Errorf("faults %q, want only the refusal", faults)
 	}

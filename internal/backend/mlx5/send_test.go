@@ -12,17 +12,18 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // An outgoing frame is posted in one form, and must leave in another.
 type outgoing struct {
 	posted, want []byte
-	offload      backend.Offload
+	offload      sendring.Offload
 }
 
 // unfinished leaves the checksums of an IPv4 datagram to the card.
-func unfinished(s spec, offload backend.Offload) outgoing {
+func unfinished(s spec, offload sendring.Offload) outgoing {
 	want := s.Build()
 	frame, ip := slices.Clone(want), packet.EthernetSize
 	if clear(frame[ip+10:][:2]); s.Tunnel == gre {
@@ -34,7 +35,7 @@ func unfinished(s spec, offload backend.Offload) outgoing {
 	return outgoing{frame, want, offload}
 }
 
-func sendable(most backend.Offload) (frames []outgoing) {
+func sendable(most sendring.Offload) (frames []outgoing) {
 	plain := func(frame []byte) {
 		frames = append(frames, outgoing{posted: frame, want: append(slices.Clone(frame), make([]byte, max(0, 60-len(frame)))...)})
 	}
@@ -44,18 +45,18 @@ func sendable(most backend.Offload) (frames []outgoing) {
 	plain(spec{VLANs: []uint16{1}}.Build())
 	plain(spec{VLANs: []uint16{1, 2}}.Build()[:22])
 	plain(spec{VLANs: []uint16{1, 2}, Payload: bytes.Repeat([]byte("full"), 1472/4)}.Build())
-	if most >= backend.OffloadPlain {
-		frames = append(frames, unfinished(spec{Payload: []byte("an odd number of bytes.")}, backend.OffloadPlain))
+	if most >= sendring.OffloadPlain {
+		frames = append(frames, unfinished(spec{Payload: []byte("an odd number of bytes.")}, sendring.OffloadPlain))
 	}
-	if most >= backend.OffloadTunnel {
-		frames = append(frames, unfinished(spec{Payload: []byte("inner"), Tunnel: gre}, backend.OffloadTunnel))
+	if most >= sendring.OffloadTunnel {
+		frames = append(frames, unfinished(spec{Payload: []byte("inner"), Tunnel: gre}, sendring.OffloadTunnel))
 	}
 	return frames
 }
 
-func post(ring *backend.SendRing, o outgoing) { ring.Post(copy(ring.Next(), o.posted), o.offload) }
+func post(ring *sendring.Ring, o outgoing) { ring.Post(copy(ring.Next(), o.posted), o.offload) }
 
-func reapAll(t *testing.T, ring *backend.SendRing) {
+func reapAll(t *testing.T, ring *sendring.Ring) {
 	for deadline := time.Now().Add(time.Minute); ring.Done != ring.Posted; time.Sleep(10 * time.Microsecond) {
 		if ring.Reap(); time.Now().After(deadline) {
 			t.Fatalf("frames %d to %d never completed", ring.Done, ring.Posted)
@@ -66,13 +67,13 @@ func reapAll(t *testing.T, ring *backend.SendRing) {
 func TestSendsInEveryMode(t *testing.T) {
 	for name, c := range map[string]struct {
 		cfg      softnic.Config
-		offloads backend.Offload
+		offloads sendring.Offload
 		frames   uint64 // enough to wrap the 16-bit count of blocks
 	}{
-		"multi-packet": {softnic.Config{}, backend.OffloadTunnel, 270_000},
-		"plain":        {softnic.Config{NoMultiPacket: true, NoGRE: true}, backend.OffloadPlain, 70_000},
-		"inline":       {softnic.Config{InlineL2: true}, backend.OffloadTunnel, 70_000},
-		"late":         {softnic.Config{NoChecksums: true, SendDelay: 2 * time.Millisecond}, backend.NoOffload, 3000},
+		"multi-packet": {softnic.Config{}, sendring.OffloadTunnel, 270_000},
+		"plain":        {softnic.Config{NoMultiPacket: true, NoGRE: true}, sendring.OffloadPlain, 70_000},
+		"inline":       {softnic.Config{InlineL2: true}, sendring.OffloadTunnel, 70_000},
+		"late":         {softnic.Config{NoChecksums: true, SendDelay: 2 * time.Millisecond}, sendring.NoOffload, 3000},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

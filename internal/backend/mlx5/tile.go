@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
@@ -28,7 +29,7 @@ type tileQueues struct {
 	receiver, sender queuePair
 	rx               *ring.RX
 	tx               *ring.TX
-	send             *backend.SendRing
+	send             *sendring.Ring
 	counter          *tileCounter // nil without DEVX
 }
 
@@ -86,15 +87,15 @@ func (t *tileQueues) openFrames() error {
 	if t.opts.StridingRQ {
 		queued = max(queued, t.stridingEntries()*ring.StridingBuffer/stride+1)
 	}
-	region, err := mem.MapHuge(t.cfg.Kernel, stride*(queued+t.cfg.Spares+t.cfg.SendSize))
+	region, err := mem.MapHuge(t.kernel, stride*(queued+t.cfg.Spares+t.cfg.SendSize))
 	if err != nil {
 		return err
 	}
 	t.pool = mem.NewPool(region, stride, queued, t.cfg.Spares)
 	t.memory.Push(t.pool.Close)
 	t.info.Features["pages"] = string(region.Pages)
-	t.send = &backend.SendRing{
-		Base: t.pool.Frame(queued + t.cfg.Spares), Stride: uintptr(stride), Room: t.room, Frames: make([]backend.Outgoing, t.cfg.SendSize),
+	t.send = &sendring.Ring{
+		Base: t.pool.Frame(queued + t.cfg.Spares), Stride: uintptr(stride), Room: t.room, Frames: make([]sendring.Outgoing, t.cfg.SendSize),
 	}
 
 	mr, lkey, err := t.verbs.Register(t.pd, region.Bytes, !t.opts.NoRelaxedOrdering)
@@ -123,7 +124,7 @@ func (t *tileQueues) openChannel() (err error) {
 // mapRing maps a queue's entries, and after them a page for its doorbell record.
 func (t *tileQueues) mapRing(p *queuePair, size, entrySize int) (ring.Memory, error) {
 	bytes := mem.RoundUp(size*entrySize, os.Getpagesize())
-	region, err := mem.Map(t.cfg.Kernel, bytes+os.Getpagesize())
+	region, err := mem.Map(t.kernel, bytes+os.Getpagesize())
 	if err != nil {
 		return ring.Memory{}, err
 	}
@@ -227,8 +228,8 @@ func (t *tileQueues) openRX() (err error) {
 func (t *tileQueues) openTX() error {
 	t.objects.Push(func() error { return t.closePair(&t.sender) })
 	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
-		if t.send.Offloads = backend.OffloadPlain; t.verbs.GRE {
-			t.send.Offloads = backend.OffloadTunnel
+		if t.send.Offloads = sendring.OffloadPlain; t.verbs.GRE {
+			t.send.Offloads = sendring.OffloadTunnel
 		}
 	}
 	if err := t.openSender(); err != nil {
@@ -236,7 +237,7 @@ func (t *tileQueues) openTX() error {
 	}
 	t.feature("multi_packet_send", t.tx.MultiPacketSize > 0)
 	t.feature("inline_send", t.tx.InlineFrames)
-	t.feature("checksum_offload", t.send.Offloads != backend.NoOffload)
+	t.feature("checksum_offload", t.send.Offloads != sendring.NoOffload)
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // BenchmarkDrain fills a queue's socket and an ordinary one in turn, and times
@@ -25,15 +26,15 @@ func benchmarkDrain(b *testing.B, on, dst netip.Addr) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	r, from := newRig(b, backend.Config{}, Options{ReceiveBuffer: 4 << 20}), bound(b, loopback4)
-	ours, payload := netip.AddrPortFrom(dst, must(r.Reserve(on))), pattern(64, 0)
+	ours, payload := netip.AddrPortFrom(dst, testutil.Must(r.Reserve(on))), pattern(64, 0)
 	r.steer(flow.Rule{Addr: on, Port: ours.Port()}.String())
-	plain := must(net.ListenUDP("udp4", &net.UDPAddr{IP: on.AsSlice()}))
+	plain := testutil.Must(net.ListenUDP("udp4", &net.UDPAddr{IP: on.AsSlice()}))
 	defer plain.Close()
 	_, granted := r.Buffer()
-	check(b, plain.SetReadBuffer(granted))
+	testutil.Check(b, plain.SetReadBuffer(granted))
 	theirs := netip.AddrPortFrom(dst, nameOf(plain).Port())
 	var fd int
-	check(b, must(plain.SyscallConn()).Control(func(s uintptr) { fd = int(s) }))
+	testutil.Check(b, testutil.Must(plain.SyscallConn()).Control(func(s uintptr) { fd = int(s) }))
 	n, room := granted/1024, make([]byte, 2048)
 	timed := func(to netip.AddrPort, take func() int) float64 {
 		send(from, to, n, payload)

@@ -26,7 +26,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -147,10 +147,10 @@ func (d *Device) openTiles() (err error) {
 }
 
 // sparse maps memory of which little is ever touched, so it reserves no swap.
-type sparse struct{ sys.Linux }
+type sparse struct{ mem.System }
 
 func (s sparse) Mmap(fd int, offset int64, length, prot, flags int) ([]byte, error) {
-	return s.Linux.Mmap(fd, offset, length, prot, flags|unix.MAP_NORESERVE)
+	return s.System.Mmap(fd, offset, length, prot, flags|unix.MAP_NORESERVE)
 }
 
 // mapFor maps a T that lasts as long as the device.
@@ -191,7 +191,7 @@ func (d *Device) Queues(tile int) []backend.Queue {
 }
 
 // SendRing implements [backend.Device]. Sockets take no whole frames; see Sender.
-func (d *Device) SendRing(int) *backend.SendRing { return nil }
+func (d *Device) SendRing(int) *sendring.Ring { return nil }
 
 // Sender returns a tile's sender.
 func (d *Device) Sender(tile int) *Sender { return d.senders[tile] }

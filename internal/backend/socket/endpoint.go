@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // An endpoint is the sockets that share a binding. Tiles read the first group
@@ -146,7 +146,7 @@ func (s *socket) bind(beside, gro bool) error {
 	}
 	switch err := unix.Bind(s.fd, name); {
 	case err == unix.EADDRINUSE:
-		return fmt.Errorf("%w: %w; ss -ulpn 'sport = %d' shows who has it", backend.ErrInUse, err, s.port)
+		return fmt.Errorf("%w: %w; ss -ulpn 'sport = %d' shows who has it", host.ErrInUse, err, s.port)
 	case err == unix.EACCES && s.port < 1024:
 		return fmt.Errorf("%w; a port under 1024 needs root or CAP_NET_BIND_SERVICE", err)
 	case err != nil:

@@ -10,13 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A linkTable is the host's interfaces. Plain flows can do without it, so they
 // work where netlink is forbidden.
 type linkTable struct {
-	all   []sys.Link
+	all   []host.Link
 	own   int              // the device's interface, or 0
 	vlans map[int32]uint16 // by link, the first tag of its frames
 }
@@ -28,7 +28,7 @@ func (d *Device) findInterface() error {
 	if err := d.followLinks(); err != nil || d.links.Load().own != 0 {
 		return err
 	}
-	_, err := sys.LinkByName(d.links.Load().all, d.cfg.Interface)
+	_, err := host.LinkByName(d.links.Load().all, d.cfg.Interface)
 	return err
 }
 
@@ -36,7 +36,7 @@ func (d *Device) findInterface() error {
 func (d *Device) followLinks() (err error) {
 	if d.watcher == nil {
 		// After a failure the old table stands until the next change.
-		if d.watcher, err = (sys.Linux{}).WatchLinks(func() { _ = d.readLinks() }); err != nil {
+		if d.watcher, err = (host.Linux{}).WatchLinks(func() { _ = d.readLinks() }); err != nil {
 			return err
 		}
 		d.resources.Push(d.watcher.Close)
@@ -47,16 +47,13 @@ func (d *Device) followLinks() (err error) {
 func (d *Device) readLinks() error {
 	d.linksMu.Lock()
 	defer d.linksMu.Unlock()
-	links, err := sys.Linux{}.Links()
+	links, err := host.Linux{}.Links()
 	if err != nil {
 		return err
 	}
-	// The host's kernel knows no simulated interface. Loopback stands in, so
-	// that no group is joined on a real network.
-	_, simulated := sys.For(d.cfg.Interface)
 	t := &linkTable{all: links, vlans: map[int32]uint16{}}
 	for _, l := range links {
-		if l.Name == d.cfg.Interface || simulated && l.Loopback {
+		if l.Name == d.cfg.Interface {
 			t.own = l.Index
 		}
 		if l.VLAN != 0 {

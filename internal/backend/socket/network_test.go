@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -23,11 +23,11 @@ import (
 func wire(t *testing.T, peer *testutil.Peer) func(frame []byte) {
 	var fd int
 	peer.Do(func() error {
-		fd = must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: must(net.InterfaceByName(testutil.PeerLink)).Index})
+		fd = testutil.Must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
+		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: testutil.Must(net.InterfaceByName(testutil.PeerLink)).Index})
 	})
 	t.Cleanup(func() { unix.Close(fd) })
-	return func(frame []byte) { must(unix.Write(fd, frame)) }
+	return func(frame []byte) { testutil.Must(unix.Write(fd, frame)) }
 }
 
 func TestAddressesAndFamilies(t *testing.T) {
@@ -67,7 +67,7 @@ func TestAddressesAndFamilies(t *testing.T) {
 	if len(tiles) != 3 || r.drops != (drop.Counts{}) || r.kernelDrops() != 0 {
 		t.Errorf("tiles %v, drops %v and %d", tiles, r.drops, r.kernelDrops())
 	}
-	port := must(r.Reserve(netip.Addr{}))
+	port := testutil.Must(r.Reserve(netip.Addr{}))
 	if got := len((*r.ports.Load())[port]); got != 2 {
 		t.Errorf("a port was reserved in %d families", got)
 	}
@@ -97,22 +97,22 @@ func TestWildcardBesideAnAddress(t *testing.T) {
 			t.Errorf("drops: %v", r.drops)
 		}
 		// Halfway through a Steer, a new socket must not swallow the wildcard's packets.
-		must(r.openEndpoint(binding{addr: addr("127.0.0.3"), port: 9000}, 0))
+		testutil.Must(r.openEndpoint(binding{addr: addr("127.0.0.3"), port: 9000}, 0))
 		send(bound(t, addr("127.0.0.8")), addrPort("127.0.0.3:9000"), 1, nil)
 		r.expect(1)
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 	}
 	sharing := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) error {
-		return c.Control(func(fd uintptr) { check(t, enable(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)) })
+		return c.Control(func(fd uintptr) { testutil.Check(t, enable(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)) })
 	}}
-	defer must(sharing.ListenPacket(t.Context(), "udp6", "[::1]:9001")).Close()
-	if err := newRig(t, backend.Config{Tiles: 2}, Options{}).Steer(parse("udp:9001"), nil); !errors.Is(err, backend.ErrInUse) {
+	defer testutil.Must(sharing.ListenPacket(t.Context(), "udp6", "[::1]:9001")).Close()
+	if err := newRig(t, backend.Config{Tiles: 2}, Options{}).Steer(parse("udp:9001"), nil); !errors.Is(err, host.ErrInUse) {
 		t.Errorf("beside a socket with SO_REUSEPORT: %v", err)
 	}
 	r, other := newRig(t, backend.Config{Tiles: 2}, Options{}), newRig(t, backend.Config{Tiles: 2}, Options{})
 	other.steer("udp:127.0.0.2:9000")
 	r.steer(narrow)
-	if err := r.Steer(parse(narrow, wide), nil); !errors.Is(err, backend.ErrInUse) {
+	if err := r.Steer(parse(narrow, wide), nil); !errors.Is(err, host.ErrInUse) {
 		t.Errorf("a wildcard over another's address: %v", err)
 	}
 }
@@ -139,7 +139,7 @@ func TestMulticast(t *testing.T) {
 				t.Errorf("to %s: flow %d, %v", group, a.flow, a.dst)
 			}
 		}
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 	}
 }
 
@@ -151,9 +151,9 @@ func TestVLANIsThatOfTheArrivalInterface(t *testing.T) {
 	put, r := wire(t, peer), newRig(t, backend.Config{}, Options{})
 	r.steer("udp:198.18.0.2:9000,vlan=5", "udp:198.18.0.2:9000,vlan=6", "gre,vlan=6")
 	// Not every kernel has VLAN devices, so the link is declared to be one.
-	check(t, r.watcher.Close())
+	testutil.Check(t, r.watcher.Close())
 	r.resources = r.resources[:len(r.resources)-1]
-	link := must(sys.LinkByName(r.links.Load().all, testutil.HostLink))
+	link := testutil.Must(host.LinkByName(r.links.Load().all, testutil.HostLink))
 	r.links.Store(&linkTable{vlans: map[int32]uint16{int32(link.Index): 6}})
 	send(bound(t, addr(testutil.HostIP4)), addrPort("198.18.0.2:9000"), 1, nil)
 	put(testframe.Spec{}.Build())
@@ -239,8 +239,8 @@ func TestPrivileges(t *testing.T) {
 		t.Errorf("granted %d of %d: %v", granted, asked, r.Info())
 	}
 
-	check(t, syscall.Seteuid(65534))
-	defer func() { check(t, syscall.Seteuid(0)) }()
+	testutil.Check(t, syscall.Seteuid(65534))
+	defer func() { testutil.Check(t, syscall.Seteuid(0)) }()
 	r = newRig(t, backend.Config{}, Options{ReceiveBuffer: maxBuffer})
 	if _, granted := r.Buffer(); granted >= maxBuffer || !strings.Contains(r.Info().Warnings[0], "net.core.rmem_max") {
 		t.Errorf("granted %d: %v", granted, r.Info())

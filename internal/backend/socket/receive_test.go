@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -38,7 +39,7 @@ func TestPayloadsArriveWholeAndCanBeKept(t *testing.T) {
 		if len(held) != r.cfg.Spares {
 			t.Fatalf("kept %d with %d spares", len(held), r.cfg.Spares)
 		}
-		check(t, r.Close())
+		testutil.Check(t, r.Close())
 		for i, h := range held {
 			if d := h.Desc; !bytes.Equal(d.Payload(), pattern(sizes[i], i)) || d.Src() != nameOf(conn) || d.Dst() != to {
 				t.Errorf("kept packet %d: %d bytes from %v to %v", i, d.PayloadLen, d.Src(), d.Dst())
@@ -54,7 +55,7 @@ func TestDropsAreExact(t *testing.T) {
 	send(bound(t, loopback4), to, 5000, nil)
 	// Runs that a local sender hands over in one piece must count singly too.
 	for range 5000 {
-		check(t, r.Sender(0).Send(anySource, to, pattern(32, 0)))
+		testutil.Check(t, r.Sender(0).Send(anySource, to, pattern(32, 0)))
 	}
 	r.Sender(0).Flush()
 	var waiting, size int
@@ -84,8 +85,8 @@ func TestDropCounterWraps(t *testing.T) {
 func TestCoalescedRunsSpanPolls(t *testing.T) {
 	r := newRig(t, backend.Config{}, Options{GRO: true})
 	to, conn, q := r.listen(loopback4), bound(t, loopback4), r.queues[0]
-	check(t, must(conn.SyscallConn()).Control(func(fd uintptr) {
-		check(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100))
+	testutil.Check(t, testutil.Must(conn.SyscallConn()).Control(func(fd uintptr) {
+		testutil.Check(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100))
 	}))
 	run := pattern(4930, 1)
 	send(conn, to, 3, run)
@@ -121,12 +122,12 @@ func TestSteerStopsArrivalsAndRetireCountsTheRest(t *testing.T) {
 		receive(t, conn)
 	}
 	sendAndSettle(10)
-	check(t, r.Steer(nil, nil))
+	testutil.Check(t, r.Steer(nil, nil))
 	sendAndSettle(7)
 	r.expect(10)
 	r.steer("udp:" + to.String())
 	sendAndSettle(70)
-	check(t, r.Steer(nil, nil))
+	testutil.Check(t, r.Steer(nil, nil))
 	if got := r.kernelDrops(); got != 0 {
 		t.Errorf("%d packets of a stopped flow were counted", got)
 	}
@@ -144,7 +145,7 @@ func TestPortIsALock(t *testing.T) {
 	own, conn := second.listen(loopback4), bound(t, loopback4)
 	for _, taken := range []netip.AddrPort{first.listen(loopback4), nameOf(conn)} {
 		fresh := netip.AddrPortFrom(addr("127.0.0.2"), own.Port())
-		if err := second.Steer(parse("udp:"+fresh.String(), "udp:"+taken.String()), nil); !errors.Is(err, backend.ErrInUse) {
+		if err := second.Steer(parse("udp:"+fresh.String(), "udp:"+taken.String()), nil); !errors.Is(err, host.ErrInUse) {
 			t.Errorf("taking %v: %v", taken, err)
 		}
 	}
@@ -156,7 +157,7 @@ func TestPortIsALock(t *testing.T) {
 
 func TestReservationLastsUntilTheNextSteer(t *testing.T) {
 	r := newRig(t, backend.Config{}, Options{})
-	must(r.Reserve(loopback4))
+	testutil.Must(r.Reserve(loopback4))
 	if r.Retire(nil); len(r.endpoints) != 1 {
 		t.Error("Retire freed a reserved port")
 	}
@@ -228,9 +229,9 @@ func TestFlowsComeAndGoWhileTilesRun(t *testing.T) {
 		})
 	}
 	for finished.Load() < 2 {
-		check(t, r.Steer(rules[:1], nil))
+		testutil.Check(t, r.Steer(rules[:1], nil))
 		r.Retire(rules[:1])
-		check(t, r.Steer(rules, nil))
+		testutil.Check(t, r.Steer(rules, nil))
 	}
 	tiles.Wait()
 	testutil.Eventually(t, "the steady flow's packets", func() bool {

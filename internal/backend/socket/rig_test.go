@@ -40,26 +40,12 @@ type arrived struct {
 	encap    packet.Encap
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func newRig(t testing.TB, cfg backend.Config, opts Options) *rig {
 	t.Helper()
 	cfg.Tiles, cfg.Spares = max(cfg.Tiles, 1), 4
 	d, err := Open(cfg, opts)
-	check(t, err)
-	t.Cleanup(func() { check(t, d.Close()) })
+	testutil.Check(t, err)
+	t.Cleanup(func() { testutil.Check(t, d.Close()) })
 	r := &rig{Device: d, t: t}
 	r.rules.Store(classify.New(nil))
 	return r
@@ -67,7 +53,7 @@ func newRig(t testing.TB, cfg backend.Config, opts Options) *rig {
 
 func parse(texts ...string) (rules []flow.Rule) {
 	for _, text := range texts {
-		rules = append(rules, must(flow.Parse(text)))
+		rules = append(rules, testutil.Must(flow.Parse(text)))
 	}
 	return rules
 }
@@ -83,12 +69,12 @@ func tableOf(rules []flow.Rule) *classify.Table {
 func (r *rig) steer(texts ...string) {
 	r.t.Helper()
 	r.rules.Store(tableOf(parse(texts...)))
-	check(r.t, r.Steer(parse(texts...), nil))
+	testutil.Check(r.t, r.Steer(parse(texts...), nil))
 }
 
 // listen steers one flow on a free port.
 func (r *rig) listen(on netip.Addr) netip.AddrPort {
-	at := netip.AddrPortFrom(on, must(r.Reserve(on)))
+	at := netip.AddrPortFrom(on, testutil.Must(r.Reserve(on)))
 	r.steer("udp:" + at.String())
 	return at
 }
@@ -152,7 +138,7 @@ func (r *rig) account(n int) (received int) {
 }
 
 func bound(t testing.TB, on netip.Addr) *net.UDPConn {
-	conn := must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(on, 0))))
+	conn := testutil.Must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(on, 0))))
 	t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -166,16 +152,16 @@ func nameOf(conn *net.UDPConn) netip.AddrPort { return conn.LocalAddr().(*net.UD
 
 func send(conn *net.UDPConn, to netip.AddrPort, n int, payload []byte) {
 	for range n {
-		must(conn.WriteToUDPAddrPort(payload, to))
+		testutil.Must(conn.WriteToUDPAddrPort(payload, to))
 	}
 }
 
 func receive(t testing.TB, conn *net.UDPConn) ([]byte, netip.AddrPort) {
 	t.Helper()
-	check(t, conn.SetReadDeadline(time.Now().Add(30*time.Second)))
+	testutil.Check(t, conn.SetReadDeadline(time.Now().Add(30*time.Second)))
 	b := make([]byte, 1<<16)
 	n, from, err := conn.ReadFromUDPAddrPort(b)
-	check(t, err)
+	testutil.Check(t, err)
 	return b[:n], from
 }
 

@@ -28,7 +28,7 @@ func TestRandomBatchesArriveInOrder(t *testing.T) {
 			for range random.IntN(15) {
 				total++
 				want[conn] = append(want[conn], pattern(size, total))
-				check(t, s.Send(src, nameOf(conn), pattern(size, total)))
+				testutil.Check(t, s.Send(src, nameOf(conn), pattern(size, total)))
 			}
 		}
 		s.Flush()
@@ -66,9 +66,9 @@ func TestRefusedDatagramsAreNotCounted(t *testing.T) {
 func TestRetireSendsWhatIsQueued(t *testing.T) {
 	r, conn := newRig(t, backend.Config{}, Options{}), bound(t, loopback4)
 	own, s := r.listen(loopback4), r.Sender(0)
-	check(t, s.Send(own, nameOf(conn), nil))
+	testutil.Check(t, s.Send(own, nameOf(conn), nil))
 	r.Retire(nil)
-	check(t, s.Send(own, nameOf(conn), nil))
+	testutil.Check(t, s.Send(own, nameOf(conn), nil))
 	s.Flush()
 	_, first := receive(t, conn)
 	if receive(t, conn); first != own || s.Sent != 2 {
@@ -93,7 +93,7 @@ func TestSourcesAndSizesOverALink(t *testing.T) {
 	} {
 		for _, size := range []int{10, 4000, 20} {
 			for i := range 3 {
-				check(t, s.Send(netip.AddrPortFrom(addr(c[0]), 9000), netip.AddrPortFrom(addr(c[1]), nameOf(conn).Port()), pattern(size, i)))
+				testutil.Check(t, s.Send(netip.AddrPortFrom(addr(c[0]), 9000), netip.AddrPortFrom(addr(c[1]), nameOf(conn).Port()), pattern(size, i)))
 			}
 			s.Flush()
 			for i := range 3 {
@@ -122,14 +122,14 @@ func TestDeadDestinationsCostLiveOnesNothing(t *testing.T) {
 	const rounds = 3000
 	for i := range rounds {
 		for _, to := range targets {
-			check(t, s.Send(anySource, addrPort(to), pattern(500+i%2, i)))
+			testutil.Check(t, s.Send(anySource, addrPort(to), pattern(500+i%2, i)))
 		}
 		if i == 0 {
 			s.Flush()
 			live.expect(1) // its neighbour is known from here on
 			// Such are an ordinary user's buffers on many hosts.
 			for _, o := range s.own {
-				check(t, unix.SetsockoptInt(o.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 106496))
+				testutil.Check(t, unix.SetsockoptInt(o.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 106496))
 			}
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // Steer implements [backend.Device]. The sockets of rules that have gone admit
@@ -190,7 +191,7 @@ func (d *Device) Reserve(addr netip.Addr) (port uint16, err error) {
 	// A port that is free on IPv4 may be taken on IPv6.
 	const attempts = 32
 	for range attempts {
-		if port, err = d.reserve(addr); !errors.Is(err, backend.ErrInUse) {
+		if port, err = d.reserve(addr); !errors.Is(err, host.ErrInUse) {
 			break
 		}
 	}
@@ -201,7 +202,7 @@ func (d *Device) reserve(addr netip.Addr) (port uint16, err error) {
 	var opened []*endpoint
 	for _, b := range d.bindings(flow.Rule{Addr: addr}) {
 		b.port = port
-		e, err := (*endpoint)(nil), backend.ErrInUse
+		e, err := (*endpoint)(nil), host.ErrInUse
 		if port == 0 || len((*d.ports.Load())[port]) == 0 {
 			e, err = d.openEndpoint(b, 0)
 		}

@@ -3,7 +3,7 @@ package send
 import (
 	"errors"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // The errors of sending. Each has a reason under which the packet is counted.
@@ -62,7 +62,7 @@ func (c *Counts) drop(r Reason) error {
 	return reasonErrors[r]
 }
 
-func (c *Counts) addRing(r *backend.SendRing) {
+func (c *Counts) addRing(r *sendring.Ring) {
 	c.Sent += r.Sent
 	c.Drops[Failed] += r.Failed
 }

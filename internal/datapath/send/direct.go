@@ -3,14 +3,14 @@ package send
 import (
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // This file is for a caller that chooses the way out and builds frames itself.
 
 // Ring returns the send ring, or nil. The next Flush sends what is posted to it.
-func (s *Sender) Ring() *backend.SendRing {
+func (s *Sender) Ring() *sendring.Ring {
 	s.busy = true
 	return s.ring
 }

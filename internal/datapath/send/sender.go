@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -27,9 +27,9 @@ type Sender struct {
 	Inbox Inbox
 
 	own    *atomic.Pointer[header.Own]
-	kernel *socket.Sender    // nil on a simulated card
-	ring   *backend.SendRing // nil without a bypass device
-	routes Routes            // nil if every Send is the kernel's
+	kernel *socket.Sender // nil on a simulated card
+	ring   *sendring.Ring // nil without a bypass device
+	routes Routes         // nil if every Send is the kernel's
 
 	busy    bool // something may be waiting for Flush
 	counts  Counts
@@ -44,7 +44,7 @@ func New(own *atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
 
 // SetRing moves to another ring, or to none. What the old one has not sent is
 // counted as failed.
-func (s *Sender) SetRing(ring *backend.SendRing, routes Routes) {
+func (s *Sender) SetRing(ring *sendring.Ring, routes Routes) {
 	if old := s.ring; old != nil && old != ring {
 		old.Reap()
 		s.counts.addRing(old)

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 const everyPort = "*"
@@ -56,7 +56,7 @@ func (s *Set) Add(rules []flow.Rule) error {
 			err = unix.EADDRINUSE
 		}
 		if errors.Is(err, unix.EADDRINUSE) {
-			return fmt.Errorf("%v is %w by another millrace on this interface; stop it first (ss -xap | grep @millrace names it)", r, backend.ErrInUse)
+			return fmt.Errorf("%v is %w by another millrace on this interface; stop it first (ss -xap | grep @millrace names it)", r, host.ErrInUse)
 		} else if err != nil {
 			return fmt.Errorf("claiming %v: %w", r, err)
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
@@ -40,7 +40,7 @@ type link struct {
 	gre                   attrs
 }
 
-func loadConfig(conn sys.Netlink, physical, named string) (*config, error) {
+func loadConfig(conn host.Netlink, physical, named string) (*config, error) {
 	messages, err := execute(conn, unix.RTM_GETLINK, netlink.Dump, &rtnetlink.LinkMessage{}, nil)
 	if err != nil {
 		return nil, fmt.Errorf("listing interfaces: %w", err)
@@ -109,7 +109,7 @@ func priorityOfZero(egressMap []byte) uint16 {
 
 // loadOwn lists the addresses of the named interface, then those of the other
 // devices whose packets may arrive on the port.
-func (c *config) loadOwn(conn sys.Netlink) error {
+func (c *config) loadOwn(conn host.Netlink) error {
 	messages, err := execute(conn, unix.RTM_GETADDR, netlink.Dump, &rtnetlink.AddressMessage{}, nil)
 	if err != nil {
 		return fmt.Errorf("listing addresses: %w", err)
@@ -133,7 +133,7 @@ func (c *config) loadOwn(conn sys.Netlink) error {
 	return nil
 }
 
-func (c *config) loadRules(conn sys.Netlink) error {
+func (c *config) loadRules(conn host.Netlink) error {
 	// A rule's fixed header has the layout of a route's.
 	messages, err := execute(conn, unix.RTM_GETRULE, netlink.Dump, &rtnetlink.RouteMessage{}, nil)
 	if err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
@@ -182,5 +182,5 @@ func (c *config) zoneIndex(dst netip.Addr) (uint32, error) {
 			return l.index, nil
 		}
 	}
-	return 0, fmt.Errorf("%w: %q", sys.ErrNoLink, zone)
+	return 0, fmt.Errorf("%w: %q", host.ErrNoLink, zone)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 var native, be = binary.NativeEndian, binary.BigEndian
@@ -64,7 +64,7 @@ func (a attrs) encode() []byte {
 }
 
 // execute sends a request: a fixed header, then attributes.
-func execute(conn sys.Netlink, kind netlink.HeaderType, flags netlink.HeaderFlags, head encoding.BinaryMarshaler, a attrs) ([]netlink.Message, error) {
+func execute(conn host.Netlink, kind netlink.HeaderType, flags netlink.HeaderFlags, head encoding.BinaryMarshaler, a attrs) ([]netlink.Message, error) {
 	b, err := head.MarshalBinary()
 	if err != nil {
 		return nil, err
@@ -73,7 +73,7 @@ func execute(conn sys.Netlink, kind netlink.HeaderType, flags netlink.HeaderFlag
 }
 
 // get asks for one object.
-func get(conn sys.Netlink, kind netlink.HeaderType, head encoding.BinaryMarshaler, a attrs) ([]byte, error) {
+func get(conn host.Netlink, kind netlink.HeaderType, head encoding.BinaryMarshaler, a attrs) ([]byte, error) {
 	replies, err := execute(conn, kind, 0, head, a)
 	if errno, ok := errors.AsType[unix.Errno](err); ok {
 		return nil, errno

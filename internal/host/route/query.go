@@ -9,9 +9,9 @@ import (
 	"github.com/jsimonetti/rtnetlink/v2"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/wire/header"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // A flow is a pair of endpoints. The source's address may be zero.
@@ -47,7 +47,7 @@ type hop struct {
 }
 
 // findPath asks the kernel, or says why the port cannot carry the flow.
-func (c *config) findPath(conn sys.Netlink, f flow) (p path, err error) {
+func (c *config) findPath(conn host.Netlink, f flow) (p path, err error) {
 	src, dst := f.src.Addr(), f.dst.Addr()
 	switch {
 	case !dst.IsValid() || dst.IsUnspecified():
@@ -93,14 +93,14 @@ func (c *config) addLinkLayer(p *path, h hop) (err error) {
 	case h.broadcast:
 		p.spec.DstMAC = [6]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
 	case next.IsMulticast():
-		p.spec.DstMAC = backend.MACFor(next, [6]byte{})
+		p.spec.DstMAC = packet.MACFor(next, [6]byte{})
 	default:
 		p.next = nextHop{h.link.index, next}
 	}
 	return nil
 }
 
-func (c *config) findHop(conn sys.Netlink, src, dst netip.Addr, tos uint8, query attrs) (hop, error) {
+func (c *config) findHop(conn host.Netlink, src, dst netip.Addr, tos uint8, query attrs) (hop, error) {
 	head := &rtnetlink.RouteMessage{Family: familyOf(dst), DstLength: uint8(dst.BitLen()), Tos: tos}
 	if query[unix.RTA_DST] = dst.AsSlice(); src.IsValid() {
 		query[unix.RTA_SRC], head.SrcLength = src.AsSlice(), head.DstLength

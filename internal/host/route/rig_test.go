@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
@@ -71,7 +71,7 @@ func (r *rig) sh(command string) string { r.Helper(); return testutil.Sh(r, comm
 
 func frameOf(t *header.Template, payload []byte) []byte {
 	frame := make([]byte, t.Size()+len(payload))
-	t.Write(frame, payload, backend.NoOffload)
+	t.Write(frame, payload, sendring.NoOffload)
 	return frame
 }
 

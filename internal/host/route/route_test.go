@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 	"kernel.org/pub/linux/libs/security/libcap/psx"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -105,7 +105,7 @@ func TestKernelTakesTheRest(t *testing.T) {
 	if _, _, err := r.router.Resolve(ctx, anySource, port7000("198.18.0.78")); !errors.Is(err, context.Canceled) {
 		t.Errorf("cancelled: %v", err)
 	}
-	if _, err := Open("eth0", "absent"); !errors.Is(err, sys.ErrNoLink) {
+	if _, err := Open("eth0", "absent"); !errors.Is(err, host.ErrNoLink) {
 		t.Errorf("no interface: %v", err)
 	}
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
@@ -40,7 +40,7 @@ type Router struct {
 	neighboursStale atomic.Bool
 
 	mu         sync.Mutex // held from asking the kernel until the answer is stored
-	conn       sys.Netlink
+	conn       host.Netlink
 	neighbours map[nextHop]*neighbour
 	sweeps     int
 
@@ -58,7 +58,7 @@ func Open(physical, named string) (*Router, error) {
 		return nil, fmt.Errorf("asking the kernel for routes: %w", err)
 	}
 	r := newRouter(conn)
-	watcher, err := sys.Watch(watchedGroups, r.notified)
+	watcher, err := host.Watch(watchedGroups, r.notified)
 	if err == nil {
 		r.resources.Push(watcher.Close)
 		err = r.start(physical, named)
@@ -69,7 +69,7 @@ func Open(physical, named string) (*Router, error) {
 	return r, nil
 }
 
-func newRouter(conn sys.Netlink) *Router {
+func newRouter(conn host.Netlink) *Router {
 	r := &Router{
 		conn: conn, neighbours: map[nextHop]*neighbour{},
 		misses: make(chan flow, 1024), changed: make(chan struct{}, 1), done: make(chan struct{}),
@@ -87,7 +87,7 @@ func (r *Router) start(physical, named string) error {
 	}
 	for _, l := range []*link{c.physical, c.named} {
 		if l.index == 0 {
-			return fmt.Errorf("%w: %q", sys.ErrNoLink, l.name)
+			return fmt.Errorf("%w: %q", host.ErrNoLink, l.name)
 		}
 	}
 	r.config.Store(c)

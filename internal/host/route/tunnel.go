@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -41,7 +41,7 @@ const (
 )
 
 // findTunnel returns a GRE device's headers, and the route of its outer packets.
-func (c *config) findTunnel(conn sys.Netlink, l *link) (t header.Tunnel, h hop, err error) {
+func (c *config) findTunnel(conn host.Netlink, l *link) (t header.Tunnel, h hop, err error) {
 	if t, err = tunnelOf(l); err != nil {
 		return t, h, err
 	}

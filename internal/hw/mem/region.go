@@ -15,6 +15,15 @@ type Mapper interface {
 	Munmap(b []byte) error
 }
 
+// System is the [Mapper] of the running kernel.
+type System struct{}
+
+func (System) Mmap(fd int, offset int64, length, prot, flags int) ([]byte, error) {
+	return unix.Mmap(fd, offset, length, prot, flags)
+}
+
+func (System) Munmap(b []byte) error { return unix.Munmap(b) }
+
 // Pages says what backs a region.
 type Pages string
 

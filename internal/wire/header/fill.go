@@ -1,13 +1,13 @@
 package header
 
 import (
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // Fill posts a frame for each payload, until the ring is full or a payload is
 // longer than most, and returns how many it posted.
-func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (posted int) {
+func (t *Template) Fill(r *sendring.Ring, payloads [][]byte, most int) (posted int) {
 	payloads = payloads[:min(len(payloads), r.Free())]
 	for posted < len(payloads) && len(payloads[posted]) <= most {
 		first, payload := r.Addr(r.Posted), payloads[posted]
@@ -15,7 +15,7 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 		r.Post(n, used)
 		posted++
 		// With offloaded checksums, a payload of the same length has the same headers.
-		alike := used != backend.NoOffload && posted < len(payloads) && len(payloads[posted]) == len(payload)
+		alike := used != sendring.NoOffload && posted < len(payloads) && len(payloads[posted]) == len(payload)
 		if slot := int(r.Slot(r.Posted)); alike && slot != 0 {
 			rest := payloads[posted:min(len(payloads), posted+len(r.Frames)-slot)]
 			repeated := repeat(first, r.Stride, t.Size(), r.Frames[slot-1:], rest)
@@ -29,7 +29,7 @@ func (t *Template) Fill(r *backend.SendRing, payloads [][]byte, most int) (poste
 // repeatInGo gives the frames after first, which frames[0] describes, its headers
 // and the next payloads, for as long as those are of its length. It returns how
 // many it made.
-func repeatInGo(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+func repeatInGo(first, stride uintptr, headerSize int, frames []sendring.Outgoing, payloads [][]byte) int {
 	head, frame, length := mem.Slice[byte](first, headerSize), first, int(frames[0].Len)-headerSize
 	if headerSize <= 48 && length >= 16 && length <= 32 {
 		return repeatSmall(first, stride, uintptr(headerSize), frames, payloads)
@@ -51,7 +51,7 @@ func repeatInGo(first, stride uintptr, headerSize int, frames []backend.Outgoing
 }
 
 // repeatSmall is repeatInGo for sizes that need no call, so that nothing is spilled.
-func repeatSmall(frame, stride, headerSize uintptr, frames []backend.Outgoing, payloads [][]byte) int {
+func repeatSmall(frame, stride, headerSize uintptr, frames []sendring.Outgoing, payloads [][]byte) int {
 	first, described := frame, mem.Cast[uint64](frames)[:len(payloads)+1]
 	description, length := uint64(frames[0].Len)|uint64(frames[0].Offload)<<32, uintptr(frames[0].Len)-headerSize
 	for i := range payloads {

@@ -6,15 +6,14 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // FuzzFillAgreesWithWrite takes the payloads' lengths from its input.
 func FuzzFillAgreesWithWrite(f *testing.F) {
 	const frames, stride, most = 16, 320, 200
-	region, err := mem.Map(sys.Linux{}, frames*stride)
+	region, err := mem.Map(mem.System{}, frames*stride)
 	if err != nil {
 		f.Fatal(err)
 	}
@@ -37,9 +36,9 @@ func FuzzFillAgreesWithWrite(f *testing.F) {
 		}
 		var template Template
 		template.Set(&spec)
-		r := &backend.SendRing{
-			Base: mem.Addr(region.Bytes), Stride: stride, Room: stride, Frames: make([]backend.Outgoing, frames),
-			Offloads: backend.Offload(kind % 3), Posted: start, Done: start - 2,
+		r := &sendring.Ring{
+			Base: mem.Addr(region.Bytes), Stride: stride, Room: stride, Frames: make([]sendring.Outgoing, frames),
+			Offloads: sendring.Offload(kind % 3), Posted: start, Done: start - 2,
 		}
 		var payloads [][]byte
 		for i, n := range lengths {
@@ -55,7 +54,7 @@ func FuzzFillAgreesWithWrite(f *testing.F) {
 		for i, payload := range payloads[:want] {
 			frame, at := make([]byte, stride), start+uint32(i)
 			n, used := template.Write(frame, payload, r.Offloads)
-			if got := mem.Slice[byte](r.Addr(at), n); r.Frames[r.Slot(at)] != (backend.Outgoing{Len: uint32(n), Offload: used}) || !bytes.Equal(got, frame[:n]) {
+			if got := mem.Slice[byte](r.Addr(at), n); r.Frames[r.Slot(at)] != (sendring.Outgoing{Len: uint32(n), Offload: used}) || !bytes.Equal(got, frame[:n]) {
 				t.Fatalf("frame %d is %+v %x, want %x", i, r.Frames[r.Slot(at)], got, frame[:n])
 			}
 		}

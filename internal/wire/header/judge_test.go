@@ -10,7 +10,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // A view is what gopacket sees in a frame, outermost first.
@@ -42,8 +42,8 @@ func decode(frame []byte) gopacket.Packet {
 }
 
 // playCard finishes the checksums that were left to a device.
-func playCard(frame []byte, used backend.Offload) {
-	if used == backend.NoOffload {
+func playCard(frame []byte, used sendring.Offload) {
+	if used == sendring.NoOffload {
 		return
 	}
 	for _, layer := range decode(frame).Layers() {
@@ -134,4 +134,4 @@ func (d dice) endpoint(v6 bool) netip.AddrPort {
 	return netip.AddrPortFrom(d.addr(v6), uint16(1+d.IntN(0xffff)))
 }
 
-func (d dice) offload() backend.Offload { return backend.Offload(d.IntN(3)) }
+func (d dice) offload() sendring.Offload { return sendring.Offload(d.IntN(3)) }

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -25,7 +25,7 @@ type layout struct {
 	portSum      uint16
 	greChecksum  bool
 	// offload is what a device needs to finish the frame, or NoOffload if none can.
-	offload backend.Offload
+	offload sendring.Offload
 }
 
 type ipHeader struct {
@@ -35,7 +35,7 @@ type ipHeader struct {
 }
 
 // finish adds the payload to the headers in frame, and completes them.
-func (l *layout) finish(frame, payload []byte, can backend.Offload) (n int, used backend.Offload) {
+func (l *layout) finish(frame, payload []byte, can sendring.Offload) (n int, used sendring.Offload) {
 	n = l.size + len(payload)
 	frame = frame[:n]
 	if can >= l.offload {
@@ -45,7 +45,7 @@ func (l *layout) finish(frame, payload []byte, can backend.Offload) (n int, used
 	l.outer.finish(frame, used)
 	udp, length := frame[l.size-packet.UDPSize:], uint16(packet.UDPSize+len(payload))
 	sum := add(l.pseudoSum, length)
-	if used == backend.NoOffload {
+	if used == sendring.NoOffload {
 		sum = udpChecksum(add(sum, l.portSum), length, payload)
 	}
 	be.PutUint32(udp[4:], uint32(length)<<16|uint32(sum))
@@ -58,11 +58,11 @@ func (l *layout) finish(frame, payload []byte, can backend.Offload) (n int, used
 	return n, used
 }
 
-func (h *ipHeader) finish(frame []byte, used backend.Offload) {
+func (h *ipHeader) finish(frame []byte, used sendring.Offload) {
 	switch ip := frame[h.at:]; h.version {
 	case 4:
 		be.PutUint16(ip[2:], uint16(len(ip)))
-		if used == backend.NoOffload {
+		if used == sendring.NoOffload {
 			be.PutUint16(ip[10:], ^add(h.sum, uint16(len(ip))))
 		}
 	case 6:
@@ -119,7 +119,7 @@ func (l *layout) putGRE(b []byte, t *Tunnel, protocol uint16) {
 	l.size += packet.GRESize
 	if t.Checksum {
 		flags |= packet.GREHasChecksum
-		l.greChecksum, l.offload = true, backend.NoOffload
+		l.greChecksum, l.offload = true, sendring.NoOffload
 		l.putWord(b, 0)
 	}
 	if t.HasKey {

@@ -1,14 +1,14 @@
 package header
 
 import (
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // Reply writes the frame that answers a packet the way it came. The payload may
 // be the packet's own, but neither may overlap frame.
-func Reply(frame []byte, d *packet.Desc, payload []byte, own *Own, can backend.Offload) (n int, used backend.Offload, err error) {
+func Reply(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendring.Offload) (n int, used sendring.Offload, err error) {
 	if d.UDPAt != bareUDPAt || d.Flags&packet.ViaKernel != 0 {
 		return replyIPv6(frame, d, payload, own, can)
 	}
@@ -31,19 +31,19 @@ func Reply(frame []byte, d *packet.Desc, payload []byte, own *Own, can backend.O
 	be.PutUint64(h[bareIPAt+8:], ttlAndProtocol<<48|uint64(local))
 	be.PutUint64(h[bareIPAt+16:], uint64(peer)<<32|uint64(localPort)<<16|uint64(peerPort))
 	addresses := add(add(uint16(peer>>16), uint16(peer)), add(uint16(local>>16), uint16(local)))
-	if can == backend.NoOffload {
+	if can == sendring.NoOffload {
 		ipSum := add(addresses, 0x4500+dontFragment+ttlAndProtocol)
 		return finishBare(frame, payload, ipSum, add(add(addresses, packet.ProtoUDP), add(peerPort, localPort))), can, nil
 	}
 	be.PutUint32(h[bareUDPAt+4:], uint32(length)<<16|uint32(add(addresses, packet.ProtoUDP+length)))
 	if body := frame[bareSize:n]; !copyShort(body, payload) {
-		return copyLong(body, payload), backend.OffloadPlain, nil
+		return copyLong(body, payload), sendring.OffloadPlain, nil
 	}
-	return n, backend.OffloadPlain, nil
+	return n, sendring.OffloadPlain, nil
 }
 
 // replyIPv6 is the short way for IPv6 with no tag, extension or tunnel.
-func replyIPv6(frame []byte, d *packet.Desc, payload []byte, own *Own, can backend.Offload) (n int, used backend.Offload, err error) {
+func replyIPv6(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendring.Offload) (n int, used sendring.Offload, err error) {
 	const (
 		srcAt, dstAt = bareIPAt + 8, bareIPAt + 24
 		udpAt        = bareIPAt + packet.IPv6Size
@@ -68,12 +68,12 @@ func replyIPv6(frame []byte, d *packet.Desc, payload []byte, own *Own, can backe
 	move16(h[srcAt:], in[dstAt:])
 	move16(h[dstAt:], in[srcAt:])
 	sum := add(packet.Fold(packet.Sum(in[srcAt:udpAt], packet.SumOf(packet.ProtoUDP))), length)
-	if can == backend.NoOffload {
+	if can == sendring.NoOffload {
 		sum = udpChecksum(add(sum, add(peerPort, localPort)), length, payload)
 	}
 	be.PutUint64(h[udpAt:], uint64(localPort)<<48|uint64(peerPort)<<32|uint64(length)<<16|uint64(sum))
 	copy(frame[size:], payload)
-	return n, min(can, backend.OffloadPlain), nil
+	return n, min(can, sendring.OffloadPlain), nil
 }
 
 // groupBit marks multicast and broadcast in the first byte of a MAC.

@@ -1,14 +1,14 @@
 package header
 
 import (
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/hw/simd"
 )
 
 const cacheLine = 64
 
 // repeat is repeatInGo, with fewer stores for the smallest frames.
-func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+func repeat(first, stride uintptr, headerSize int, frames []sendring.Outgoing, payloads [][]byte) int {
 	size, described := int(frames[0].Len), &frames[:len(payloads)+1][0]
 	length := size - headerSize
 	switch {
@@ -24,14 +24,14 @@ func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, pa
 // moves of 16 bytes.
 //
 //go:noescape
-func repeatShort(first, stride uintptr, headerSize, length int, frames *backend.Outgoing, payloads [][]byte) int
+func repeatShort(first, stride uintptr, headerSize, length int, frames *sendring.Outgoing, payloads [][]byte) int
 
 // repeatLine is repeatShort with one store for a frame that fits a line. A masked
 // load would be simpler, but one that reaches into an absent page costs as much as
 // sixty frames.
 //
 //go:noescape
-func repeatLine(first, stride uintptr, headerSize, length int, frames *backend.Outgoing, payloads [][]byte) int
+func repeatLine(first, stride uintptr, headerSize, length int, frames *sendring.Outgoing, payloads [][]byte) int
 
 //nolint:unused // repeatLine reads it
 var lineOffsets = func() (offsets [cacheLine]byte) {

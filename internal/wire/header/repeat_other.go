@@ -2,8 +2,8 @@
 
 package header
 
-import "github.com/millrace-io/millrace/internal/backend"
+import "github.com/millrace-io/millrace/internal/hw/sendring"
 
-func repeat(first, stride uintptr, headerSize int, frames []backend.Outgoing, payloads [][]byte) int {
+func repeat(first, stride uintptr, headerSize int, frames []sendring.Outgoing, payloads [][]byte) int {
 	return repeatInGo(first, stride, headerSize, frames, payloads)
 }

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -16,7 +16,7 @@ var (
 )
 
 // replyAny answers every kind of packet. Faster ways must agree with it.
-func replyAny(frame []byte, d *packet.Desc, payload []byte, own *Own, can backend.Offload) (n int, used backend.Offload, err error) {
+func replyAny(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendring.Offload) (n int, used sendring.Offload, err error) {
 	var a answer
 	switch {
 	case !a.read(d, own):
@@ -30,14 +30,14 @@ func replyAny(frame []byte, d *packet.Desc, payload []byte, own *Own, can backen
 	if size > min(own.MTU, maxPacket, len(frame)-len(a.link)) {
 		return 0, 0, ErrTooLarge
 	}
-	l := layout{offload: backend.OffloadPlain}
+	l := layout{offload: sendring.OffloadPlain}
 	l.putLinkReply(frame, a.link, own)
 	if d.Encap != packet.Plain {
 		l.putOuter(frame, &a.tunnel, DefaultTTL)
 	}
 	a.putCarried(&l, frame, own)
 	if !hasUsualTags(a.link) || len(a.innerLink) > packet.EthernetSize {
-		l.offload = backend.NoOffload
+		l.offload = sendring.NoOffload
 	}
 	n, used = l.finish(frame, payload, can)
 	return n, used, nil
@@ -55,7 +55,7 @@ func ReplyGRE(b []byte, d *packet.Desc, payload []byte, own *Own) (n int, local,
 	}
 	var l layout
 	a.putCarried(&l, b, own)
-	n, _ = l.finish(b, payload, backend.NoOffload)
+	n, _ = l.finish(b, payload, sendring.NoOffload)
 	return n, a.tunnel.Local, a.tunnel.Remote, nil
 }
 

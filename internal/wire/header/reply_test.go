@@ -11,10 +11,9 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -32,7 +31,7 @@ type inbox struct {
 }
 
 func newInbox(t testing.TB) *inbox {
-	region, err := mem.Map(sys.Linux{}, 1<<17)
+	region, err := mem.Map(mem.System{}, 1<<17)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -91,10 +90,10 @@ func TestReply(t *testing.T) {
 		desc := in.receive(request.Build())
 		n, used, err := Reply(frame, desc, payload, &own, can)
 		tunnelled := request.Tunnel != testframe.None
-		wantUsed := min(can, backend.OffloadPlain)
+		wantUsed := min(can, sendring.OffloadPlain)
 		if tunnelled {
 			innerTag := request.Tunnel == testframe.GREEthernet && request.InnerVLAN != 0
-			if wantUsed = backend.NoOffload; can == backend.OffloadTunnel && !request.Checksum && !innerTag {
+			if wantUsed = sendring.NoOffload; can == sendring.OffloadTunnel && !request.Checksum && !innerTag {
 				wantUsed = can
 			}
 		}
@@ -157,7 +156,7 @@ func TestReplyToGroup(t *testing.T) {
 		{"[fd01::1]:1", "[ff05::1]:2", "fd00::2"},
 	} {
 		request := testframe.Spec{Src: netip.MustParseAddrPort(c[0]), Dst: netip.MustParseAddrPort(c[1]), DstMAC: net.HardwareAddr{1, 0, 0x5e, 1, 1, 1}}
-		n, _, err := Reply(frame, in.receive(request.Build()), nil, &own, backend.NoOffload)
+		n, _, err := Reply(frame, in.receive(request.Build()), nil, &own, sendring.NoOffload)
 		if v := judge(t, frame[:n]); err != nil || v.Addrs[0].String() != c[2] || v.MACs[0] != string(own.MAC[:]) {
 			t.Errorf("%v: %+v, %v", c, v, err)
 		}
@@ -182,7 +181,7 @@ func TestUnanswerable(t *testing.T) {
 		"multicast tunnel":   testframe.Spec{Tunnel: testframe.GRE, OuterSrc: netip.MustParseAddr("224.0.0.1")}.Build(),
 		"no address to give": testframe.Spec{Dst: netip.MustParseAddrPort("239.1.1.1:1")}.Build(),
 	} {
-		if _, _, err := Reply(make([]byte, 200), in.receive(frame), nil, &Own{MTU: 1500}, backend.NoOffload); !errors.Is(err, ErrUnanswerable) {
+		if _, _, err := Reply(make([]byte, 200), in.receive(frame), nil, &Own{MTU: 1500}, sendring.NoOffload); !errors.Is(err, ErrUnanswerable) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
@@ -202,9 +201,9 @@ func FuzzReply(f *testing.F) {
 		}
 		frame := make([]byte, room)
 		_, _, _, _ = ReplyGRE(frame, desc, desc.Payload(), &own)
-		n, _, err := Reply(frame, desc, desc.Payload(), &own, backend.NoOffload)
+		n, _, err := Reply(frame, desc, desc.Payload(), &own, sendring.NoOffload)
 		slow := make([]byte, room)
-		slowN, _, slowErr := replyAny(slow, desc, desc.Payload(), &own, backend.NoOffload)
+		slowN, _, slowErr := replyAny(slow, desc, desc.Payload(), &own, sendring.NoOffload)
 		// Only the slow way knows a subnet's broadcast that came to a unicast MAC.
 		if (err != slowErr || !bytes.Equal(frame[:n], slow[:slowN])) && !own.isSubnetBroadcast(desc.Dst().Addr()) {
 			t.Fatalf("quick %x, %v\nslow  %x, %v", frame[:n], err, slow[:slowN], slowErr)
@@ -227,8 +226,8 @@ func FuzzReply(f *testing.F) {
 
 func BenchmarkReply(b *testing.B) {
 	for i, request := range []testframe.Spec{{}, {Src: v6Spec.Dst}, {Tunnel: testframe.GRE}} {
-		for _, can := range []backend.Offload{backend.OffloadTunnel, backend.NoOffload} {
-			b.Run(fmt.Sprintf("%s/offload=%t", []string{"ipv4", "ipv6", "gre"}[i], can != backend.NoOffload), func(b *testing.B) {
+		for _, can := range []sendring.Offload{sendring.OffloadTunnel, sendring.NoOffload} {
+			b.Run(fmt.Sprintf("%s/offload=%t", []string{"ipv4", "ipv6", "gre"}[i], can != sendring.NoOffload), func(b *testing.B) {
 				desc, frame, payload := newInbox(b).receive(request.Build()), make([]byte, 2048), make([]byte, 18)
 				for range b.N {
 					_, _, _ = Reply(frame, desc, payload, &own, can)

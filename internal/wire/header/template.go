@@ -3,7 +3,7 @@ package header
 import (
 	"cmp"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -26,7 +26,7 @@ type Template struct {
 // Set builds the headers.
 func (t *Template) Set(spec *Spec) {
 	l, b := &t.layout, t.head[:]
-	*l = layout{size: macsSize, offload: backend.OffloadPlain}
+	*l = layout{size: macsSize, offload: sendring.OffloadPlain}
 	*(*[6]byte)(b), *(*[6]byte)(b[6:]) = spec.DstMAC, spec.SrcMAC
 	for _, tag := range spec.VLANs {
 		if tag.TPID != 0 {
@@ -45,11 +45,11 @@ func (t *Template) Set(spec *Spec) {
 
 func (l *layout) putOuter(b []byte, t *Tunnel, ttl uint8) {
 	if !t.sendsEncapLimit() {
-		l.outer, l.offload = l.putIP(b, t.Local, t.Remote, packet.ProtoGRE, ttl, t.TOS), backend.OffloadTunnel
+		l.outer, l.offload = l.putIP(b, t.Local, t.Remote, packet.ProtoGRE, ttl, t.TOS), sendring.OffloadTunnel
 		return
 	}
 	// A card is not known to find a tunnel behind an extension header.
-	l.outer, l.offload = l.putIP(b, t.Local, t.Remote, packet.ProtoDestination, ttl, t.TOS), backend.NoOffload
+	l.outer, l.offload = l.putIP(b, t.Local, t.Remote, packet.ProtoDestination, ttl, t.TOS), sendring.NoOffload
 	const optionEncapLimit, optionPadN = 4, 1
 	l.size += copy(b[l.size:], []byte{packet.ProtoGRE, 0, optionEncapLimit, 1, t.EncapLimit, optionPadN, 1, 0})
 }
@@ -60,8 +60,8 @@ func (t *Template) Size() int { return t.layout.size }
 // Write builds a frame of n bytes, and touches no others. The payload must fit
 // in the frame and within the Spec's MaxPayload. It may already be in its
 // place, at frame[Size():], but must not otherwise overlap the frame.
-func (t *Template) Write(frame, payload []byte, can backend.Offload) (n int, used backend.Offload) {
-	if t.layout.size != bareSize || can == backend.NoOffload {
+func (t *Template) Write(frame, payload []byte, can sendring.Offload) (n int, used sendring.Offload) {
+	if t.layout.size != bareSize || can == sendring.NoOffload {
 		return t.writeAny(frame, payload, can)
 	}
 	// Nothing is live across a call here, so nothing is spilled.
@@ -71,12 +71,12 @@ func (t *Template) Write(frame, payload []byte, can backend.Offload) (n int, use
 	be.PutUint32(h[bareUDPAt+4:], uint32(length)<<16|uint32(add(t.layout.pseudoSum, length)))
 	n = bareSize + len(payload)
 	if body := frame[bareSize:n]; !copyShort(body, payload) {
-		return copyLong(body, payload), backend.OffloadPlain
+		return copyLong(body, payload), sendring.OffloadPlain
 	}
-	return n, backend.OffloadPlain
+	return n, sendring.OffloadPlain
 }
 
-func (t *Template) writeAny(frame, payload []byte, can backend.Offload) (n int, used backend.Offload) {
+func (t *Template) writeAny(frame, payload []byte, can sendring.Offload) (n int, used sendring.Offload) {
 	l := &t.layout
 	if l.size != bareSize {
 		copy(frame, t.head[:l.size])
@@ -84,7 +84,7 @@ func (t *Template) writeAny(frame, payload []byte, can backend.Offload) (n int, 
 	}
 	h := (*[bareSize]byte)(frame)
 	t.putBare(h)
-	return finishBare(frame, payload, l.inner.sum, add(l.pseudoSum, l.portSum)), backend.NoOffload
+	return finishBare(frame, payload, l.inner.sum, add(l.pseudoSum, l.portSum)), sendring.NoOffload
 }
 
 func (t *Template) putBare(h *[bareSize]byte) {

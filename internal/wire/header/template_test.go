@@ -14,7 +14,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -67,9 +67,9 @@ func TestWrite(t *testing.T) {
 			copy(source, payload)
 		}
 		n, used := template.Write(frame, source, can)
-		wantUsed := min(can, backend.OffloadPlain)
+		wantUsed := min(can, sendring.OffloadPlain)
 		if tunnel := spec.Tunnel; tunnel.Remote.IsValid() {
-			if wantUsed = backend.NoOffload; can == backend.OffloadTunnel && !tunnel.Checksum && !tunnel.HasEncapLimit {
+			if wantUsed = sendring.NoOffload; can == sendring.OffloadTunnel && !tunnel.Checksum && !tunnel.HasEncapLimit {
 				wantUsed = can
 			}
 		}
@@ -101,8 +101,8 @@ func TestChecksumOfZero(t *testing.T) {
 		template.Set(&spec)
 		frame := make([]byte, template.Size()+2)
 		field := frame[template.Size()-2:][:2]
-		template.Write(frame, []byte{0, 0}, backend.NoOffload)
-		template.Write(frame, bytes.Clone(field), backend.NoOffload) // which cancels the rest
+		template.Write(frame, []byte{0, 0}, sendring.NoOffload)
+		template.Write(frame, bytes.Clone(field), sendring.NoOffload) // which cancels the rest
 		if judge(t, frame); be.Uint16(field) != 0xffff {
 			t.Errorf("%+v: the checksum is %x", spec, field)
 		}
@@ -123,9 +123,9 @@ func TestTsharkFindsChecksumsGood(t *testing.T) {
 			var template Template
 			spec := d.spec()
 			template.Set(&spec)
-			n, _ = template.Write(frame, d.payload(), backend.NoOffload)
+			n, _ = template.Write(frame, d.payload(), sendring.NoOffload)
 		} else {
-			n, _, _ = Reply(frame, in.receive(d.request().Build()), d.payload(), &own, backend.NoOffload)
+			n, _, _ = Reply(frame, in.receive(d.request().Build()), d.payload(), &own, sendring.NoOffload)
 		}
 		if err := w.WritePacket(gopacket.CaptureInfo{CaptureLength: n, Length: n}, frame[:n]); err != nil {
 			t.Fatal(err)
@@ -164,8 +164,8 @@ func TestNoAllocation(t *testing.T) {
 
 func BenchmarkWrite(b *testing.B) {
 	for i, spec := range []Spec{bareSpec, v6Spec, tunnelSpec} {
-		for _, can := range []backend.Offload{backend.OffloadTunnel, backend.NoOffload} {
-			b.Run(fmt.Sprintf("%s/offload=%t", []string{"ipv4", "ipv6", "gre"}[i], can != backend.NoOffload), func(b *testing.B) {
+		for _, can := range []sendring.Offload{sendring.OffloadTunnel, sendring.NoOffload} {
+			b.Run(fmt.Sprintf("%s/offload=%t", []string{"ipv4", "ipv6", "gre"}[i], can != sendring.NoOffload), func(b *testing.B) {
 				var template Template
 				template.Set(&spec)
 				frame, payload := make([]byte, 2048), make([]byte, 18)

@@ -11,6 +11,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var le = binary.LittleEndian
@@ -51,7 +52,7 @@ func addrBytes(a netip.Addr) (b [16]byte) {
 func macWord(mac [6]byte) uint64 { return uint64(le.Uint32(mac[:])) | uint64(le.Uint16(mac[4:]))<<32 }
 
 func (p *plan) addHost(addr netip.Addr, value uint32) {
-	mac := macWord(backend.MACFor(addr, p.scope.MAC))
+	mac := macWord(packet.MACFor(addr, p.scope.MAC))
 	k := key{bits: bitsBeforeSrc, kind: kindHost, dst: addrBytes(addr), port: uint16(mac), vlan: uint16(mac >> 16), tunnelKey: uint32(mac >> 32)}
 	if addr.Is6() {
 		k.v6 = 1
@@ -79,7 +80,7 @@ func (p *plan) addRule(r flow.Rule) {
 	if r.Tunnel != flow.NoTunnel || !dst.IsValid() {
 		return
 	}
-	if backend.MACFor(dst, p.scope.MAC) != p.scope.MAC {
+	if packet.MACFor(dst, p.scope.MAC) != p.scope.MAC {
 		p.addHost(dst, hostHasSocket) // a group, which the flow's socket has joined
 	} else {
 		p.addHost(dst, hostNamed)
@@ -88,7 +89,7 @@ func (p *plan) addRule(r flow.Rule) {
 
 func (p *plan) quickAddr(addr netip.Addr) (word uint32, ok bool) {
 	b := addrBytes(addr)
-	return le.Uint32(b[:]), addr.Is4() && backend.MACFor(addr, p.scope.MAC) == p.scope.MAC
+	return le.Uint32(b[:]), addr.Is4() && packet.MACFor(addr, p.scope.MAC) == p.scope.MAC
 }
 
 func (p *plan) addQuick(r flow.Rule) {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
@@ -63,7 +64,7 @@ func (c *Config) chunk() int {
 // A Socket is bound to one queue.
 type Socket struct {
 	RX    *RX
-	Send  *backend.SendRing // or nil
+	Send  *sendring.Ring // or nil
 	Pages mem.Pages
 
 	cfg  Config
@@ -104,7 +105,7 @@ func (s *Socket) queuedFrames() int {
 func (s *Socket) openFrames() error {
 	chunk, pooled := s.cfg.chunk(), s.queuedFrames()+s.cfg.Spares
 	size := chunk * (pooled + s.cfg.SendSize)
-	region, err := mem.MapHuge(s.cfg.Kernel, size)
+	region, err := mem.MapHuge(mem.System{}, size)
 	if err != nil {
 		return err
 	}
@@ -112,9 +113,9 @@ func (s *Socket) openFrames() error {
 	s.undo.Push(pool.Close)
 	s.Pages, s.RX.pool, s.RX.base = region.Pages, pool, pool.Frame(0)
 	if s.cfg.SendSize > 0 {
-		s.Send = &backend.SendRing{
+		s.Send = &sendring.Ring{
 			Transmitter: &s.tx, Base: pool.Frame(pooled), Stride: uintptr(chunk),
-			Room: min(s.cfg.Room, chunk), Frames: make([]backend.Outgoing, s.cfg.SendSize),
+			Room: min(s.cfg.Room, chunk), Frames: make([]sendring.Outgoing, s.cfg.SendSize),
 		}
 		s.tx = tx{fd: s.fd, ring: s.Send, base: pool.Frame(0), zeroCopy: s.cfg.ZeroCopy, busyPoll: s.cfg.BusyPoll}
 	}
@@ -134,7 +135,7 @@ func (s *Socket) openJoined() error {
 		return nil
 	}
 	stride := backend.FrameStride(s.cfg.Room)
-	region, err := mem.Map(s.cfg.Kernel, stride*(backend.BurstSize+s.cfg.Spares))
+	region, err := mem.Map(mem.System{}, stride*(backend.BurstSize+s.cfg.Spares))
 	if err != nil {
 		return err
 	}

@@ -6,20 +6,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
 // kernelBatch is the most frames that one call sends in copy mode (TX_BATCH_SIZE),
 // unless the kernel has the option XDP_MAX_TX_SKB_BUDGET and grants largerBatch.
 const kernelBatch, largerBatch = 32, 128
 
-// A tx implements [backend.Transmitter]. Its two rings are as long as the
+// A tx implements [sendring.Transmitter]. Its two rings are as long as the
 // SendRing and share its indexes, so neither can be full before that is.
 type tx struct {
 	descs     ring[unix.XDPDesc]
 	completed ring[uint64]
-	ring      *backend.SendRing
+	ring      *sendring.Ring
 
 	fd                 int
 	base               uintptr
@@ -28,7 +28,7 @@ type tx struct {
 	orphaned           bool
 }
 
-// Flush implements [backend.Transmitter].
+// Flush implements [sendring.Transmitter].
 func (q *tx) Flush() {
 	r := q.ring
 	if r.Flushed == r.Posted {
@@ -80,7 +80,7 @@ func (q *tx) copyOut() {
 	}
 }
 
-// Reap implements [backend.Transmitter].
+// Reap implements [sendring.Transmitter].
 func (q *tx) Reap() {
 	r := q.ring
 	if r.Done == r.Flushed {

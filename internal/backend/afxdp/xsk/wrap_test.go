@@ -10,7 +10,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -25,7 +25,7 @@ func handRing[T any]() ring[T] {
 }
 
 func TestReceiveIndexesWrap(t *testing.T) {
-	region, err := mem.Map(sys.Linux{}, (handSize+1)*smallChunk)
+	region, err := mem.Map(mem.System{}, (handSize+1)*smallChunk)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -66,11 +66,11 @@ func TestReceiveIndexesWrap(t *testing.T) {
 }
 
 func TestSendIndexesWrap(t *testing.T) {
-	r := &backend.SendRing{Stride: smallChunk, Frames: make([]backend.Outgoing, handSize), Posted: nearWrap, Flushed: nearWrap, Done: nearWrap}
+	r := &sendring.Ring{Stride: smallChunk, Frames: make([]sendring.Outgoing, handSize), Posted: nearWrap, Flushed: nearWrap, Done: nearWrap}
 	q := &tx{descs: handRing[unix.XDPDesc](), completed: handRing[uint64](), ring: r, zeroCopy: true}
 	for sent := uint64(0); sent < 36; {
 		for i := range 3 {
-			r.Post(60+i, backend.NoOffload)
+			r.Post(60+i, sendring.NoOffload)
 		}
 		q.Flush()
 		for i := range uint32(3) {

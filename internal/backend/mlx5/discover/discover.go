@@ -7,8 +7,9 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A Card is a port that the mlx5 driver can open.
@@ -18,12 +19,12 @@ type Card struct {
 	// ByNetlink is false if only sysfs knows the port, which then has no DeviceIndex.
 	ByNetlink bool
 	// Physical is the port's own interface, under any VLAN, bond or Hyper-V one.
-	Physical sys.Link
+	Physical host.Link
 }
 
 // A Host is a snapshot of a host's interfaces and RDMA ports.
 type Host struct {
-	Links []sys.Link
+	Links []host.Link
 
 	sysfs sysfs
 	ports []rdmanl.Port
@@ -51,7 +52,7 @@ func Scan(k sys.Kernel) (*Host, error) {
 
 // Find returns the mlx5 card behind an interface, or why there is none to use.
 func (h *Host) Find(name string) (*Card, error) {
-	link, err := sys.LinkByName(h.Links, name)
+	link, err := host.LinkByName(h.Links, name)
 	if err != nil {
 		return nil, err
 	}
@@ -80,14 +81,14 @@ func (h *Host) Find(name string) (*Card, error) {
 func isBond(device string) bool { return strings.Contains(device, "bond") }
 
 // Physical walks down from a VLAN, bond or Hyper-V interface to its ports.
-func (h *Host) Physical(link sys.Link) []sys.Link {
+func (h *Host) Physical(link host.Link) []host.Link {
 	// A parent in another namespace can have any index here, so there can be loops.
 	for range h.Links {
-		if parent, ok := sys.LinkByIndex(h.Links, link.Parent); ok {
+		if parent, ok := host.LinkByIndex(h.Links, link.Parent); ok {
 			link = parent
 		}
 	}
-	var ports []sys.Link
+	var ports []host.Link
 	for _, l := range h.Links {
 		// Hyper-V's interface has no kind, and is the master of its virtual function.
 		if l.Master == link.Index && (link.Kind == "bond" || link.Kind == "") {
@@ -95,13 +96,13 @@ func (h *Host) Physical(link sys.Link) []sys.Link {
 		}
 	}
 	if len(ports) == 0 && link.Kind != "bond" {
-		return []sys.Link{link}
+		return []host.Link{link}
 	}
 	return ports
 }
 
 // Provider returns the known provider behind a port's own interface, or nil.
-func (h *Host) Provider(link sys.Link) *Provider {
+func (h *Host) Provider(link host.Link) *Provider {
 	if card, ok := h.rdmaPort(link); ok {
 		if p := providerByDriver(card.Node.Driver); p != nil {
 			return p
@@ -110,7 +111,7 @@ func (h *Host) Provider(link sys.Link) *Provider {
 	return h.sysfs.provider(link.Name)
 }
 
-func (h *Host) rdmaPort(link sys.Link) (card *Card, ok bool) {
+func (h *Host) rdmaPort(link host.Link) (card *Card, ok bool) {
 	card = &Card{Physical: link, ByNetlink: true}
 	// Software devices, such as rxe, name an interface too.
 	isOwn := func(p rdmanl.Port) bool {
@@ -132,7 +133,7 @@ func (h *Host) rdmaPort(link sys.Link) (card *Card, ok bool) {
 	return card, true
 }
 
-func (h *Host) cardOf(link sys.Link) (*Card, error) {
+func (h *Host) cardOf(link host.Link) (*Card, error) {
 	provider := h.Provider(link)
 	card, found := h.rdmaPort(link)
 	coreABI := h.sysfs.number("class/infiniband_verbs/abi_version")

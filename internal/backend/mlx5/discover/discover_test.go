@@ -11,13 +11,14 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A machine is a made-up host, as sysfs and RDMA netlink show it.
 type machine struct {
 	sys.Linux
-	links     []sys.Link
+	links     []host.Link
 	devices   []device
 	files     fstest.MapFS
 	noNetlink bool
@@ -30,10 +31,10 @@ type device struct {
 	noNode      bool
 }
 
-func (m *machine) Links() ([]sys.Link, error) { return m.links, nil }
-func (m *machine) Sysfs() fs.FS               { return m.files }
+func (m *machine) Links() ([]host.Link, error) { return m.links, nil }
+func (m *machine) Sysfs() fs.FS                { return m.files }
 
-func (m *machine) DialRDMA() (sys.Netlink, error) {
+func (m *machine) DialRDMA() (host.Netlink, error) {
 	if m.noNetlink {
 		return nil, unix.EPROTONOSUPPORT
 	}
@@ -83,7 +84,7 @@ func (m *machine) write(name string, value any) {
 }
 
 // link adds an interface, with the next index.
-func (m *machine) link(l sys.Link) int {
+func (m *machine) link(l host.Link) int {
 	l.Index = len(m.links) + 1
 	m.links = append(m.links, l)
 	return l.Index
@@ -91,7 +92,7 @@ func (m *machine) link(l sys.Link) int {
 
 // port adds a card's interface, and its RDMA device if that has a name. No
 // device has a GID, as with RoCE off.
-func (m *machine) port(l sys.Link, vendor, part int, d device) int {
+func (m *machine) port(l host.Link, vendor, part int, d device) int {
 	index, pci := m.link(l), "class/net/"+l.Name+"/device/"
 	m.write(pci+"vendor", fmt.Sprintf("%#06x", vendor))
 	m.write(pci+"device", fmt.Sprintf("%#06x", part))
@@ -111,18 +112,18 @@ func (m *machine) port(l sys.Link, vendor, part int, d device) int {
 }
 
 func (m *machine) connectX(name string, master int, deviceName string) int {
-	return m.port(sys.Link{Name: name, Master: master}, 0x15b3, 0x101d, device{name: deviceName, driver: 1, abi: 1})
+	return m.port(host.Link{Name: name, Master: master}, 0x15b3, 0x101d, device{name: deviceName, driver: 1, abi: 1})
 }
 
 func hardwareBond(m *machine) int {
-	bond := m.link(sys.Link{Name: "bond0", Kind: "bond"})
+	bond := m.link(host.Link{Name: "bond0", Kind: "bond"})
 	m.connectX("eth0", bond, "mlx5_bond_0")
 	m.connectX("eth1", bond, "")
 	return bond
 }
 
 func card(vendor, part int, d device) func(*machine) {
-	return func(m *machine) { m.port(sys.Link{Name: "it"}, vendor, part, d) }
+	return func(m *machine) { m.port(host.Link{Name: "it"}, vendor, part, d) }
 }
 
 func TestFind(t *testing.T) {
@@ -141,20 +142,20 @@ func TestFind(t *testing.T) {
 			m.connectX("it", 0, "mlx5_0")
 		}, want: "mlx5_0 uverbs1 231:193 it"},
 		"QinQ": {build: func(m *machine) {
-			m.link(sys.Link{Name: "it", Kind: "vlan", Parent: m.link(sys.Link{Name: "v", Kind: "vlan", Parent: m.connectX("eth0", 0, "mlx5_0")})})
+			m.link(host.Link{Name: "it", Kind: "vlan", Parent: m.link(host.Link{Name: "v", Kind: "vlan", Parent: m.connectX("eth0", 0, "mlx5_0")})})
 		}, want: "mlx5_0 uverbs0 231:192 eth0"},
-		"VLAN on a bond": {build: func(m *machine) { m.link(sys.Link{Name: "it", Kind: "vlan", Parent: hardwareBond(m)}) }, want: "mlx5_bond_0 uverbs0 231:192 eth0"},
-		"Azure":          {build: func(m *machine) { m.connectX("vf", m.link(sys.Link{Name: "it"}), "mlx5_0") }, want: "mlx5_0 uverbs0 231:192 vf"},
+		"VLAN on a bond": {build: func(m *machine) { m.link(host.Link{Name: "it", Kind: "vlan", Parent: hardwareBond(m)}) }, want: "mlx5_bond_0 uverbs0 231:192 eth0"},
+		"Azure":          {build: func(m *machine) { m.connectX("vf", m.link(host.Link{Name: "it"}), "mlx5_0") }, want: "mlx5_0 uverbs0 231:192 vf"},
 		"software bond": {build: func(m *machine) {
-			bond := m.link(sys.Link{Name: "it", Kind: "bond"})
+			bond := m.link(host.Link{Name: "it", Kind: "bond"})
 			m.connectX("eth0", bond, "mlx5_0")
 			m.connectX("eth1", bond, "mlx5_1")
 		}, want: "one engine on each member"},
-		"empty bond": {build: func(m *machine) { m.link(sys.Link{Name: "it", Kind: "bond"}) }, want: "no port under it"},
-		"bridge":     {build: func(m *machine) { m.connectX("eth0", m.link(sys.Link{Name: "it", Kind: "bridge"}), "mlx5_0") }, want: "not a ConnectX port"},
+		"empty bond": {build: func(m *machine) { m.link(host.Link{Name: "it", Kind: "bond"}) }, want: "no port under it"},
+		"bridge":     {build: func(m *machine) { m.connectX("eth0", m.link(host.Link{Name: "it", Kind: "bridge"}), "mlx5_0") }, want: "not a ConnectX port"},
 		"VLANs from another namespace": {build: func(m *machine) {
-			m.link(sys.Link{Name: "it", Kind: "vlan", Parent: 2})
-			m.link(sys.Link{Name: "v", Kind: "vlan", Parent: 1})
+			m.link(host.Link{Name: "it", Kind: "vlan", Parent: 2})
+			m.link(host.Link{Name: "v", Kind: "vlan", Parent: 1})
 		}, want: "not a ConnectX port"},
 		"no such name":       {build: func(m *machine) { m.connectX("eth0", 0, "mlx5_0") }, want: "this host has eth0"},
 		"no mlx5_ib":         {build: card(0x15b3, 0x1017, device{}), want: "run modprobe mlx5_ib"},

@@ -6,11 +6,12 @@ import (
 
 	"github.com/mdlayher/netlink"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A Conn is a NETLINK_RDMA socket.
-type Conn struct{ sys.Netlink }
+type Conn struct{ host.Netlink }
 
 // Dial opens a socket. It fails where the kernel has not loaded ib_core.
 func Dial(k sys.Kernel) (*Conn, error) {

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 func dial(t testing.TB) (*softnic.Card, *Conn) {
@@ -67,7 +67,7 @@ func TestBadRepliesAreErrors(t *testing.T) {
 
 // A recorder adds the card's replies to a fuzz target's seeds.
 type recorder struct {
-	sys.Netlink
+	host.Netlink
 	f *testing.F
 }
 

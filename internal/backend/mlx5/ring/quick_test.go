@@ -11,22 +11,14 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const testRoom = 602
-
-func mapped(t testing.TB, size int) []byte {
-	region, err := mem.Map(sys.Linux{}, size)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { region.Close() })
-	return region.Bytes
-}
 
 // A judge compares a fast receive path with the slow one.
 type judge struct {
@@ -55,7 +47,7 @@ func newJudges(t testing.TB) []*judge {
 }
 
 func newJudge(t testing.TB, fast func(*backend.Burst, *classify.Table, []cqe, []uintptr) int) *judge {
-	j := &judge{fast: fast, buffer: mapped(t, 4096), first: mapped(t, 4096)}
+	j := &judge{fast: fast, buffer: testutil.Mapped(t, 4096), first: testutil.Mapped(t, 4096)}
 	copy(j.first, testframe.Spec{Dst: netip.MustParseAddrPort("198.18.0.2:7")}.Build())
 	for _, texts := range [][]string{
 		{"udp:7", "udp:9000", "gre/udp:9000"},
@@ -192,7 +184,7 @@ func (j *judge) tryVariants(t *testing.T, kinds []testframe.Spec) {
 // The fast paths carry a port, a flow and sums from one packet to the next.
 func TestLongRunsAgreeWithSlow(t *testing.T) {
 	const stride = 256
-	random, buffer, kinds := rand.New(rand.NewPCG(13, 14)), mapped(t, backend.BurstSize*stride), slices.Concat(commonKinds, vectorKinds)
+	random, buffer, kinds := rand.New(rand.NewPCG(13, 14)), testutil.Mapped(t, backend.BurstSize*stride), slices.Concat(commonKinds, vectorKinds)
 	for _, j := range newJudges(t) {
 		longest := 0
 		for range 1000 {
@@ -228,7 +220,7 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 		f.Add(slices.Repeat([]byte{60, 0, 0, 0, 1, 9, 9, 9}, n+1), uint64(0x7f0102030400), uint32(0xa1b2c3d4), uint8(n*7))
 	}
 	f.Fuzz(func(t *testing.T, raw []byte, addr uint64, lkey uint32, odd uint8) {
-		frames := make([]backend.Outgoing, len(raw)/8+1)
+		frames := make([]sendring.Outgoing, len(raw)/8+1)
 		copy(mem.Cast[byte](frames), raw)
 		if int(odd) < len(frames) {
 			frames[odd].Offload++

@@ -9,7 +9,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -17,7 +18,7 @@ import (
 // These tests play the card by hand, for what the software NIC cannot reach.
 
 func queueMemory(t *testing.T, size, entrySize int) Memory {
-	return Memory{Entries: mem.Addr(mapped(t, size*entrySize)), Size: size, Record: mem.Addr(mapped(t, 8))}
+	return Memory{Entries: mem.Addr(testutil.Mapped(t, size*entrySize)), Size: size, Record: mem.Addr(testutil.Mapped(t, 8))}
 }
 
 func write(q *CQ, n uint32, e cqe) {
@@ -26,7 +27,7 @@ func write(q *CQ, n uint32, e cqe) {
 }
 
 func handRX(t *testing.T, size int, failed func(error)) (*RX, *backend.Burst) {
-	region, err := mem.Map(sys.Linux{}, size*1024)
+	region, err := mem.Map(mem.System{}, size*1024)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -35,7 +36,7 @@ func handRX(t *testing.T, size int, failed func(error)) (*RX, *backend.Burst) {
 	for i := range size {
 		copy(region.Bytes[i*1024:], testframe.Spec{}.Build())
 	}
-	cq := NewCQ(queueMemory(t, size, CQESize), mem.Addr(mapped(t, 4096)))
+	cq := NewCQ(queueMemory(t, size, CQESize), mem.Addr(testutil.Mapped(t, 4096)))
 	b := &backend.Burst{Rules: new(atomic.Pointer[classify.Table]), Drops: new(drop.Counts)}
 	b.Rules.Store(newJudge(t, nil).tables[0])
 	return NewRX(RXConfig{WQ: queueMemory(t, size, SegmentSize), CQ: cq, Pool: pool, Room: testRoom, Failed: failed}, size), b
@@ -96,13 +97,13 @@ func TestReceiveErrors(t *testing.T) {
 
 func TestLongInlineHeadersWrapAroundTheQueue(t *testing.T) {
 	for _, minInline := range []int{58, 78} {
-		frames, uar := mapped(t, 4096), mapped(t, 4096)
-		r := &backend.SendRing{Base: mem.Addr(frames), Stride: 1024, Room: 1024, Frames: make([]backend.Outgoing, 2)}
+		frames, uar := testutil.Mapped(t, 4096), testutil.Mapped(t, 4096)
+		r := &sendring.Ring{Base: mem.Addr(frames), Stride: 1024, Room: 1024, Frames: make([]sendring.Outgoing, 2)}
 		sq := queueMemory(t, 2*BlocksPerFrame(minInline, false), BlockSize)
 		q := NewTX(TXConfig{SQ: sq, Number: 0x123, UAR: mem.Addr(uar), LKey: 9, MinInline: minInline}, r)
 		q.blocks = 0xffff // the queue's last block, and the counter's
 		frame := testframe.Spec{Payload: bytes.Repeat([]byte("payload"), 20)}.Build()
-		r.Post(copy(r.Next(), frame), backend.NoOffload)
+		r.Post(copy(r.Next(), frame), sendring.NoOffload)
 		r.Flush()
 
 		be, blocks := binary.BigEndian, mem.Slice[byte](sq.Entries, sq.Size*BlockSize)

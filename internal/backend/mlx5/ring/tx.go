@@ -4,6 +4,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -44,11 +45,11 @@ func BlocksPerFrame(minInline int, inlineFrames bool) int {
 	return 1
 }
 
-// A TX is a send queue, and implements [backend.Transmitter]. The queue has
+// A TX is a send queue, and implements [sendring.Transmitter]. The queue has
 // blocks enough for all the ring's frames, so only those can run out.
 type TX struct {
 	TXConfig
-	ring     *backend.SendRing
+	ring     *sendring.Ring
 	spans    []span // by an entry's first block
 	blocks   uint32 // posted so far
 	perEntry uint32 // the most frames in an entry
@@ -61,7 +62,7 @@ type TX struct {
 type span struct{ first, end uint32 }
 
 // NewTX makes a ready queue pair the transmitter of ring.
-func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
+func NewTX(cfg TXConfig, ring *sendring.Ring) *TX {
 	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size), vector: widest >= avx2 && !cfg.NoVector}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
 	if q.perEntry > 4 {
@@ -73,8 +74,8 @@ func NewTX(cfg TXConfig, ring *backend.SendRing) *TX {
 }
 
 var offloadFlags = [4]uint8{
-	backend.OffloadPlain:  sumL3 | sumL4,
-	backend.OffloadTunnel: sumL3 | sumInnerL3 | sumInnerL4,
+	sendring.OffloadPlain:  sumL3 | sumL4,
+	sendring.OffloadTunnel: sumL3 | sumInnerL3 | sumInnerL4,
 }
 
 // segment returns the address of the nth segment of the entry being built,
@@ -83,7 +84,7 @@ func (q *TX) segment(n uint32) uintptr {
 	return q.SQ.Entries + uintptr((q.blocks*segmentsPerBlock+n)&uint32(q.SQ.Size*segmentsPerBlock-1))*SegmentSize
 }
 
-// Flush implements [backend.Transmitter], with one doorbell and one completion.
+// Flush implements [sendring.Transmitter], with one doorbell and one completion.
 func (q *TX) Flush() {
 	r := q.ring
 	if q.failed {
@@ -103,7 +104,7 @@ func (q *TX) Flush() {
 }
 
 // Segments are written as whole words: reading back narrower stores would stall.
-func ethernetSegment(o backend.Offload) uint64 {
+func ethernetSegment(o sendring.Offload) uint64 {
 	return uint64(offloadFlags[o&3]) << (8 * ethernetSumsAt)
 }
 
@@ -141,7 +142,7 @@ func (q *TX) putPointers() (control *[2]uint64) {
 }
 
 // point writes a dataSegment, in two stores, for each frame until one has another offload.
-func point(segments [][2]uint64, frames []backend.Outgoing, offload backend.Offload, addr, stride uint64, lkey uint32) (n int) {
+func point(segments [][2]uint64, frames []sendring.Outgoing, offload sendring.Offload, addr, stride uint64, lkey uint32) (n int) {
 	for segments = segments[:len(frames)]; n < len(frames) && frames[n].Offload == offload; n, addr = n+1, addr+stride {
 		segments[n][0], segments[n][1] = be64(uint64(frames[n].Len)<<32|uint64(lkey)), be64(addr)
 	}
@@ -223,7 +224,7 @@ func isTag(b []byte) bool {
 	return etherType == packet.TypeVLAN || etherType == packet.TypeQinQ
 }
 
-// Reap implements [backend.Transmitter].
+// Reap implements [sendring.Transmitter].
 func (q *TX) Reap() {
 	n := q.CQ.ready(backend.BurstSize)
 	if n == 0 {

@@ -12,7 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -31,7 +31,7 @@ func newUnpackRig(t testing.TB, striding bool) *unpackRig {
 	if striding {
 		entries, size = 2, 2*StridingBuffer
 	}
-	region, err := mem.Map(sys.Linux{}, size+os.Getpagesize())
+	region, err := mem.Map(mem.System{}, size+os.Getpagesize())
 	if err == nil { // so that a read past the last buffer is a fault
 		err = unix.Mprotect(region.Bytes[size:], unix.PROT_NONE)
 	}
@@ -44,7 +44,7 @@ func newUnpackRig(t testing.TB, striding bool) *unpackRig {
 		copy(region.Bytes[at:], frame)
 	}
 	memory := func(n, each int) Memory {
-		return Memory{Entries: mem.Addr(mapped(t, n*each)), Size: n, Record: mem.Addr(mapped(t, 8))}
+		return Memory{Entries: mem.Addr(testutil.Mapped(t, n*each)), Size: n, Record: mem.Addr(testutil.Mapped(t, 8))}
 	}
 	r := &unpackRig{burst: backend.Burst{Rules: new(atomic.Pointer[classify.Table]), Drops: new(drop.Counts)}}
 	r.burst.Rules.Store(newJudge(t, nil).tables[0])

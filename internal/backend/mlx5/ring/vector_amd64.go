@@ -1,8 +1,8 @@
 package ring
 
 import (
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -40,4 +40,4 @@ func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, po
 // offload. It leaves the rest. AVX-512 was no faster here.
 //
 //go:noescape
-func pointVector(segments *[2]uint64, frames *backend.Outgoing, n int, addr, stride uint64, lkey uint32) int
+func pointVector(segments *[2]uint64, frames *sendring.Outgoing, n int, addr, stride uint64, lkey uint32) int

@@ -3,8 +3,8 @@
 package ring
 
 import (
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -18,4 +18,4 @@ func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32
 	return 0, 0, 0, 0
 }
 
-func pointVector(*[2]uint64, *backend.Outgoing, int, uint64, uint64, uint32) int { return 0 }
+func pointVector(*[2]uint64, *sendring.Outgoing, int, uint64, uint64, uint32) int { return 0 }

@@ -5,13 +5,14 @@ import (
 	"math"
 	"testing"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
-func handTX(t *testing.T, size int) (*TX, *backend.SendRing) {
-	r := &backend.SendRing{Base: mem.Addr(mapped(t, size*1024)), Stride: 1024, Room: 1024, Frames: make([]backend.Outgoing, size)}
-	uar := mem.Addr(mapped(t, 4096))
+func handTX(t *testing.T, size int) (*TX, *sendring.Ring) {
+	r := &sendring.Ring{Base: mem.Addr(testutil.Mapped(t, size*1024)), Stride: 1024, Room: 1024, Frames: make([]sendring.Outgoing, size)}
+	uar := mem.Addr(testutil.Mapped(t, 4096))
 	return NewTX(TXConfig{
 		SQ: queueMemory(t, size, BlockSize), CQ: NewCQ(queueMemory(t, size, CQESize), uar),
 		UAR: uar,
@@ -25,7 +26,7 @@ func TestSendCountersWrap(t *testing.T) {
 		n := uint32(wrap - 2*size)
 		q.blocks, q.CQ.consumed, r.Posted, r.Flushed, r.Done = n, n, n, n, n
 		for sent := range uint64(4 * size) {
-			r.Post(60, backend.NoOffload)
+			r.Post(60, sendring.NoOffload)
 			r.Flush()
 			control := binary.BigEndian.Uint32(mem.Slice[byte](q.SQ.Entries+uintptr(n%size)*BlockSize, 4))
 			if r.Reap(); control != n&0xffff<<8|opSend || be32(*q.SQ.record(recordSend)) != (n+1)&0xffff || r.Sent != sent {
@@ -41,7 +42,7 @@ func TestSendCountersWrap(t *testing.T) {
 }
 
 func TestArmSequenceWraps(t *testing.T) {
-	uar := mapped(t, 4096)
+	uar := testutil.Mapped(t, 4096)
 	q := NewCQ(queueMemory(t, 8, CQESize), mem.Addr(uar))
 	q.Number, q.consumed, q.events = 0x123, 0xff000005, math.MaxUint32-7
 	for i := range uint32(16) {

@@ -19,8 +19,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // Config describes a card and its host. The zero value is a card with every
@@ -81,7 +79,6 @@ type Stats struct {
 type Card struct {
 	cfg        Config
 	name       string
-	unregister func()
 	wake       chan struct{}
 	stop, done chan struct{}
 
@@ -118,7 +115,7 @@ const maxFaults = 100
 
 var cards atomic.Int64
 
-// New makes a card, and registers it as the kernel of [Card.Interface].
+// New makes a card. An engine gets it through seam.Plug.
 func New(cfg Config) *Card {
 	cfg.MTU = cmp.Or(cfg.MTU, 1500)
 	c := &Card{
@@ -127,7 +124,6 @@ func New(cfg Config) *Card {
 		carrier: true, addrs: []netip.Prefix{netip.MustParsePrefix("198.18.0.2/24"), netip.MustParsePrefix("fd00::2/64")},
 		lastNumber: 0x100, lastFD: 1 << 24, files: map[int]*context{}, keys: map[uint32]*region{},
 	}
-	c.unregister = sys.Simulate(c.name, c.Kernel())
 	go c.watchDoorbells()
 	return c
 }
@@ -182,7 +178,6 @@ func (c *Card) Close() error {
 	if again {
 		return nil
 	}
-	c.unregister()
 	close(c.stop)
 	<-c.done
 

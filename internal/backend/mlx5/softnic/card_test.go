@@ -9,7 +9,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
@@ -17,12 +17,9 @@ import (
 func TestLinkChangesAreAnnounced(t *testing.T) {
 	testutil.NoLeaks(t)
 	card := softnic.New(softnic.Config{MTU: 9000})
-	k, simulated := sys.For(card.Interface())
-	if !simulated {
-		t.Fatal("the card is not registered")
-	}
-	seen := make(chan sys.Link)
-	watch := must(k.WatchLinks(func() { seen <- must(k.Links())[0] }))
+	k := card.Kernel()
+	seen := make(chan host.Link)
+	watch := testutil.Must(k.WatchLinks(func() { seen <- testutil.Must(k.Links())[0] }))
 	card.SetLink(false)
 	if l := <-seen; l.Carrier || l.MTU != 9000 || l.Name != card.Interface() {
 		t.Errorf("got %+v", l)
@@ -37,18 +34,15 @@ func TestLinkChangesAreAnnounced(t *testing.T) {
 	}
 	check(watch.Close())
 	check(card.Close())
-	if _, simulated = sys.For(card.Interface()); simulated {
-		t.Error("the card is still registered")
-	}
 }
 
 func TestOfferCountsNothing(t *testing.T) {
 	b := newRig(t, softnic.Config{})
 	b.receive(depth)
 	offered, received := b.card.Offer(testframe.Spec{}.Build(), time.Now()), b.receive(1)
-	counter := must(b.Sysfs().Open("class/infiniband/mlx5_0/ports/1/hw_counters/out_of_buffer"))
+	counter := testutil.Must(b.Sysfs().Open("class/infiniband/mlx5_0/ports/1/hw_counters/out_of_buffer"))
 	text := make([]byte, 2)
-	if must(counter.Read(text)); offered != softnic.Full || received != softnic.Dropped || string(text) != "1\n" {
+	if testutil.Must(counter.Read(text)); offered != softnic.Full || received != softnic.Dropped || string(text) != "1\n" {
 		t.Errorf("%v, then %v, and the counter reads %q", offered, received, text)
 	}
 }

@@ -171,7 +171,7 @@ func (r *request) queryDevice() error {
 		return refuse(unix.EINVAL, "reserved fields are set")
 	}
 	cfg, out, caps := &r.card.cfg, r.out, r.driverOut
-	host.PutUint64(out, 22<<32|39<<16|1002) // firmware
+	native.PutUint64(out, 22<<32|39<<16|1002) // firmware
 	out.put32(40, vendorID, partID, 0, 1<<18, maxQueue)
 	out.put32(76, maxCQ-1)
 	out[171] = portNumber

@@ -77,7 +77,7 @@ func (ctx *context) allocCounters(handle attribute, in, out []byte) error {
 	set := &counterSet{context: ctx}
 	ids[free], out[11] = set, uint8(firstCounterSet+free)
 	set.onDestroy(func() { ids[free] = nil })
-	host.PutUint64(handle[8:], uint64(ctx.add(set, "counter set")))
+	native.PutUint64(handle[8:], uint64(ctx.add(set, "counter set")))
 	return nil
 }
 

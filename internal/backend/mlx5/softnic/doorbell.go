@@ -39,10 +39,10 @@ func (ctx *context) allocUAR(attrs map[uint16]attribute) error {
 		u.offset = int64(firstPage+u.number) * int64(pageSize)
 		ctx.uars = append(ctx.uars, u)
 		u.onDestroy(func() { ctx.uars = without(ctx.uars, u) })
-		host.PutUint64(attrs[attrUARHandle][8:], uint64(ctx.add(u, "UAR")))
-		attrs[attrUAROffset].write(host.AppendUint64(nil, uint64(u.offset)))
-		attrs[attrUARLength].write(host.AppendUint32(nil, uint32(pageSize)))
-		attrs[attrUARPage].write(host.AppendUint32(nil, u.number))
+		native.PutUint64(attrs[attrUARHandle][8:], uint64(ctx.add(u, "UAR")))
+		attrs[attrUAROffset].write(native.AppendUint64(nil, uint64(u.offset)))
+		attrs[attrUARLength].write(native.AppendUint32(nil, uint32(pageSize)))
+		attrs[attrUARPage].write(native.AppendUint32(nil, u.number))
 		return nil
 	})
 }

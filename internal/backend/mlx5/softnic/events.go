@@ -86,7 +86,7 @@ func (p *eventPipe) hangUp() {
 // report sends a struct ib_uverbs_async_event_desc.
 func (ctx *context) report(element uint64, kind uint32) {
 	var event [16]byte
-	host.PutUint64(event[:], element)
-	host.PutUint32(event[8:], kind)
+	native.PutUint64(event[:], element)
+	native.PutUint32(event[8:], kind)
 	ctx.async.send(event[:])
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -43,7 +44,7 @@ func TestWrongUsesOfFeaturesAreRefused(t *testing.T) {
 			return b.FreeCounters(b.counters)
 		}, nil},
 		"without DEVX": {devx, unix.EINVAL, func(b *rig) error {
-			c := must(uverbs.Open(b.card.Kernel(), "/dev/infiniband/uverbs0", 0, 1, false))
+			c := testutil.Must(uverbs.Open(b.card.Kernel(), "/dev/infiniband/uverbs0", 0, 1, false))
 			return errors.Join(second(c.AllocCounters()), unix.Close(c.AsyncFD), c.Close())
 		}, nil},
 	} {
@@ -64,7 +65,7 @@ func TestAResetDetachesCounters(t *testing.T) {
 	b.receive(depth + 3)
 	clear(b.rq.record)
 	check(errors.Join(b.ModifyWQ(b.rq.Queue, uverbs.WQReady, uverbs.WQReset), b.ModifyWQ(b.rq.Queue, uverbs.WQReset, uverbs.WQReady)))
-	if fate, n := b.receive(5), must(b.OutOfBuffer(b.counters)); fate != softnic.Dropped || n != 3 {
+	if fate, n := b.receive(5), testutil.Must(b.OutOfBuffer(b.counters)); fate != softnic.Dropped || n != 3 {
 		t.Errorf("the last frame was %v, and the set reads %d", fate, n)
 	}
 }
@@ -77,18 +78,18 @@ func (b *rig) featureQueue(compressed, striding bool, segment []byte) (cq queue)
 		cq.entries[64*i+63] = 0xf0
 		copy(rq.entries[16*i:], segment)
 	}
-	cq.Queue = must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0, compressed))
+	cq.Queue = testutil.Must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0, compressed))
 	b.undo.Push(func() error { return b.DestroyCQ(cq.Queue) })
-	rq.Queue = must(b.CreateWQ(rq.Ring, b.pd, cq.Queue, striding))
+	rq.Queue = testutil.Must(b.CreateWQ(rq.Ring, b.pd, cq.Queue, striding))
 	b.undo.Push(func() error { return b.DestroyWQ(rq.Queue) })
 	check(b.ModifyWQ(rq.Queue, uverbs.WQReset, uverbs.WQReady))
 	be.PutUint32(rq.record, 32)
-	table := must(b.CreateTable([]uverbs.Handle{rq.Handle}))
+	table := testutil.Must(b.CreateTable([]uverbs.Handle{rq.Handle}))
 	b.undo.Push(func() error { return b.DestroyTable(table) })
-	hasher := must(b.CreateRSS(b.pd, table, &rss.Key{1}, uverbs.HashIPv4, false))
+	hasher := testutil.Must(b.CreateRSS(b.pd, table, &rss.Key{1}, uverbs.HashIPv4, false))
 	b.undo.Push(func() error { return b.DestroyQP(hasher) })
 	check(b.DestroyFlow(b.firstRule))
-	b.firstRule = must(b.CreateFlow(b.rss, anyUDP, 1, 1))
+	b.firstRule = testutil.Must(b.CreateFlow(b.rss, anyUDP, 1, 1))
 	check(b.rule(hasher, anyUDP, 1))
 	return cq
 }

@@ -43,7 +43,7 @@ func (c *Card) match(k *key) *flowEntry {
 next:
 	for _, e := range c.entries {
 		for _, t := range e.terms {
-			if host.Uint64(k[t.at:])&t.mask != t.value {
+			if native.Uint64(k[t.at:])&t.mask != t.value {
 				continue next
 			}
 		}
@@ -120,8 +120,8 @@ func (c *Card) entryFor(s *specs, priority uint16) (*flowEntry, error) {
 	}
 	e := &flowEntry{identity: identity, priority: priority, tag: s.tag}
 	for at := 0; at < len(s.mask); at += 8 {
-		if mask := host.Uint64(s.mask[at:]); mask != 0 {
-			e.terms = append(e.terms, term{at, host.Uint64(s.value[at:]), mask})
+		if mask := native.Uint64(s.mask[at:]); mask != 0 {
+			e.terms = append(e.terms, term{at, native.Uint64(s.value[at:]), mask})
 		}
 	}
 	c.entries = slices.Insert(c.entries, after, e)

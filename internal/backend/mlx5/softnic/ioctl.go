@@ -13,20 +13,20 @@ import (
 
 // Commands are in the host's order; whatever the card reads or writes is big-endian.
 var (
-	host = binary.LittleEndian
-	be   = binary.BigEndian
+	native = binary.LittleEndian
+	be     = binary.BigEndian
 )
 
 // fields is a C struct, read and written by offset.
 type fields []byte
 
-func (f fields) u16(at int) uint16 { return host.Uint16(f[at:]) }
-func (f fields) u32(at int) uint32 { return host.Uint32(f[at:]) }
-func (f fields) u64(at int) uint64 { return host.Uint64(f[at:]) }
+func (f fields) u16(at int) uint16 { return native.Uint16(f[at:]) }
+func (f fields) u32(at int) uint32 { return native.Uint32(f[at:]) }
+func (f fields) u64(at int) uint64 { return native.Uint64(f[at:]) }
 
 func (f fields) put32(at int, values ...uint32) {
 	for i, v := range values {
-		host.PutUint32(f[at+4*i:], v)
+		native.PutUint32(f[at+4*i:], v)
 	}
 }
 

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 const linkIndex = 2
@@ -14,13 +14,13 @@ const linkIndex = 2
 var ownMAC = [6]byte{2, 0, 0, 0, 0, 2}
 
 // Links implements [sys.Kernel].
-func (c *Card) Links() ([]sys.Link, error) {
+func (c *Card) Links() ([]host.Link, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.enter(ListLinks); err != nil {
 		return nil, err
 	}
-	return []sys.Link{{
+	return []host.Link{{
 		Index: linkIndex, Name: c.name, MAC: ownMAC, MTU: c.cfg.MTU,
 		Up: true, Carrier: c.carrier, Ethernet: true, Addrs: slices.Clone(c.addrs),
 	}}, nil

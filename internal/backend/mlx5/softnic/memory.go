@@ -78,8 +78,8 @@ func (c *Card) mapDevice(m *mapping, fd int, offset int64, length, prot, flags i
 	} else {
 		// A tick is a nanosecond since 1970, in all 64 bits, so that frames of
 		// any dates can wait in one ring (struct mlx5_ib_clock_info).
-		host.PutUint32(m.bytes[32:], 1)
-		host.PutUint64(m.bytes[40:], math.MaxUint64)
+		native.PutUint32(m.bytes[32:], 1)
+		native.PutUint64(m.bytes[40:], math.MaxUint64)
 	}
 	m.context = ctx
 	ctx.mappings++

@@ -8,7 +8,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/sys"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // From rdma/rdma_netlink.h; the behaviour is that of core/nldev.c.
@@ -37,7 +37,7 @@ type socket struct {
 }
 
 // DialRDMA implements [sys.Kernel].
-func (c *Card) DialRDMA() (sys.Netlink, error) {
+func (c *Card) DialRDMA() (host.Netlink, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.enter(DialNetlink); err != nil {

@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/undo"
@@ -66,11 +66,6 @@ type rig struct {
 	rxCQ, txCQ, rq, sq queue
 }
 
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
 func check(err error) {
 	if err != nil {
 		panic(err)
@@ -87,15 +82,15 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 			t.Error(err)
 		}
 	})
-	b.Context = must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1, cfg.DEVX))
+	b.Context = testutil.Must(uverbs.Open(&b.tamperer, "/dev/infiniband/uverbs0", 0, 1, cfg.DEVX))
 	b.undo.Push(func() error { return errors.Join(unix.Close(b.AsyncFD), b.Context.Close()) })
 	if cfg.DEVX {
-		b.counters = must(b.AllocCounters())
+		b.counters = testutil.Must(b.AllocCounters())
 		b.undo.Push(func() error { return b.FreeCounters(b.counters) })
 	}
-	b.pd = must(b.AllocPD())
+	b.pd = testutil.Must(b.AllocPD())
 	b.undo.Push(func() error { return b.DeallocPD(b.pd) })
-	b.uar = must(b.AllocUAR())
+	b.uar = testutil.Must(b.AllocUAR())
 	b.undo.Push(func() error { return b.FreeUAR(b.uar) })
 	b.frames = b.memory(depth * room)
 	mr, lkey, err := b.Register(b.pd, b.frames.Bytes, false)
@@ -107,23 +102,23 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 		for i := range depth {
 			cq.entries[64*i+63] = 0xf0
 		}
-		cq.Queue = must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0, false))
+		cq.Queue = testutil.Must(b.CreateCQ(cq.Ring, b.uar, uverbs.NoChannel, 0, false))
 		b.undo.Push(func() error { return b.DestroyCQ(cq.Queue) })
 	}
 	b.rq, b.sq = b.ring(), b.ring()
-	b.rq.Queue = must(b.CreateWQ(b.rq.Ring, b.pd, b.rxCQ.Queue, false))
+	b.rq.Queue = testutil.Must(b.CreateWQ(b.rq.Ring, b.pd, b.rxCQ.Queue, false))
 	b.undo.Push(func() error { return b.DestroyWQ(b.rq.Queue) })
-	b.sq.Queue = must(b.CreateSendQP(b.sq.Ring, b.pd, b.txCQ.Queue, b.uar))
+	b.sq.Queue = testutil.Must(b.CreateSendQP(b.sq.Ring, b.pd, b.txCQ.Queue, b.uar))
 	b.undo.Push(func() error { return b.DestroyQP(b.sq.Queue) })
 	check(errors.Join(b.ModifyWQ(b.rq.Queue, 0, 1), b.StartQP(b.sq.Queue)))
 	for i := range depth {
 		copy(b.rq.entries[16*i:], b.segment(room, i*room))
 	}
 	be.PutUint32(b.rq.record, depth)
-	b.table = must(b.CreateTable([]uverbs.Handle{b.rq.Handle}))
+	b.table = testutil.Must(b.CreateTable([]uverbs.Handle{b.rq.Handle}))
 	b.undo.Push(func() error { return b.DestroyTable(b.table) })
 	b.rss = b.hasher()
-	b.firstRule = must(b.CreateFlow(b.rss, anyUDP, 0, 1))
+	b.firstRule = testutil.Must(b.CreateFlow(b.rss, anyUDP, 0, 1))
 	b.undo.Push(func() error { return b.DestroyFlow(b.firstRule) })
 	return b
 }
@@ -131,7 +126,7 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 var anyUDP = uverbs.Match{}.UDP(0)
 
 func (b *rig) memory(size int) *mem.Region {
-	region := must(mem.Map(b.Kernel, size))
+	region := testutil.Must(mem.Map(b.Kernel, size))
 	b.undo.Push(region.Close)
 	return region
 }
@@ -143,7 +138,7 @@ func (b *rig) ring() queue {
 }
 
 func (b *rig) hasher() uverbs.Queue {
-	q := must(b.CreateRSS(b.pd, b.table, &rss.Key{1}, uverbs.HashIPv4|uverbs.HashInner, false))
+	q := testutil.Must(b.CreateRSS(b.pd, b.table, &rss.Key{1}, uverbs.HashIPv4|uverbs.HashInner, false))
 	b.undo.Push(func() error { return b.DestroyQP(q) })
 	return q
 }

@@ -103,14 +103,16 @@ func TestMisuseIsAFault(t *testing.T) {
 		"does not cover":     func(b *rig) { b.ringBell(b.sq, 1, 0, 0x800, b.entry()) },
 		"not on its page":    func(b *rig) { b.entry()[4]++; b.send() },
 		"pseudo-header":      func(b *rig) { b.entry()[20] = 0xc0; b.send() },
-		"not marked invalid": func(b *rig) { check(b.DestroyCQ(must(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0, false)))) },
+		"not marked invalid": func(b *rig) {
+			check(b.DestroyCQ(testutil.Must(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0, false))))
+		},
 		"delivered twice": func(b *rig) {
 			check(b.rule(b.hasher(), anyUDP, 1))
 			b.receive(1)
 			b.completion(b.rxCQ, 1)
 		},
 		"still registered": func(b *rig) {
-			region := must(mem.Map(b.Kernel, 1))
+			region := testutil.Must(mem.Map(b.Kernel, 1))
 			mr, _, err := b.Register(b.pd, region.Bytes, false)
 			check(errors.Join(err, region.Close(), b.Deregister(mr)))
 		},
@@ -125,9 +127,9 @@ func TestMisuseIsAFault(t *testing.T) {
 
 func TestAMappingKeepsTheContextAlive(t *testing.T) {
 	card := softnic.New(softnic.Config{})
-	verbs := must(uverbs.Open(card.Kernel(), "/dev/infiniband/uverbs0", 0, 1, false))
-	clock := must(verbs.MapClock())
-	must(verbs.AllocPD())
+	verbs := testutil.Must(uverbs.Open(card.Kernel(), "/dev/infiniband/uverbs0", 0, 1, false))
+	clock := testutil.Must(verbs.MapClock())
+	testutil.Must(verbs.AllocPD())
 	check(verbs.Close())
 	err := card.Close()
 	for _, want := range []string{"a mapping keeps the context", "leaked objects (1 PD)", "leaked mappings: 1", "leaked event descriptors: 1"} {

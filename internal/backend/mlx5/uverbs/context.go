@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sys"
 )
 
 // A Handle names one of a context's objects. Zero is a valid one.

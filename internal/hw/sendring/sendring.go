@@ -1,4 +1,5 @@
-package backend
+// Package sendring holds the frames that a tile fills and a device sends.
+package sendring
 
 import "github.com/millrace-io/millrace/internal/hw/mem"
 
@@ -13,13 +14,13 @@ const (
 	OffloadTunnel         // outer IP; inner IP and UDP
 )
 
-// An Outgoing describes a frame in a SendRing.
+// An Outgoing describes a frame in a Ring.
 type Outgoing struct {
 	Len     uint32
 	Offload Offload
 }
 
-// A Transmitter moves a SendRing's frames to the wire.
+// A Transmitter moves a Ring's frames to the wire.
 type Transmitter interface {
 	// Flush hands the device the frames from Flushed to Posted.
 	Flush()
@@ -27,9 +28,9 @@ type Transmitter interface {
 	Reap()
 }
 
-// A SendRing is a tile's send frames, used in turn. It is a struct so that the
+// A Ring is a tile's send frames, used in turn. It is a struct so that the
 // calls for each packet are inlined; only those for a batch are dynamic.
-type SendRing struct {
+type Ring struct {
 	Transmitter
 
 	Base   uintptr
@@ -46,23 +47,23 @@ type SendRing struct {
 }
 
 // Full reports whether every frame is in use.
-func (r *SendRing) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }
+func (r *Ring) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }
 
 // Free returns how many frames are not.
-func (r *SendRing) Free() int { return len(r.Frames) - int(r.Posted-r.Done) }
+func (r *Ring) Free() int { return len(r.Frames) - int(r.Posted-r.Done) }
 
 // Slot returns the index in Frames of the nth frame.
-func (r *SendRing) Slot(n uint32) uint32 { return n & uint32(len(r.Frames)-1) }
+func (r *Ring) Slot(n uint32) uint32 { return n & uint32(len(r.Frames)-1) }
 
 // Addr returns the address of the nth frame.
-func (r *SendRing) Addr(n uint32) uintptr { return r.Base + uintptr(r.Slot(n))*r.Stride }
+func (r *Ring) Addr(n uint32) uintptr { return r.Base + uintptr(r.Slot(n))*r.Stride }
 
 // Next returns the frame to fill. The ring must not be Full.
-func (r *SendRing) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) }
+func (r *Ring) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) }
 
 // Post queues the first n bytes of Next, at least an Ethernet header's worth,
 // for the next Flush.
-func (r *SendRing) Post(n int, offload Offload) {
+func (r *Ring) Post(n int, offload Offload) {
 	r.Frames[r.Slot(r.Posted)] = Outgoing{uint32(n), offload}
 	r.Posted++
 }

@@ -7,10 +7,16 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
 // Linux is the running kernel. Its methods implement [Kernel].
-type Linux struct{}
+type Linux struct {
+	host.Linux
+	mem.System
+}
 
 func (Linux) Open(path string) (fd int, deviceNumber uint64, err error) {
 	if fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
@@ -37,17 +43,11 @@ func (Linux) Ioctl(fd int, request uint, arg []byte) error {
 	}
 }
 
-func (Linux) Mmap(fd int, offset int64, length, prot, flags int) ([]byte, error) {
-	return unix.Mmap(fd, offset, length, prot, flags)
-}
-
-func (Linux) Munmap(b []byte) error { return unix.Munmap(b) }
-
 func (Linux) Close(fd int) error { return unix.Close(fd) }
 
 func (Linux) Sysfs() fs.FS { return os.DirFS("/sys") }
 
-func (Linux) DialRDMA() (Netlink, error) {
+func (Linux) DialRDMA() (host.Netlink, error) {
 	conn, err := netlink.Dial(unix.NETLINK_RDMA, nil)
 	if err != nil {
 		return nil, err

@@ -1,0 +1,56 @@
+// Package seam names what millrace's own commands and tests may do with an engine
+// beyond its public API. engine.Config and engine.Engine each embed a type from
+// here whose members are unexported, so users see none of it.
+package seam
+
+import (
+	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/host"
+)
+
+// Options are the settings that engine.Config does not export.
+type Options struct {
+	// Host is a monitor to share. The engine opens its own if it is nil.
+	Host *host.Monitor
+	// Cards, if there are any, replace the host: the engine opens no socket.
+	Cards []Card
+}
+
+// A Card is a software NIC.
+type Card interface {
+	Interface() string
+	Kernel() sys.Kernel
+}
+
+// InConfig is embedded in engine.Config.
+type InConfig struct{ options Options }
+
+func (c *InConfig) seamOptions() *Options { return &c.options }
+
+// A Config is an *engine.Config.
+type Config interface{ seamOptions() *Options }
+
+// OptionsOf returns a configuration's unexported settings, to read or to set.
+func OptionsOf(c Config) *Options { return c.seamOptions() }
+
+// Plug makes a card available to an engine, and returns its interface's name.
+func Plug(c Config, card Card) string {
+	o := c.seamOptions()
+	o.Cards = append(o.Cards[:len(o.Cards):len(o.Cards)], card)
+	return card.Interface()
+}
+
+// InEngine is embedded in engine.Engine.
+type InEngine struct{ tiles []*loop.Tile }
+
+func (e *InEngine) seamTiles() *[]*loop.Tile { return &e.tiles }
+
+// An Engine is an *engine.Engine.
+type Engine interface{ seamTiles() *[]*loop.Tile }
+
+// SetTiles is how an engine makes its tiles known to Tiles.
+func SetTiles(e Engine, tiles []*loop.Tile) { *e.seamTiles() = tiles }
+
+// Tiles returns an engine's tiles. Reach into one only through its Do.
+func Tiles(e Engine) []*loop.Tile { return *e.seamTiles() }
