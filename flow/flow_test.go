@@ -11,6 +11,8 @@ func TestParse(t *testing.T) {
 	for text, want := range map[string]Rule{
 		"udp:2055":                      {Port: 2055},
 		" UDP:2055 , vlan = 7":          {Port: 2055, VLAN: 7},
+		"UDP:9, IF = Feed-A.7":          {Port: 9, Interface: "Feed-A.7"},
+		"gre,if=softnic/0,KEY=0XA":      {Tunnel: GRE, Everything: true, Key: 10, HasKey: true, Interface: "softnic/0"},
 		"udp:*":                         {AnyPort: true},
 		"udp:[ff02::1]:5000":            {Addr: addr("ff02::1"), Port: 5000},
 		"udp:9,src=198.18.0.1":          {Port: 9, Src: prefix("198.18.0.1/32")},
@@ -45,6 +47,12 @@ func TestParseNamesTheFix(t *testing.T) {
 		"udp:9,udp:10":                 "unknown option",
 		"udp:9,src=198.18.0.1/24":      "use 198.18.0.0/24",
 		"udp:0.0.0.0:9,src=fd00::/8":   "both be IPv4",
+		"udp:9,if=":                    "must name an interface",
+		"udp:9,if=..":                  "must name an interface",
+		"udp:9,if=eth0:1":              "colon",
+		"udp:9,if=eth 0":               "space",
+		"udp:9,if=sixteen-bytes-ab":    "at most 15",
+		"udp:9,if=a,IF=b":              "twice",
 		"erspan,key=1024":              "0 to 1023",
 		"gre,key=4294967296":           "4294967295",
 		strings.Repeat("udp:9000", 40): "limit",
@@ -55,6 +63,9 @@ func TestParseNamesTheFix(t *testing.T) {
 	}
 	if (Rule{}).Validate() == nil {
 		t.Error("the zero Rule is valid")
+	}
+	if (Rule{Port: 9, Interface: "a,vlan=1"}).Validate() == nil {
+		t.Error("a name that the text form cannot hold is valid")
 	}
 }
 
@@ -79,6 +90,10 @@ func TestOverlaps(t *testing.T) {
 		{"gre,src=198.18.0.1", "gre/udp:1,src=198.18.0.2", true},
 		{"gre,key=1", "gre/udp:1,key=2", false},
 		{"gre", "erspan", false},
+		{"udp:1,if=a", "udp:1,if=A", false},
+		{"udp:1,if=a", "udp:1,if=a", true},
+		{"udp:1,if=a", "udp:1", true},
+		{"gre,if=a", "gre/udp:1,if=b", false},
 	} {
 		a, b := MustParse(c.a), MustParse(c.b)
 		if a.Overlaps(b) != c.want || b.Overlaps(a) != c.want {
@@ -88,7 +103,7 @@ func TestOverlaps(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, seed := range []string{"udp:9", "gre/udp:[fd00::1]:*,src=fd00::/8,vlan=5,key=0x7", "erspan,src=198.18.0.1"} {
+	for _, seed := range []string{"udp:9", "gre/udp:[fd00::1]:*,src=fd00::/8,vlan=5,key=0x7", "erspan,src=198.18.0.1", "udp:*,if=Eth0.5"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

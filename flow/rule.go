@@ -6,7 +6,8 @@
 //	gre[,OPTION]...
 //	erspan[,OPTION]...
 //
-// where PORT may be *, and the options are src=PREFIX, vlan=N and key=N.
+// where PORT may be *, and the options are src=PREFIX, vlan=N, key=N and
+// if=NAME. Case matters only in an interface's name.
 package flow
 
 import (
@@ -14,6 +15,8 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+	"strings"
+	"unicode"
 )
 
 // A Tunnel is the encapsulation that a rule looks inside.
@@ -103,6 +106,24 @@ func (r Rule) Validate() error {
 		return fmt.Errorf("an ERSPAN key= is the session ID, from 0 to %d", maxSession)
 	case !r.HasKey && r.Key != 0:
 		return errors.New("a Key needs HasKey")
+	case r.Interface != "":
+		return validateInterface(r.Interface)
+	}
+	return nil
+}
+
+// validateInterface follows the kernel's dev_valid_name. It also allows a slash,
+// for softnic/0, and refuses a comma, which would end the option.
+func validateInterface(name string) error {
+	const maxName = 15
+	const latin1Space = 0xa0 // a space to the kernel, even within a UTF-8 sequence
+	switch {
+	case len(name) > maxName:
+		return fmt.Errorf("if=%q is too long; an interface's name has at most %d bytes", name, maxName)
+	case name == "" || name == "." || name == "..":
+		return fmt.Errorf("if=%q must name an interface, as in if=eth0", name)
+	case strings.ContainsAny(name, ":,\x00"), strings.ContainsFunc(name, unicode.IsSpace), strings.IndexByte(name, latin1Space) >= 0:
+		return fmt.Errorf("if=%q must name one interface, with no space, colon or comma", name)
 	}
 	return nil
 }
@@ -111,6 +132,7 @@ func (r Rule) Validate() error {
 func (r Rule) Overlaps(o Rule) bool {
 	switch {
 	case r.Tunnel != o.Tunnel,
+		r.Interface != "" && o.Interface != "" && r.Interface != o.Interface,
 		r.VLAN != 0 && o.VLAN != 0 && r.VLAN != o.VLAN,
 		r.HasKey && o.HasKey && r.Key != o.Key:
 		return false

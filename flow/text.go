@@ -37,14 +37,14 @@ func MustParse(text string) Rule {
 
 func parse(text string) (Rule, error) {
 	var r Rule
-	parts := strings.Split(strings.ToLower(text), ",")
-	if err := r.parseTarget(strings.TrimSpace(parts[0])); err != nil {
+	parts := strings.Split(text, ",")
+	if err := r.parseTarget(strings.ToLower(strings.TrimSpace(parts[0]))); err != nil {
 		return r, err
 	}
 	seen := map[string]bool{}
 	for _, option := range parts[1:] {
 		name, value, _ := strings.Cut(option, "=")
-		name = strings.TrimSpace(name)
+		name = strings.ToLower(strings.TrimSpace(name))
 		if seen[name] {
 			return r, fmt.Errorf("%s= is given twice; add a flow for each value", name)
 		}
@@ -104,6 +104,11 @@ func parseAddr(text string) (netip.Addr, error) {
 }
 
 func (r *Rule) parseOption(name, value string) error {
+	if name == "if" {
+		r.Interface = value
+		return validateInterface(value)
+	}
+	value = strings.ToLower(value)
 	switch name {
 	case "src":
 		if a, err := netip.ParseAddr(value); err == nil && a.Zone() == "" {
@@ -128,7 +133,7 @@ func (r *Rule) parseOption(name, value string) error {
 		}
 		r.Key, r.HasKey = uint32(n), true
 	default:
-		return fmt.Errorf("unknown option %q; the options are src=PREFIX, vlan=N and key=N", name)
+		return fmt.Errorf("unknown option %q; the options are src=PREFIX, vlan=N, key=N and if=NAME", name)
 	}
 	return nil
 }
@@ -144,6 +149,9 @@ func (r Rule) String() string {
 	}
 	if r.HasKey {
 		text += ",key=" + strconv.FormatUint(uint64(r.Key), 10)
+	}
+	if r.Interface != "" {
+		text += ",if=" + r.Interface
 	}
 	return text
 }

@@ -20,6 +20,9 @@ func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Rea
 		id, whole = first(t.whole[tunnel], datagramOf(frame, &h, &h.Outer, &Datagram{}))
 	}
 	if !found && !whole {
+		if t.fallback != nil {
+			return t.fallback.Frame(frame, trust, d)
+		}
 		if reason == drop.None {
 			return drop.NoFlow
 		}

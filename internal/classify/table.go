@@ -6,6 +6,7 @@ package classify
 import (
 	"encoding/binary"
 	"net/netip"
+	"slices"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -28,6 +29,8 @@ type Table struct {
 	// reads from a header by a little-endian load.
 	Dst4 []uint32
 
+	entries       []Entry
+	fallback      *Table
 	byDestination map[destination][]Entry
 	whole         [flow.ERSPAN + 1][]Entry
 }
@@ -56,7 +59,7 @@ var noPorts Ports
 
 // New builds a table.
 func New(entries []Entry) *Table {
-	t := &Table{Quick: [2]*Ports{&noPorts, &noPorts}, byDestination: map[destination][]Entry{}}
+	t := &Table{entries: slices.Clone(entries), Quick: [2]*Ports{&noPorts, &noPorts}, byDestination: map[destination][]Entry{}}
 	for _, e := range entries {
 		r := e.Rule
 		if r.Everything {
@@ -127,6 +130,9 @@ func (t *Table) Find(d *Datagram) (id uint16, ok bool) {
 		if id, ok = first(t.byDestination[key], d); ok {
 			break
 		}
+	}
+	if !ok && t.fallback != nil {
+		return t.fallback.Find(d)
 	}
 	return id, ok
 }

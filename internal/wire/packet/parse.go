@@ -249,3 +249,26 @@ func (h *Headers) parseUDP(frame []byte) drop.Reason {
 
 // DstPort returns the destination port of the datagram that Parse found.
 func (h *Headers) DstPort(frame []byte) uint16 { return be.Uint16(frame[h.Inner.Next+2:]) }
+
+// ClaimedPort returns the destination port of a tunnelled datagram that Parse
+// refused, if the frame shows it. Of fragments, only the first does.
+func (h *Headers) ClaimedPort(frame []byte) (port uint16, ok bool) {
+	const fragmentHeaderSize = 8
+	ip := &h.Inner
+	if h.Encap == Plain || ip.At == 0 {
+		return 0, false
+	}
+	udpAt, protocol := ip.Next, ip.Protocol
+	var offset uint16
+	if !ip.V6 {
+		offset = be.Uint16(frame[ip.At+6:]) & 0x1fff
+	} else if protocol == ProtoFragment && udpAt+fragmentHeaderSize <= len(frame) {
+		protocol = frame[udpAt]
+		offset = be.Uint16(frame[udpAt+2:]) >> 3
+		udpAt += fragmentHeaderSize
+	}
+	if protocol != ProtoUDP || offset != 0 || udpAt+4 > len(frame) {
+		return 0, false
+	}
+	return be.Uint16(frame[udpAt+2:]), true
+}
