@@ -43,6 +43,9 @@ type Link struct {
 	Master   int // the bond, bridge or Hyper-V interface above
 	VLAN     uint16
 	Addrs    []netip.Prefix
+
+	// RXQueues and TXQueues count the queues in use.
+	RXQueues, TXQueues int
 }
 
 // ErrInUse means that another program has the traffic that a rule names.

@@ -40,10 +40,10 @@ func Pin(cpu int) error {
 	return nil
 }
 
-// Choose picks n of the allowed CPUs, and repeats them if they are too few. In
-// order of weight it prefers those that are near the card, those that are not a
-// core's second thread, and any to CPU 0, which has the most other work.
-func Choose(n int, allowed, near []int, sysfs fs.FS) []int {
+// rank sorts the allowed CPUs, best first. In order of weight it prefers those
+// that are near the card, those that are not a core's second thread, and any to
+// CPU 0, which has the most other work.
+func rank(allowed, near []int, sysfs fs.FS) []int {
 	cost := map[int]int{0: 1}
 	for _, cpu := range allowed {
 		if len(near) > 0 && !slices.Contains(near, cpu) {
@@ -54,7 +54,12 @@ func Choose(n int, allowed, near []int, sysfs fs.FS) []int {
 			cost[cpu] += 2
 		}
 	}
-	ranked := slices.SortedStableFunc(slices.Values(allowed), func(a, b int) int { return cost[a] - cost[b] })
+	return slices.SortedStableFunc(slices.Values(allowed), func(a, b int) int { return cost[a] - cost[b] })
+}
+
+// Choose picks n of the allowed CPUs, and repeats them if they are too few.
+func Choose(n int, allowed, near []int, sysfs fs.FS) []int {
+	ranked := rank(allowed, near, sysfs)
 	chosen := make([]int, n)
 	for i := range chosen {
 		chosen[i] = ranked[i%len(ranked)]

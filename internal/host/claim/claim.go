@@ -20,15 +20,22 @@ import (
 
 const everyPort = "*"
 
-// A Set is the claims of one engine on one interface.
+// A Set is the claims of one engine on one interface. It is not safe for concurrent use.
 type Set struct {
 	prefix string
-	held   map[string]int
+	held   map[string]*claim
+	// socketTable lists the abstract sockets of the network namespace.
+	socketTable string
+}
+
+type claim struct {
+	fd    int
+	rules int // how many need it
 }
 
 // NewSet returns an empty set.
 func NewSet(linkName string) *Set {
-	return &Set{prefix: "@millrace/" + linkName + "/", held: map[string]int{}}
+	return &Set{prefix: "@millrace/" + linkName + "/", held: map[string]*claim{}, socketTable: "/proc/thread-self/net/unix"}
 }
 
 func (s *Set) name(r flow.Rule) (tunnel, name string) {
@@ -42,49 +49,99 @@ func (s *Set) name(r flow.Rule) (tunnel, name string) {
 	return tunnel, fmt.Sprintf("%s%d", tunnel, r.Port)
 }
 
-// Add claims the traffic of those rules that the set does not yet cover.
+// Add claims the traffic of all the rules, or of none. A rule that is added
+// twice must be removed twice.
 func (s *Set) Add(rules []flow.Rule) error {
-	for _, r := range rules {
-		tunnel, name := s.name(r)
-		if _, ok := s.held[name]; ok {
+	for i, r := range rules {
+		err := s.add(r)
+		if err == nil {
 			continue
 		}
-		// Binding before looking means that, of two at once, at least one sees the other.
-		fd, err := withSocket(name, unix.Bind)
-		if err == nil && s.contested(tunnel, name) {
-			unix.Close(fd)
-			err = unix.EADDRINUSE
-		}
+		s.Remove(rules[:i])
 		if errors.Is(err, unix.EADDRINUSE) {
 			return fmt.Errorf("%v is %w by another millrace on this interface; stop it first (ss -xap | grep @millrace names it)", r, host.ErrInUse)
-		} else if err != nil {
-			return fmt.Errorf("claiming %v: %w", r, err)
 		}
-		s.held[name] = fd
+		return fmt.Errorf("checking that no other millrace has %v: %w", r, err)
 	}
 	return nil
 }
 
-// contested reports whether another engine claims all of what name is part of,
-// or part of what name is all of.
-func (s *Set) contested(tunnel, name string) bool {
-	if whole := tunnel + everyPort; name != whole {
-		if _, ours := s.held[whole]; ours {
-			return false
-		}
-		fd, err := withSocket(whole, unix.Connect)
-		if err == nil {
-			unix.Close(fd)
-		}
-		return err == nil
+func (s *Set) add(r flow.Rule) error {
+	tunnel, name := s.name(r)
+	if c := s.held[name]; c != nil {
+		c.rules++
+		return nil
 	}
-	table, _ := os.ReadFile("/proc/thread-self/net/unix")
-	for other := range strings.FieldsSeq(string(table)) {
-		if _, ours := s.held[other]; !ours && other != name && strings.HasPrefix(other, tunnel) {
-			return true
+	// Binding before looking means that, of two at once, at least one sees the other.
+	fd, err := withSocket(name, unix.Bind)
+	if err != nil {
+		return err
+	}
+	if name == tunnel+everyPort {
+		err = s.checkSinglePorts(tunnel)
+	} else {
+		err = s.checkEveryPort(tunnel)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return err
+	}
+	s.held[name] = &claim{fd: fd, rules: 1}
+	return nil
+}
+
+// checkEveryPort returns EADDRINUSE if another engine claims all of a tunnel's ports.
+func (s *Set) checkEveryPort(tunnel string) error {
+	if s.held[tunnel+everyPort] != nil {
+		return nil
+	}
+	fd, err := withSocket(tunnel+everyPort, unix.Connect)
+	if errors.Is(err, unix.ECONNREFUSED) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("connecting to %s: %w", tunnel+everyPort, err)
+	}
+	unix.Close(fd)
+	return unix.EADDRINUSE
+}
+
+// checkSinglePorts returns EADDRINUSE if another engine claims one of a tunnel's ports.
+func (s *Set) checkSinglePorts(tunnel string) error {
+	table, err := os.ReadFile(s.socketTable)
+	if err != nil {
+		return fmt.Errorf("%w; /proc must be mounted and readable", err)
+	}
+	for name := range strings.FieldsSeq(string(table)) {
+		if strings.HasPrefix(name, tunnel) && name != tunnel+everyPort && s.held[name] == nil {
+			return unix.EADDRINUSE
 		}
 	}
-	return false
+	return nil
+}
+
+// Remove undoes Add.
+func (s *Set) Remove(rules []flow.Rule) {
+	for _, r := range rules {
+		_, name := s.name(r)
+		c := s.held[name]
+		if c == nil {
+			continue
+		}
+		c.rules--
+		if c.rules == 0 {
+			unix.Close(c.fd)
+			delete(s.held, name)
+		}
+	}
+}
+
+// Close gives up every claim.
+func (s *Set) Close() {
+	for _, c := range s.held {
+		unix.Close(c.fd)
+	}
+	clear(s.held)
 }
 
 func withSocket(name string, call func(int, unix.Sockaddr) error) (fd int, err error) {
@@ -104,9 +161,9 @@ func (s *Set) Retain(rules []flow.Rule) {
 		_, name := s.name(r)
 		needed[name] = true
 	}
-	for name, fd := range s.held {
+	for name, c := range s.held {
 		if !needed[name] {
-			unix.Close(fd)
+			unix.Close(c.fd)
 			delete(s.held, name)
 		}
 	}

@@ -69,6 +69,17 @@ func Open(physical, named string) (*Router, error) {
 	return r, nil
 }
 
+// New is Open for a caller who has a monitor.
+func New(_ *host.Monitor, physical, named string, _ func(error)) (*Router, error) {
+	return Open(physical, named)
+}
+
+// Own returns what replies need to know of the named interface.
+func Own(links []host.Link, _, named string) *header.Own {
+	link, _ := host.LinkByName(links, named)
+	return &header.Own{MAC: link.MAC, MTU: link.MTU, Addrs: link.Addrs}
+}
+
 func newRouter(conn host.Netlink) *Router {
 	r := &Router{
 		conn: conn, neighbours: map[nextHop]*neighbour{},
