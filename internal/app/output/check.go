@@ -4,10 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/app/output/file"
 )
 
 // FlowOutputs is a flow and where its packets go.
@@ -41,7 +41,7 @@ func blame(flows []FlowOutputs, f, o int, err error) error {
 
 func checkFiles(flows []FlowOutputs) error {
 	var writers []Spec
-	var places []place
+	var places []file.Place
 	for f := range flows {
 		for o, s := range flows[f].Outputs {
 			if slices.Contains(flows[f].Outputs[:o], s) {
@@ -50,10 +50,10 @@ func checkFiles(flows []FlowOutputs) error {
 			if s.File == "" || s.File == os.DevNull || slices.Contains(writers, s) {
 				continue
 			}
-			p := placeOf(s.File)
-			if i := slices.IndexFunc(places, p.same); i >= 0 {
+			p := file.PlaceOf(s.File)
+			if i := slices.IndexFunc(places, p.Same); i >= 0 {
 				what := "that file"
-				if p.path == "-" {
+				if p.IsStdout() {
 					what = "standard output"
 				}
 				return blame(flows, f, o, fmt.Errorf("output %v writes to %s too; give each a file of its own", writers[i], what))
@@ -63,26 +63,3 @@ func checkFiles(flows []FlowOutputs) error {
 	}
 	return nil
 }
-
-// A place is a file, which need not exist yet.
-type place struct {
-	path string
-	info os.FileInfo
-}
-
-func placeOf(path string) place {
-	if path == "-" || path == "/dev/stdout" {
-		info, _ := os.Stdout.Stat()
-		return place{"-", info}
-	}
-	info, _ := os.Stat(path)
-	if absolute, err := filepath.Abs(path); err == nil {
-		path = absolute
-	}
-	if dir, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
-		path = filepath.Join(dir, filepath.Base(path))
-	}
-	return place{path, info}
-}
-
-func (p place) same(o place) bool { return p.path == o.path || os.SameFile(p.info, o.info) }

@@ -1,6 +1,7 @@
 package output
 
 import (
+	"context"
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/tile"
@@ -9,7 +10,7 @@ import (
 // echo answers each datagram with its own payload, from the tile itself.
 type echo struct{ sent, failed atomic.Uint64 }
 
-func openEcho(Spec, Env) (Output, error) { return new(echo), nil }
+func openEcho(context.Context, Spec, Env) (Output, error) { return new(echo), nil }
 
 func (e *echo) NewHandler(string, int) tile.Handler {
 	return func(b *tile.Batch) {
@@ -29,4 +30,5 @@ func (e *echo) Stats() Stats {
 	return Stats{Sent: e.sent.Load(), Drops: map[string]uint64{"reply_failed": e.failed.Load()}}
 }
 
+func (*echo) Commit()      {}
 func (*echo) Close() error { return nil }

@@ -2,27 +2,25 @@ package output
 
 import (
 	"bytes"
+	"context"
 	"encoding/base64"
 	"encoding/json"
-	"errors"
-	"io"
 	"net/netip"
-	"os"
 	"strconv"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/tile"
 )
 
 // jsonWriter writes one object a line. It appends by hand, as reflection would
 // be most of the daemon's work; only the flow's name needs escaping.
 type jsonWriter struct {
-	out     io.Writer
-	file    *os.File // nil for standard output
-	lines   []byte
-	midLine bool // a write failed part of the way through a line
+	claim *file.Claim
+	log   *zap.Logger
+	lines []byte
 
 	flow       *string
 	quotedFlow []byte
@@ -39,20 +37,26 @@ type jsonNote struct {
 }
 
 // openJSON appends, so that a restart loses nothing.
-func openJSON(s Spec, env Env) (Output, error) {
-	w := &jsonWriter{out: env.Stdout}
-	if s.File != "-" {
-		file, err := os.OpenFile(s.File, os.O_WRONLY|os.O_CREATE|os.O_APPEND, fileMode)
-		if err != nil {
-			return nil, err
-		}
-		if err := lock(file, unix.LOCK_SH); err != nil {
-			return nil, errors.Join(err, file.Close())
-		}
-		w.out, w.file = file, file
+func openJSON(ctx context.Context, s Spec, env Env) (Output, error) {
+	claim, err := env.Group.files.Claim(ctx, file.Options{Path: s.File, Format: "json", IfExists: file.Append, WaitForReader: true, Stdout: env.Stdout})
+	if err != nil {
+		return nil, err
 	}
-	return newQueue(writer[jsonNote]{w.encode, w.write, w.close}, s.queueSize, env, diskFull), nil
+	w := &jsonWriter{claim: claim, log: env.Log}
+	return newQueue(writer[jsonNote]{w.encode, w.write, w.close, w.Commit, w.Start}, s.queueSize, env, diskFull), nil
 }
+
+// Commit only logs a failure, as each write tries again.
+func (w *jsonWriter) Commit() {
+	if !w.claim.TryAcquire() {
+		return
+	}
+	if err := w.claim.Create(); err != nil {
+		w.log.Error("the file cannot be created", zap.Error(err))
+	}
+}
+
+func (w *jsonWriter) Start() { w.claim.Acquire() }
 
 func (w *jsonWriter) encode(c *chunk[jsonNote], b *tile.Batch, i int, flow *string) reason {
 	p := &b.Packets()[i]
@@ -62,17 +66,16 @@ func (w *jsonWriter) encode(c *chunk[jsonNote], b *tile.Batch, i int, flow *stri
 }
 
 func (w *jsonWriter) write(c *chunk[jsonNote], t *tally) error {
-	w.lines = w.lines[:0]
-	if w.midLine {
-		w.lines = append(w.lines, '\n')
-	}
+	w.lines = append(w.lines[:0], w.claim.Unfinished...)
 	start := len(w.lines)
 	for i := range c.notes {
 		w.lines = w.appendLine(w.lines, &c.notes[i], c.bytes(i, i+1))
 	}
-	n, err := w.out.Write(w.lines)
-	if n > 0 {
-		w.midLine = w.lines[n-1] != '\n'
+	n, err := w.claim.Write(w.lines)
+	if n > 0 && w.lines[n-1] == '\n' {
+		w.claim.Unfinished = nil
+	} else if n > 0 {
+		w.claim.Unfinished = []byte{'\n'} // the next write begins a new line
 	}
 	written := c.len()
 	if err != nil {
@@ -102,9 +105,4 @@ func (w *jsonWriter) appendLine(b []byte, r *jsonNote, payload []byte) []byte {
 	return append(b, "\"}\n"...)
 }
 
-func (w *jsonWriter) close() error {
-	if w.file == nil {
-		return nil
-	}
-	return w.file.Close()
-}
+func (w *jsonWriter) close() error { return w.claim.Close() }

@@ -1,6 +1,7 @@
 package output
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,7 +26,7 @@ type pool struct {
 	members []member
 }
 
-func openUDP(s Spec, env Env) (Output, error) {
+func openUDP(_ context.Context, s Spec, env Env) (Output, error) {
 	if s.keepSource && env.Lossless {
 		return nil, errors.New("a capture holds other hosts' addresses, so replay does not send from them; leave out keep-source")
 	}
@@ -89,6 +90,12 @@ func (p *pool) NewHandler(flow string, _ int) tile.Handler {
 				p.members[m].add(b, share, &flow)
 			}
 		}
+	}
+}
+
+func (p *pool) Commit() {
+	for _, m := range p.members {
+		m.Commit()
 	}
 }
 

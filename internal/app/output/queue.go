@@ -42,17 +42,19 @@ type writer[N any] struct {
 	encode func(c *chunk[N], b *tile.Batch, i int, flow *string) reason
 	// write puts each of the chunk's records in the tally, and explains any loss.
 	// Like close, it runs on the queue's goroutine.
-	write func(c *chunk[N], t *tally) error
-	close func() error
+	write         func(c *chunk[N], t *tally) error
+	close         func() error
+	commit, start func()
 }
 
 // A queue copies packets from tiles to a writer, so that a slow one holds no
 // frames and stalls no tile. Its memory grows only when the writer falls behind.
 type queue[N any] struct {
-	writer  writer[N]
-	reasons []reason // those that it can report
-	env     Env
-	done    chan struct{}
+	writer    writer[N]
+	reasons   []reason // those that it can report
+	env       Env
+	done      chan struct{}
+	committed bool
 
 	// These belong to the queue's goroutine, until done is closed.
 	tally               tally
@@ -76,8 +78,16 @@ func newQueue[N any](w writer[N], size int64, env Env, reasons ...reason) *queue
 	q := &queue[N]{writer: w, reasons: append(reasons, queueFull, writeError), env: env, done: make(chan struct{})}
 	q.unmade = int(cmp.Or(size, defaultQueueSize) / chunkSize)
 	q.work.L, q.room.L = &q.mu, &q.mu
-	go q.run()
 	return q
+}
+
+func (q *queue[N]) Commit() {
+	if q.committed {
+		return
+	}
+	q.committed = true
+	q.writer.commit()
+	go q.run()
 }
 
 func (q *queue[N]) NewHandler(flow string, _ int) tile.Handler {
@@ -131,6 +141,7 @@ func (q *queue[N]) chunkFor(size int) *chunk[N] {
 
 func (q *queue[N]) run() {
 	defer close(q.done)
+	q.writer.start()
 	for c := q.take(); c != nil; c = q.take() {
 		if q.tally = (tally{}); c.len() > 0 {
 			q.report(q.writer.write(c, &q.tally))
@@ -198,6 +209,12 @@ func (q *queue[N]) Stats() Stats {
 // Close returns the writer's first loss if the queue is lossless, as nothing
 // may then be lost.
 func (q *queue[N]) Close() error {
+	if !q.committed {
+		q.committed = true
+		close(q.done)
+		q.giveUpAt(q.Stats().Queued)
+		return q.writer.close()
+	}
 	q.mu.Lock()
 	q.closed = true
 	q.mu.Unlock()
@@ -212,7 +229,7 @@ func (q *queue[N]) Close() error {
 			return q.closeErr
 		case <-time.After(closeTimeout):
 		}
-		if !q.env.Lossless && before > 0 && q.giveUpAt(before) {
+		if !q.env.Lossless && q.giveUpAt(before) {
 			return errors.New("nothing is reading it, so what was queued is lost")
 		}
 	}

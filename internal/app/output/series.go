@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/millrace-io/millrace/internal/app/output/file"
 )
 
 const stampLayout = "20060102T150405Z"
@@ -51,50 +51,64 @@ func (s series) list() (files []seriesFile, err error) {
 	return files, err
 }
 
-func (s series) create(now time.Time) (*recording, error) {
+// check reports why the series could not be written.
+func (s series) check() error {
+	path := filepath.Join(s.dir, s.name(1, time.Now()))
+	if _, err := os.Lstat(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := file.CheckFolder(path); err != nil {
+		return err
+	}
+	_, err := s.list()
+	return err
+}
+
+func (s series) create(now time.Time) (recording, error) {
 	files, err := s.list()
 	if err != nil {
-		return nil, err
+		return recording{}, err
 	}
 	number := uint64(1)
 	if len(files) > 0 {
 		number += files[len(files)-1].number
 	}
 	for ; ; number++ {
-		path := filepath.Join(s.dir, s.name(number, now))
-		file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|os.O_EXCL, fileMode)
-		if errors.Is(err, fs.ErrExist) {
-			continue
-		} else if err != nil {
-			return nil, err
+		f, err := file.New(filepath.Join(s.dir, s.name(number, now)))
+		if !errors.Is(err, fs.ErrExist) {
+			return recording{f}, err
 		}
-		if err := lock(file, unix.LOCK_EX); err != nil {
-			return nil, errors.Join(err, file.Close())
-		}
-		return &recording{out: file, file: file, regular: true}, nil
 	}
 }
 
-// prune deletes all but the newest files. It spares one that is being written,
-// as the last recorder's is during a reload.
+// prune deletes the oldest files beyond keep. Files without packets go first,
+// and never push out one that has some.
 func (s series) prune(keep int) error {
 	files, err := s.list()
-	for _, old := range files[:max(0, len(files)-keep)] {
-		if isInUse(old.path) {
-			continue
-		}
-		if e := os.Remove(old.path); !errors.Is(e, fs.ErrNotExist) {
-			err = cmp.Or(err, e)
+	if len(files) <= keep {
+		return err
+	}
+	var empty, recorded []string
+	for _, f := range files {
+		if info, err := os.Stat(f.path); err == nil && info.Size() > int64(len(pcapngHeader)) {
+			recorded = append(recorded, f.path)
+		} else if err == nil {
+			empty = append(empty, f.path)
 		}
 	}
-	return err
+	return cmp.Or(err, removeOldest(recorded, keep), removeOldest(empty, max(0, keep-len(recorded))))
 }
 
-func isInUse(path string) bool {
-	file, err := os.Open(path)
-	if err != nil {
-		return false
+// removeOldest spares a file that is being written, as the last recorder's is
+// during a reload.
+func removeOldest(paths []string, keep int) (firstErr error) {
+	for _, path := range paths[:max(0, len(paths)-keep)] {
+		if file.InUse(path) {
+			continue
+		}
+		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+			firstErr = cmp.Or(firstErr, err)
+		}
 	}
-	defer file.Close()
-	return lock(file, unix.LOCK_SH) != nil
+	return firstErr
 }

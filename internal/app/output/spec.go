@@ -1,6 +1,7 @@
 package output
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -20,7 +21,7 @@ type kind struct {
 	name, form string
 	// parse reads what follows the name and its colon. It is nil if nothing may.
 	parse func(s *Spec, text string) error
-	open  func(Spec, Env) (Output, error)
+	open  func(context.Context, Spec, Env) (Output, error)
 }
 
 var kinds = []kind{
@@ -100,12 +101,29 @@ func (s Spec) String() string {
 // NeedsNetRaw reports whether Open takes CAP_NET_RAW. An open output needs none.
 func (s Spec) NeedsNetRaw() bool { return s.keepSource }
 
-// Open starts an output.
+// KeepsNetRaw reports whether the running output may need CAP_NET_RAW again.
+func (s Spec) KeepsNetRaw() bool { return s.keepSource && s.link != "" }
+
+// Open prepares an output and commits it.
 func (s Spec) Open(env Env) (Output, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	out, err := s.Prepare(ctx, env)
+	if err == nil {
+		out.Commit()
+	}
+	return out, err
+}
+
+// Prepare does all that can fail, and leaves no mark.
+func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
+	if env.Group == nil {
+		env.Group = new(Group)
+	}
 	env.Log = env.Log.With(zap.Stringer("output", s))
 	for _, k := range kinds {
 		if k.name == s.Kind {
-			return k.open(s, env)
+			return k.open(ctx, s, env)
 		}
 	}
 	return nil, fmt.Errorf("unknown output %q", s.Kind)

@@ -31,10 +31,10 @@ func openDestination(name string, s Spec, env Env) (member, error) {
 	}
 	if s.keepSource {
 		w := &sourceKeeper{forwarder: forwarder{socket: sock}}
-		return newQueue(writer[netip.AddrPort]{w.encode, w.write, w.close}, s.queueSize, env, append(forwardingReasons, badSource)...), nil
+		return newQueue(writer[netip.AddrPort]{w.encode, w.write, w.close, func() {}, func() {}}, s.queueSize, env, append(forwardingReasons, badSource)...), nil
 	}
 	w := &plainSender{forwarder: forwarder{socket: sock}}
-	return newQueue(writer[struct{}]{w.encode, w.write, w.close}, s.queueSize, env, forwardingReasons...), nil
+	return newQueue(writer[struct{}]{w.encode, w.write, w.close, func() {}, func() {}}, s.queueSize, env, forwardingReasons...), nil
 }
 
 // admits says why a packet cannot go to the destination, if it cannot.

@@ -1,6 +1,7 @@
 package output
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -20,11 +21,11 @@ type verify struct {
 	logging sync.WaitGroup
 }
 
-func openVerify(_ Spec, env Env) (Output, error) {
-	v := &verify{log: env.Log, stop: make(chan struct{})}
-	v.logging.Go(v.logChanges)
-	return v, nil
+func openVerify(_ context.Context, _ Spec, env Env) (Output, error) {
+	return &verify{log: env.Log, stop: make(chan struct{})}, nil
 }
+
+func (v *verify) Commit() { v.logging.Go(v.logChanges) }
 
 func (v *verify) NewHandler(string, int) tile.Handler {
 	clerk := &stamp.Clerk{Ledger: &v.ledger}
