@@ -42,6 +42,7 @@ type Device struct {
 	attached     attachment
 	filter       *filter.Filter
 	sockets      []*xsk.Socket // by queue
+	steered      []flow.Rule
 	watcher      io.Closer
 	dropped      uint64 // the last count, which outlasts the sockets
 }
@@ -49,7 +50,7 @@ type Device struct {
 var _ backend.Device = (*Device)(nil)
 
 // Open binds to every receive queue of cfg.Interface. It takes no traffic until
-// Steer, but attaches the program at once: only that shows which modes work, and
+// Add, but attaches the program at once: only that shows which modes work, and
 // several drivers cannot send in zero-copy mode without one. After an error
 // nothing is left behind.
 func Open(cfg backend.Config, opts Options) (*Device, error) {
@@ -72,8 +73,9 @@ func (d *Device) watch() (err error) {
 	report := sync.OnceFunc(func() {
 		d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("%s was removed", d.port.Name)})
 	})
+	first := d.sockets[0]
 	check := func() {
-		if d.sockets[0].Orphaned() {
+		if first.Orphaned() {
 			report()
 		}
 	}
@@ -86,12 +88,9 @@ func (d *Device) watch() (err error) {
 func (d *Device) describe() {
 	p, maxFrame := d.port, d.socketConfig.MaxFrame()
 	maps.Copy(d.info.Features, map[string]string{
-		"mode": d.mode, "queues": strconv.Itoa(p.Queues), "driver": p.Driver, "pages": string(d.sockets[0].Pages),
+		"mode": d.mode, "driver": p.Driver, "pages": string(d.sockets[0].Pages),
 		"max_frame": strconv.Itoa(maxFrame), "multi_buffer": strconv.FormatBool(d.attached.multiBuffer), "busy_poll": strconv.FormatBool(d.opts.BusyPoll),
 	})
-	if d.cfg.Tiles > p.Queues {
-		d.warn(fmt.Sprintf("only %d of %d tiles have a queue of %s to receive and send on; use fewer tiles, or add queues with `ethtool -L %[3]s`", p.Queues, d.cfg.Tiles, p.Name))
-	}
 	if maxFrame < d.socketConfig.Room {
 		d.warn(fmt.Sprintf("frames over %d bytes go through the kernel, or are dropped as xdp_ring if meant for another host or an any-port flow; lower the MTU, or use Linux 6.6 or later and a driver with multi-buffer XDP", maxFrame))
 	}
@@ -106,8 +105,18 @@ func (d *Device) warn(warning string) {
 	}
 }
 
-// Info implements [backend.Device]. Steer may add warnings about its rules.
-func (d *Device) Info() backend.Info { return d.info }
+// Info implements [backend.Device]. Add and Grow can change what it returns.
+func (d *Device) Info() backend.Info {
+	info := d.info
+	info.Features = maps.Clone(info.Features)
+	info.Features["queues"] = strconv.Itoa(len(d.sockets))
+	info.Warnings = slices.Clone(info.Warnings)
+	if d.cfg.Tiles > len(d.sockets) {
+		info.Warnings = append(info.Warnings, fmt.Sprintf(
+			"only %d of %d tiles have a queue of %s to receive and send on; use fewer tiles, or add queues with `ethtool -L %[3]s`", len(d.sockets), d.cfg.Tiles, d.port.Name))
+	}
+	return info
+}
 
 // Queues implements [backend.Device].
 func (d *Device) Queues(tile int) (queues []backend.Queue) {
@@ -125,22 +134,49 @@ func (d *Device) SendRing(tile int) *sendring.Ring {
 	return d.sockets[tile].Send
 }
 
-// Steer implements [backend.Device].
-func (d *Device) Steer(rules []flow.Rule, scope *backend.Scope) error {
+var errClosed = errors.New("the AF_XDP device is closed")
+
+// SetScope implements [backend.Device].
+func (d *Device) SetScope(scope *backend.Scope) error {
 	if d.filter == nil {
-		return errors.New("the AF_XDP device is closed")
+		return errClosed
 	}
-	if err := d.filter.Steer(rules, scope); err != nil {
+	if scope.Promiscuous {
+		d.warnOfBatches()
+	}
+	return d.filter.SetScope(scope)
+}
+
+// Add implements [backend.Device].
+func (d *Device) Add(rules []flow.Rule) error {
+	if d.filter == nil {
+		return errClosed
+	}
+	if err := d.filter.Add(rules); err != nil {
 		return err
 	}
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
 		d.warn(d.port.tagWarning())
 	}
-	lacksSocket := func(r flow.Rule) bool { return r.AnyPort || r.Tunnel != flow.NoTunnel || scope.Promiscuous }
-	if d.seesBatches() && slices.ContainsFunc(rules, lacksSocket) {
-		d.warn("in generic mode, tunnel, any-port and promiscuous flows cannot split a local sender's UDP GSO batches; run `ethtool -K IF tx-udp-segmentation off` on the sender's interface")
+	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.AnyPort || r.Tunnel != flow.NoTunnel }) {
+		d.warnOfBatches()
 	}
 	return nil
+}
+
+// Remove implements [backend.Device].
+func (d *Device) Remove(rules []flow.Rule) error {
+	if d.filter == nil {
+		return errClosed
+	}
+	return d.filter.Remove(rules)
+}
+
+// warnOfBatches is for flows that have no kernel socket to split a batch.
+func (d *Device) warnOfBatches() {
+	if d.seesBatches() {
+		d.warn("in generic mode, tunnel, any-port and promiscuous flows cannot split a local sender's UDP GSO batches; run `ethtool -K IF tx-udp-segmentation off` on the sender's interface")
+	}
 }
 
 // Drops implements [backend.Device].
@@ -169,16 +205,4 @@ func (d *Device) closeFilter() (err error) {
 		err, d.filter = d.filter.Close(), nil
 	}
 	return err
-}
-
-// closeSockets works in parallel, as each close waits for an RCU grace period.
-func (d *Device) closeSockets() error {
-	errs := make([]error, len(d.sockets))
-	var closing sync.WaitGroup
-	for i, s := range d.sockets {
-		closing.Go(func() { errs[i] = s.Close() })
-	}
-	closing.Wait()
-	d.sockets = nil
-	return errors.Join(errs...)
 }

@@ -23,9 +23,11 @@ const (
 // How long to wait for what an earlier process had. Its program goes while it
 // exits; the kernel frees its queues and locked memory some time after.
 const (
-	programPatience = 250 * time.Millisecond
-	memoryPatience  = time.Second
-	queuePatience   = 5 * time.Second
+	programTimeout = 250 * time.Millisecond
+	memoryTimeout  = time.Second
+	queueTimeout   = 5 * time.Second
+	// growTimeout is short because the engine is running, and will try again.
+	growTimeout = 250 * time.Millisecond
 )
 
 var (
@@ -118,12 +120,7 @@ func (d *Device) open(s setup) error {
 	if err := d.attach(attachment{s.mode == Generic, s.multiBuffer}); err != nil {
 		return err
 	}
-	for queue := range d.port.Queues {
-		if err := d.openSocket(queue); err != nil {
-			return err
-		}
-	}
-	return nil
+	return d.addSockets(d.port.Queues, queueTimeout)
 }
 
 // An attachment is what of a setup concerns the program.
@@ -138,7 +135,7 @@ func (d *Device) attach(want attachment) error {
 		return err
 	}
 	f, err := filter.Load(filter.Config{
-		Queues: d.port.Queues, MaxFrame: d.socketConfig.MaxFrame(), MultiBuffer: want.multiBuffer, PassUnfinished: d.seesBatches(),
+		MaxFrame: d.socketConfig.MaxFrame(), MultiBuffer: want.multiBuffer, PassUnfinished: d.seesBatches(),
 	})
 	if err != nil {
 		return err
@@ -151,7 +148,7 @@ func (d *Device) attach(want attachment) error {
 			return nil
 		case !taken:
 			return errors.Join(fmt.Errorf("attaching the XDP program at MTU %d: %w", d.port.MTU, err), f.Close())
-		case time.Since(start) > programPatience:
+		case time.Since(start) > programTimeout:
 			return errors.Join(errOtherProgram, f.Close())
 		}
 	}
@@ -163,24 +160,4 @@ const retryInterval = 20 * time.Millisecond
 // has the sender segment it, and generic XDP stops a card's own coalescing.
 func (d *Device) seesBatches() bool {
 	return d.mode == Generic && (d.port.virtual() || d.port.aggregate)
-}
-
-func (d *Device) openSocket(queue int) error {
-	cfg := d.socketConfig
-	if cfg.Queue = queue; queue >= cfg.Tiles {
-		cfg.SendSize = 0 // a tile sends on its first queue
-	}
-	for start := time.Now(); ; time.Sleep(retryInterval) {
-		s, err := xsk.Open(cfg)
-		switch waited := time.Since(start); {
-		case err == nil:
-			d.sockets = append(d.sockets, s)
-			return d.filter.SetSocket(queue, s.FD())
-		case errors.Is(err, unix.EBUSY) && waited > queuePatience:
-			return fmt.Errorf("queue %d: %w", queue, errQueueBusy)
-		case errors.Is(err, unix.EBUSY), errors.Is(err, xsk.ErrLockedMemory) && waited < memoryPatience:
-		default:
-			return err
-		}
-	}
 }

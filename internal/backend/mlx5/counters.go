@@ -175,6 +175,7 @@ func (d *Device) Drops(total *drop.Counts) {
 	}
 	total[drop.OutOfBuffer] += d.port.ours
 	for _, t := range d.tiles {
+		total[drop.ReceiveError] += t.discarded
 		if t.counter != nil {
 			total[drop.OutOfBuffer] += t.counter.update()
 		}
@@ -183,6 +184,7 @@ func (d *Device) Drops(total *drop.Counts) {
 
 // TileDrops implements [backend.TileCounter].
 func (d *Device) TileDrops(tile int, total *drop.Counts) {
+	total[drop.ReceiveError] += d.tiles[tile].discarded
 	if c := d.tiles[tile].counter; c != nil {
 		total[drop.OutOfBuffer] += c.total
 	}

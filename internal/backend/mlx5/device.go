@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
@@ -45,9 +46,10 @@ type Device struct {
 	clock  *uverbs.Clock
 	tiles  []*tileQueues
 
-	troubles [][2]trouble // by tile and direction
-	spread   spread
-	steered  steering
+	health   [][2]queueHealth // by tile and direction
+	rssTable rssTable
+	steering *backend.Steering[rule]
+	steered  []flow.Rule
 	tag      uint32
 	port     portCounter
 
@@ -55,7 +57,7 @@ type Device struct {
 	objects, memory undo.Stack
 }
 
-// Open sets up the port behind cfg.Interface. It takes no traffic until Steer.
+// Open sets up the port behind cfg.Interface. It takes no traffic until Add.
 // After an error nothing is left behind.
 func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) {
 	host, err := discover.Scan(kernel)
@@ -68,12 +70,13 @@ func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) 
 	}
 	d := &Device{
 		kernel: kernel, cfg: cfg, opts: opts, card: card,
-		info:     backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
-		troubles: make([][2]trouble, cfg.Tiles),
+		info:   backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
+		health: make([][2]queueHealth, cfg.Tiles),
 		// With a tag of our own, the kernel refuses another process's equal
 		// rule, where it would otherwise deliver to both.
 		tag: 1 + rand.Uint32N(1<<24-1),
 	}
+	d.steering = backend.NewSteering(flowTable{d})
 	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS} {
 		if err := step(); err != nil {
 			return nil, errors.Join(fmt.Errorf("%s: %w", card.Port.Device, withFix(err)), d.Close())

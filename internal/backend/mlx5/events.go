@@ -52,12 +52,12 @@ func (d *Device) watchEvents(file *os.File) (stop func() error) {
 // for every back end and for the interface that the user named.
 func (d *Device) handleEvent(e uverbs.Event) {
 	tile, of := e.Element>>1, direction(e.Element&1)
-	if tile >= uint64(len(d.troubles)) {
+	if tile >= uint64(len(d.health)) {
 		return
 	}
 	switch e.Type {
 	case uverbs.EventCQError:
-		d.troubles[tile][of].overran.Store(true)
+		d.health[tile][of].overran.Store(true)
 		d.reportFailure(int(tile), of, fmt.Errorf("the %v completion queue overran", of))
 	case uverbs.EventQPFatal, uverbs.EventQPRequest, uverbs.EventQPAccess, uverbs.EventWorkQueueDead:
 		d.reportFailure(int(tile), of, fmt.Errorf("the card stopped the %v queue", of))
@@ -65,6 +65,6 @@ func (d *Device) handleEvent(e uverbs.Event) {
 }
 
 func (d *Device) reportFailure(tile int, of direction, err error) {
-	d.troubles[tile][of].failed.Store(true)
+	d.health[tile][of].failed.Store(true)
 	d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: err})
 }

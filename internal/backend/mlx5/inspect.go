@@ -18,20 +18,21 @@ func (d Inspector) Caps() uverbs.Caps { return d.verbs.Caps }
 // RX returns a tile's receive queue.
 func (d Inspector) RX(tile int) *ring.RX { return d.tiles[tile].rx }
 
-// TX returns a tile's send queue, which Repair replaces.
+// TX returns a tile's send queue, which Restart replaces.
 func (d Inspector) TX(tile int) *ring.TX { return d.tiles[tile].tx }
 
 // Tag returns the mark on the completions of what a flow's rule took.
 func (d Inspector) Tag() uint32 { return d.tag }
 
-// SteerOwn is Steer, for frames from the port's own address only.
+// SteerOwn replaces the card's rules with those of one flow, for frames from the
+// port's own address only. It cannot be mixed with Add.
 func (d Inspector) SteerOwn(f flow.Rule, scope *backend.Scope) error {
 	wanted := map[rule]bool{}
-	for r := range d.rulesOf([]flow.Rule{f}, scope) {
+	for _, r := range (flowTable{d.Device}).RuleEntries(f, scope) {
 		r.match = r.match.From(d.card.Physical.MAC)
 		wanted[r] = true
 	}
-	return d.setRules(&d.spread, wanted)
+	return d.setRules(&d.rssTable, wanted)
 }
 
 // CatchOwn takes what the port sends to itself at dst and no flow's rule wants,
@@ -41,9 +42,9 @@ func (d Inspector) CatchOwn(dst netip.Addr) error {
 	const afterEveryRule = priorityCatchAll + 2
 	mac := d.card.Physical.MAC
 	match := uverbs.Match{}.Ethernet(mac, 0).From(mac).IP(dst.Is6(), netip.Prefix{}, dst, 0)
-	handle, err := d.verbs.CreateFlow(d.spread.hashers[familyHash(dst.Is6())|uverbs.HashUDP], match, afterEveryRule, d.tag%2+1)
+	handle, err := d.verbs.CreateFlow(d.rssTable.qps[familyHash(dst.Is6())|uverbs.HashUDP], match, afterEveryRule, d.tag%2+1)
 	if err == nil {
-		d.spread.close.Push(func() error { return d.verbs.DestroyFlow(handle) })
+		d.rssTable.close.Push(func() error { return d.verbs.DestroyFlow(handle) })
 	}
 	return withFix(err)
 }

@@ -36,18 +36,18 @@ func (r *rig) cause(f failure, tile int) {
 	r.expectEvent(backend.QueueFailed, tile, f.event)
 }
 
-// repair returns what came out of the queue meanwhile. Its drain takes only one
-// burst at a time, which is the least that a tile does.
+// repair returns what came out of the queue between Halt and Restart.
 func (r *rig) repair(tile int) (drained []string, err error) {
-	err = r.Repair(tile, func() {
-		if r.poll(tile) > 0 {
-			for _, d := range r.burst.Descs[:r.burst.N] {
-				drained = append(drained, string(d.Payload()))
-			}
-			r.Queues(tile)[0].Recycle()
+	if err := r.Halt(tile); err != nil {
+		return nil, err
+	}
+	for r.poll(tile) > 0 {
+		for _, d := range r.burst.Descs[:r.burst.N] {
+			drained = append(drained, string(d.Payload()))
 		}
-	})
-	return drained, err
+		r.Queues(tile)[0].Recycle()
+	}
+	return drained, r.Restart(tile)
 }
 
 func (r *rig) breakAndRepair(f failure, tile int) {
@@ -131,14 +131,9 @@ func TestARepairedQueueStillWakesItsTile(t *testing.T) {
 func TestAnOverrunHeardOfDuringAResetIsNotForgotten(t *testing.T) {
 	r := start(t, softnic.Config{}, 1, "udp:9000")
 	r.cause(failReceive, 0)
-	heard := false
-	testutil.Check(t, r.Repair(0, func() {
-		if !heard {
-			heard = true
-			r.cause(overrunReceive, 0)
-		}
-		r.drain()
-	}))
+	testutil.Check(t, r.Halt(0))
+	r.cause(overrunReceive, 0)
+	testutil.Check(t, r.Restart(0))
 	_, err := r.repair(0)
 	testutil.Check(t, err)
 	r.receive(datagram("x"), softnic.Queued)

@@ -40,6 +40,7 @@ type rig struct {
 	tiles  int
 	events chan backend.Event
 	table  atomic.Pointer[classify.Table]
+	rules  []flow.Rule
 	drops  drop.Counts
 	burst  backend.Burst
 	// received is for a test's own count.
@@ -98,11 +99,16 @@ func (r *rig) steerIn(scope backend.Scope, texts ...string) error {
 		testutil.Check(r.t, err)
 		rules, entries = append(rules, rule), append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
 	}
-	err := r.Steer(rules, &scope)
-	if err == nil {
-		r.table.Store(classify.New(entries))
+	if err := r.SetScope(&scope); err != nil {
+		return err
 	}
-	return err
+	if err := r.Add(rules); err != nil {
+		return err
+	}
+	r.table.Store(classify.New(entries))
+	old := r.rules
+	r.rules = rules
+	return r.Remove(old)
 }
 
 func (r *rig) poll(tile int) (taken int) {

@@ -1,9 +1,8 @@
 package mlx5
 
 import (
-	"errors"
+	"cmp"
 	"net/netip"
-	"slices"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
@@ -14,7 +13,7 @@ import (
 const innerHash = uverbs.HashInner | uverbs.HashUDP
 
 // Rules of one priority that overlap have no order, so catch-alls come second.
-// The priority after each is for its stand-ins; see respread.
+// The priority after each is for its stand-ins; see rebuildRSS.
 const (
 	priorityExact    = 0
 	priorityCatchAll = 2
@@ -36,86 +35,79 @@ func familyHash(v6 bool) uint64 {
 	return uverbs.HashIPv4
 }
 
-// Steer implements [backend.Device]. New rules go in before old ones come out.
-func (d *Device) Steer(flows []flow.Rule, scope *backend.Scope) error {
-	old := d.steered
-	// The usual change is one flow more, which need not cost as much as all of them.
-	extends := old.exact && old.scope.Equal(scope) && len(flows) >= len(old.flows) && slices.Equal(flows[:len(old.flows)], old.flows)
-	var err error
-	if extends {
-		err = d.addRules(&d.spread, d.rulesOf(flows[len(old.flows):], scope))
-	} else {
-		err = d.setRules(&d.spread, d.rulesOf(flows, scope))
+// SetScope implements [backend.Device].
+func (d *Device) SetScope(scope *backend.Scope) error { return d.steering.SetScope(scope) }
+
+// Add implements [backend.Device].
+func (d *Device) Add(rules []flow.Rule) error { return d.steering.Add(rules) }
+
+// Remove implements [backend.Device].
+func (d *Device) Remove(rules []flow.Rule) error { return d.steering.Remove(rules) }
+
+// A flowTable is the card's [backend.SteeringTable].
+//
+// Rules that overlap deliver a packet once, since the card stops at the first
+// match. Only equal matches are merged and deliver to each of their queue pairs
+// (add_rule_fg), and equal matches here are one rule with several users.
+type flowTable struct{ *Device }
+
+func (t flowTable) RuleEntries(f flow.Rule, scope *backend.Scope) (rules []rule) {
+	for _, target := range scope.Targets(f) {
+		rules = append(rules, t.rulesFor(f, target)...)
 	}
-	if err == nil {
-		d.steered = steering{append(old.flows[:0], flows...), scope, true}
+	return rules
+}
+
+func (flowTable) ScopeEntries(*backend.Scope) []rule { return nil }
+
+func (t flowTable) Insert(r rule) error { return t.createRule(&t.rssTable, r) }
+
+func (t flowTable) Delete(r rule) error { return t.destroyRule(&t.rssTable, r) }
+
+func (d *Device) createRule(s *rssTable, r rule) error {
+	handle, err := d.verbs.CreateFlow(s.qps[r.hash], r.match, r.priority, d.tag)
+	if err != nil {
+		return withFix(err)
+	}
+	s.rules[r] = handle
+	return nil
+}
+
+func (d *Device) destroyRule(s *rssTable, r rule) error {
+	handle, installed := s.rules[r]
+	if !installed { // a repair failed halfway
 		return nil
 	}
-	d.steered.exact = false
-	return errors.Join(err, d.setRules(&d.spread, d.rulesOf(old.flows, old.scope)))
-}
-
-// A steering is the arguments of the last Steer that succeeded.
-type steering struct {
-	flows []flow.Rule
-	scope *backend.Scope
-	exact bool // none has failed since, which can leave other rules behind
-}
-
-func (d *Device) rulesOf(flows []flow.Rule, scope *backend.Scope) map[rule]bool {
-	rules := map[rule]bool{}
-	for _, f := range flows {
-		for _, target := range scope.Targets(f) {
-			for _, r := range d.rulesFor(f, target) {
-				rules[r] = true
-			}
-		}
+	if err := d.verbs.DestroyFlow(handle); err != nil {
+		return withFix(err)
 	}
-	return rules
+	delete(s.rules, r)
+	return nil
 }
 
-func (s *spread) installed() map[rule]bool {
-	rules := make(map[rule]bool, len(s.rules))
-	for r := range s.rules {
-		rules[r] = true
-	}
-	return rules
-}
-
-func (d *Device) addRules(s *spread, wanted map[rule]bool) error {
+// setRules creates the new rules before it destroys the old. It goes on after a
+// failure to destroy one, and returns the first error.
+func (d *Device) setRules(s *rssTable, wanted map[rule]bool) (first error) {
 	for r := range wanted {
 		if _, installed := s.rules[r]; installed {
 			continue
 		}
-		handle, err := d.verbs.CreateFlow(s.hashers[r.hash], r.match, r.priority, d.tag)
-		if err != nil {
-			return withFix(err)
+		if err := d.createRule(s, r); err != nil {
+			return err
 		}
-		s.rules[r] = handle
 	}
-	return nil
-}
-
-// setRules goes on removing after a failure to remove, and returns the first error.
-func (d *Device) setRules(s *spread, wanted map[rule]bool) (first error) {
-	if err := d.addRules(s, wanted); err != nil {
-		return err
-	}
-	for r, handle := range s.rules {
-		if wanted[r] {
-			continue
-		}
-		if err := d.verbs.DestroyFlow(handle); err == nil {
-			delete(s.rules, r)
-		} else if first == nil {
-			first = withFix(err)
+	for r := range s.rules {
+		if !wanted[r] {
+			first = cmp.Or(first, d.destroyRule(s, r))
 		}
 	}
 	return first
 }
 
 func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
-	ethernet, outerHash, multicast := uverbs.Match{}.Ethernet(t.MAC, t.VLAN), familyHash(t.V6), t.MAC[0]&1 != 0
+	ethernet := uverbs.Match{}.Ethernet(t.MAC, t.VLAN)
+	outerHash := familyHash(t.V6)
+	multicast := t.MAC[0]&1 != 0
 	if f.Tunnel == flow.NoTunnel {
 		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, 0).UDP(f.Port), outerHash | uverbs.HashUDP, priorityExact, multicast}}
 	}
@@ -132,7 +124,8 @@ func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
 	var rules []rule
 	for v6, etherType := range map[bool]uint16{false: packet.TypeIPv4, true: packet.TypeIPv6} {
 		for _, protocol := range []uint16{etherType, packet.TypeEthernet} {
-			gre, hash := outer.GRE(protocol, f.Key, f.HasKey), innerHash|familyHash(v6)
+			gre := outer.GRE(protocol, f.Key, f.HasKey)
+			hash := innerHash | familyHash(v6)
 			if f.Everything {
 				rules = append(rules, rule{gre.IP(v6, netip.Prefix{}, netip.Addr{}, 0), hash, priorityExact, multicast})
 			} else if backend.InFamily(v6, f.Addr, f.Src.Addr()) {
@@ -146,12 +139,12 @@ func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
 	return rules
 }
 
-// Claim returns the rule as widely as this card steers it, so that other
-// processes can be kept off all of that traffic.
-func (d *Device) Claim(f flow.Rule) []flow.Rule {
-	gre, erspan := flow.Rule{Tunnel: flow.GRE, Everything: true}, flow.Rule{Tunnel: flow.ERSPAN, Everything: true}
+// widen returns a rule as widely as a card steers it.
+func widen(f flow.Rule, seesInsideGRE bool) []flow.Rule {
+	gre := flow.Rule{Tunnel: flow.GRE, Everything: true}
+	erspan := flow.Rule{Tunnel: flow.ERSPAN, Everything: true}
 	switch {
-	case f.Tunnel != flow.NoTunnel && !d.seesInsideGRE():
+	case f.Tunnel != flow.NoTunnel && !seesInsideGRE:
 		return []flow.Rule{gre, erspan}
 	case f.Tunnel == flow.ERSPAN:
 		return []flow.Rule{erspan}

@@ -160,9 +160,9 @@ func TestAFailedChangeIsRolledBack(t *testing.T) {
 	installed := r.card.Rules()
 	for n := 1; ; n++ {
 		r.card.FailCall(r.card.Calls()+n, unix.ENOSPC)
-		err := r.steer("udp:3", "gre")
+		err := r.steer("udp:1", "udp:2", "udp:3", "gre")
 		if err == nil {
-			if r.card.FailCall(r.card.Calls()+1, 0); n != r.card.Rules()+installed+1 {
+			if r.card.FailCall(r.card.Calls()+1, 0); n != r.card.Rules()-installed+1 {
 				t.Errorf("the change took %d calls", n-1)
 			}
 			return
@@ -187,15 +187,15 @@ func TestASecondProcessIsRefusedTheSameRule(t *testing.T) {
 	}
 }
 
-func TestClaimCoversWhatIsSteered(t *testing.T) {
+func TestWidenCoversWhatIsSteered(t *testing.T) {
 	whole := func(tunnel flow.Tunnel) flow.Rule { return flow.Rule{Tunnel: tunnel, Everything: true} }
 	port := func(tunnel flow.Tunnel) flow.Rule { return flow.Rule{Tunnel: tunnel, Port: 1} }
 	capable, plain := start(t, softnic.Config{}, 1), start(t, softnic.Config{NoGRE: true}, 1)
 	for i, c := range []struct{ got, want []flow.Rule }{
-		{capable.Claim(port(flow.GRE)), []flow.Rule{port(flow.GRE)}},
-		{capable.Claim(port(flow.ERSPAN)), []flow.Rule{whole(flow.ERSPAN)}},
-		{plain.Claim(port(flow.NoTunnel)), []flow.Rule{port(flow.NoTunnel)}},
-		{plain.Claim(port(flow.GRE)), []flow.Rule{whole(flow.GRE), whole(flow.ERSPAN)}},
+		{capable.Info().Widen(port(flow.GRE)), []flow.Rule{port(flow.GRE)}},
+		{capable.Info().Widen(port(flow.ERSPAN)), []flow.Rule{whole(flow.ERSPAN)}},
+		{plain.Info().Widen(port(flow.NoTunnel)), []flow.Rule{port(flow.NoTunnel)}},
+		{plain.Info().Widen(port(flow.GRE)), []flow.Rule{whole(flow.GRE), whole(flow.ERSPAN)}},
 	} {
 		if !slices.Equal(c.got, c.want) {
 			t.Errorf("case %d: got %v, want %v", i, c.got, c.want)

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"math/bits"
 	"os"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -26,15 +25,18 @@ type tileQueues struct {
 	room    int
 	channel int
 
-	receiver, sender queuePair
+	receiver, sender workQueue
 	rx               *ring.RX
 	tx               *ring.TX
 	send             *sendring.Ring
 	counter          *tileCounter // nil without DEVX
+
+	halted    repairKind // what Halt began on the receive queue
+	discarded uint64     // packets that were still in it at Restart
 }
 
-// A queuePair is a work queue or a send queue, and its completion queue.
-type queuePair struct {
+// A workQueue is a receive queue or a send queue, and its completion queue.
+type workQueue struct {
 	uverbs.Queue
 	memory ring.Memory
 	cq     *ring.CQ
@@ -42,18 +44,15 @@ type queuePair struct {
 	objects, mappings undo.Stack
 }
 
-// closePair leaves the rings of an object that it could not destroy mapped
+// closeQueue leaves the rings of an object that it could not destroy mapped
 // until the context is gone.
-func (t *tileQueues) closePair(p *queuePair) error {
+func (t *tileQueues) closeQueue(p *workQueue) error {
 	if err := p.objects.Run(); err != nil {
 		t.memory.Push(p.mappings.Run)
 		return err
 	}
 	return p.mappings.Run()
 }
-
-// trouble is set from the event goroutine, and cleared by Repair.
-type trouble struct{ failed, overran atomic.Bool }
 
 func (d *Device) openTiles() error {
 	for id := range d.cfg.Tiles {
@@ -122,7 +121,7 @@ func (t *tileQueues) openChannel() (err error) {
 }
 
 // mapRing maps a queue's entries, and after them a page for its doorbell record.
-func (t *tileQueues) mapRing(p *queuePair, size, entrySize int) (ring.Memory, error) {
+func (t *tileQueues) mapRing(p *workQueue, size, entrySize int) (ring.Memory, error) {
 	bytes := mem.RoundUp(size*entrySize, os.Getpagesize())
 	region, err := mem.Map(t.kernel, bytes+os.Getpagesize())
 	if err != nil {
@@ -136,7 +135,7 @@ func (t *tileQueues) describe(m ring.Memory, of direction) uverbs.Ring {
 	return uverbs.Ring{Entries: m.Entries, Size: m.Size, Record: m.Record, EventID: eventID(t.id, of)}
 }
 
-func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uverbs.Queue, error) {
+func (t *tileQueues) openCQ(p *workQueue, size, channel int, of direction) (uverbs.Queue, error) {
 	m, err := t.mapRing(p, size, ring.CQESize)
 	if err != nil {
 		return uverbs.Queue{}, err
@@ -151,10 +150,10 @@ func (t *tileQueues) openCQ(p *queuePair, size, channel int, of direction) (uver
 }
 
 // newReceiver makes a work queue in its reset state, or nothing.
-func (t *tileQueues) newReceiver() (p queuePair, err error) {
+func (t *tileQueues) newReceiver() (p workQueue, err error) {
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, t.closePair(&p))
+			err = errors.Join(err, t.closeQueue(&p))
 		}
 	}()
 	entries, completions := t.cfg.RingSize, t.cfg.RingSize
@@ -178,7 +177,7 @@ func (t *tileQueues) newReceiver() (p queuePair, err error) {
 
 // firstReceiver gives up, for all tiles, the optional features that the kernel
 // refuses although its capabilities promised them.
-func (t *tileQueues) firstReceiver() (queuePair, error) {
+func (t *tileQueues) firstReceiver() (workQueue, error) {
 	p, refusal := t.newReceiver()
 	if refusal == nil || t.id > 0 {
 		return p, refusal
@@ -197,11 +196,11 @@ func (t *tileQueues) firstReceiver() (queuePair, error) {
 			return p, nil
 		}
 	}
-	return queuePair{}, refusal
+	return workQueue{}, refusal
 }
 
 func (t *tileQueues) openRX() (err error) {
-	t.objects.Push(func() error { return t.closePair(&t.receiver) })
+	t.objects.Push(func() error { return t.closeQueue(&t.receiver) })
 	t.receiver, err = t.firstReceiver()
 	if err == nil {
 		err = t.startWQ()
@@ -226,7 +225,7 @@ func (t *tileQueues) openRX() (err error) {
 }
 
 func (t *tileQueues) openTX() error {
-	t.objects.Push(func() error { return t.closePair(&t.sender) })
+	t.objects.Push(func() error { return t.closeQueue(&t.sender) })
 	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
 		if t.send.Offloads = sendring.OffloadPlain; t.verbs.GRE {
 			t.send.Offloads = sendring.OffloadTunnel

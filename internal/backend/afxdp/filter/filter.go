@@ -14,6 +14,7 @@ import (
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/undo"
@@ -23,9 +24,12 @@ import (
 // and as many again for local addresses.
 const maxEntries = 8 * classify.MaxFlows
 
+// MaxQueues is the most receive queues that an interface can be created with
+// (rtnl_create_link). The map of sockets cannot grow, so it has room for all.
+const MaxQueues = 4096
+
 // Config describes the sockets that a program serves.
 type Config struct {
-	Queues int
 	// MaxFrame is the longest frame that they can receive.
 	MaxFrame int
 	// MultiBuffer says that they accept frames in several buffers.
@@ -38,18 +42,18 @@ type Config struct {
 
 // A Filter is a loaded program and its maps. It starts with no rules.
 type Filter struct {
-	cfg                  Config
-	program              *ebpf.Program
-	sockets, trie, array *ebpf.Map
-	settings             *settings
-	entries              map[key]uint32
-	quickPorts           map[uint16]uint32
-	undo                 undo.Stack
+	table
+	steering       *backend.Steering[entry]
+	cfg            Config
+	program        *ebpf.Program
+	sockets, array *ebpf.Map
+	undo           undo.Stack
 }
 
 // Load makes a filter. After an error nothing is left behind.
 func Load(cfg Config) (*Filter, error) {
-	f := &Filter{cfg: cfg, entries: map[key]uint32{}}
+	f := &Filter{cfg: cfg, table: table{roles: map[key]hostRole{}, words: map[*uint32]map[uint32]bool{}}}
+	f.steering = backend.NewSteering(&f.table)
 	for _, step := range []func() error{f.makeMaps, f.loadProgram} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, f.Close())
@@ -60,7 +64,7 @@ func Load(cfg Config) (*Filter, error) {
 
 func (f *Filter) makeMaps() (err error) {
 	for m, spec := range map[**ebpf.Map]*ebpf.MapSpec{
-		&f.sockets: {Name: "millrace_xsks", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(f.cfg.Queues)},
+		&f.sockets: {Name: "millrace_xsks", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: MaxQueues},
 		&f.trie:    {Name: "millrace_rules", Type: ebpf.LPMTrie, KeySize: keySize, ValueSize: 4, MaxEntries: maxEntries, Flags: unix.BPF_F_NO_PREALLOC},
 		&f.array:   {Name: "millrace_quick", Type: ebpf.Array, KeySize: 4, ValueSize: settingsSize, MaxEntries: 1, Flags: unix.BPF_F_MMAPABLE},
 	} {

@@ -13,7 +13,7 @@ func TestEveryVariantLoads(t *testing.T) {
 	testutil.NeedRoot(t)
 	testutil.NoLeaks(t)
 	for variant := range 4 {
-		cfg := Config{Queues: 1, MaxFrame: 1792, MultiBuffer: variant&1 != 0, PassUnfinished: variant&2 != 0}
+		cfg := Config{MaxFrame: 1792, MultiBuffer: variant&1 != 0, PassUnfinished: variant&2 != 0}
 		if f, err := Load(cfg); err != nil {
 			t.Errorf("%+v: %v", cfg, err)
 		} else if err := f.Close(); err != nil {

@@ -2,44 +2,68 @@ package filter
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"math/bits"
 	"net/netip"
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var le = binary.LittleEndian
 
-// A plan is what the maps should hold.
-type plan struct {
-	scope   *backend.Scope
-	entries map[key]uint32
-	shapes  [numKinds]uint32
-	local   [256]uint32
-	ports   map[uint16]uint32
+// An entry is a key of the trie or, if slot is set, a value for a word of the
+// quick path's arrays.
+type entry struct {
+	key  key
+	role hostRole // of a kindHost key
+
+	slot *uint32
+	word uint32
 }
 
-func newPlan(rules []flow.Rule, scope *backend.Scope) *plan {
-	p := &plan{scope: scope, entries: make(map[key]uint32, 2*len(rules)), ports: make(map[uint16]uint32, len(rules))}
-	for _, addr := range scope.Addrs {
-		p.addHost(addr, hostLocal|hostHasSocket)
-		if word, ok := p.quickAddr(addr); ok {
-			p.local[word>>24] = word
-		}
+// A hostRole is a reason for a kindHost key. One key can have several.
+type hostRole uint8
+
+const (
+	roleLocal hostRole = 1 << iota // an address of this host
+	roleGroup                      // a group, which the flow's socket has joined
+	roleNamed                      // any other address that a rule names
+)
+
+func (roles hostRole) value() (value uint32) {
+	if roles&roleLocal != 0 {
+		value |= hostLocal | hostHasSocket
 	}
-	for _, r := range rules {
-		r.VLAN = max(r.VLAN, scope.VLAN)
-		p.addRule(r)
-		p.addQuick(r)
+	if roles&roleGroup != 0 {
+		value |= hostHasSocket
 	}
-	return p
+	if roles&roleNamed != 0 {
+		value |= hostNamed
+	}
+	return value
 }
+
+// SetScope says which frames are meant for this host; see [backend.Steering].
+func (f *Filter) SetScope(scope *backend.Scope) error {
+	err := f.steering.SetScope(scope)
+	if inForce := f.steering.Scope(); inForce != nil {
+		var promiscuous uint32
+		if inForce.Promiscuous {
+			promiscuous = hostLocal
+		}
+		atomic.StoreUint32(&f.settings.promiscuous, promiscuous)
+		atomic.StoreUint64(&f.settings.mac, macWord(inForce.MAC))
+	}
+	return err
+}
+
+// Add takes the traffic of all the rules, or of none.
+func (f *Filter) Add(rules []flow.Rule) error { return f.steering.Add(rules) }
+
+// Remove undoes Add.
+func (f *Filter) Remove(rules []flow.Rule) error { return f.steering.Remove(rules) }
 
 func addrBytes(a netip.Addr) (b [16]byte) {
 	if a.Is4() {
@@ -51,16 +75,33 @@ func addrBytes(a netip.Addr) (b [16]byte) {
 
 func macWord(mac [6]byte) uint64 { return uint64(le.Uint32(mac[:])) | uint64(le.Uint16(mac[4:]))<<32 }
 
-func (p *plan) addHost(addr netip.Addr, value uint32) {
-	mac := macWord(packet.MACFor(addr, p.scope.MAC))
+func hostEntry(addr netip.Addr, role hostRole, scope *backend.Scope) entry {
+	mac := macWord(packet.MACFor(addr, scope.MAC))
 	k := key{bits: bitsBeforeSrc, kind: kindHost, dst: addrBytes(addr), port: uint16(mac), vlan: uint16(mac >> 16), tunnelKey: uint32(mac >> 32)}
 	if addr.Is6() {
 		k.v6 = 1
 	}
-	p.entries[k] |= value
+	return entry{key: k, role: role}
 }
 
-func (p *plan) addRule(r flow.Rule) {
+// quickAddr returns an address as the quick path reads it, if that can take it.
+func quickAddr(addr netip.Addr, scope *backend.Scope) (word uint32, ok bool) {
+	b := addrBytes(addr)
+	return le.Uint32(b[:]), addr.Is4() && packet.MACFor(addr, scope.MAC) == scope.MAC
+}
+
+func (t *table) ScopeEntries(scope *backend.Scope) (entries []entry) {
+	for _, addr := range scope.Addrs {
+		entries = append(entries, hostEntry(addr, roleLocal, scope))
+		if word, ok := quickAddr(addr, scope); ok {
+			entries = append(entries, entry{slot: &t.settings.local[word>>24], word: word})
+		}
+	}
+	return entries
+}
+
+func (t *table) RuleEntries(r flow.Rule, scope *backend.Scope) (entries []entry) {
+	r.VLAN = max(r.VLAN, scope.VLAN)
 	dst := backend.Specific(r.Addr)
 	k := key{
 		bits: uint32(bitsBeforeSrc + max(r.Src.Bits(), 0)), kind: kindOf(r),
@@ -71,114 +112,29 @@ func (p *plan) addRule(r flow.Rule) {
 			k.shape |= byVLAN << i
 		}
 	}
-	p.shapes[k.kind] |= 1 << k.shape
 	for k.v6 = 0; k.v6 <= 1; k.v6++ {
 		if backend.InFamily(k.v6 == 1, r.Addr, r.Src.Addr()) {
-			p.entries[k] = 0
+			entries = append(entries, entry{key: k})
 		}
 	}
-	if r.Tunnel != flow.NoTunnel || !dst.IsValid() {
-		return
+	if r.Tunnel != flow.NoTunnel {
+		return entries
 	}
-	if packet.MACFor(dst, p.scope.MAC) != p.scope.MAC {
-		p.addHost(dst, hostHasSocket) // a group, which the flow's socket has joined
-	} else {
-		p.addHost(dst, hostNamed)
-	}
-}
-
-func (p *plan) quickAddr(addr netip.Addr) (word uint32, ok bool) {
-	b := addrBytes(addr)
-	return le.Uint32(b[:]), addr.Is4() && packet.MACFor(addr, p.scope.MAC) == p.scope.MAC
-}
-
-func (p *plan) addQuick(r flow.Rule) {
-	if r.Tunnel != flow.NoTunnel || r.AnyPort || r.VLAN != 0 || r.Src.IsValid() || r.Addr.Is6() {
-		return
-	}
-	if !backend.Specific(r.Addr).IsValid() {
-		p.ports[bits.ReverseBytes16(r.Port)] = anyLocal
-	} else if word, ok := p.quickAddr(r.Addr); ok {
-		p.ports[bits.ReverseBytes16(r.Port)] = word
-	}
-}
-
-// Steer makes the program take the traffic of these rules and no other. Entries
-// that stay are not touched, so their flows lose nothing. After an error it
-// takes what it took before.
-func (f *Filter) Steer(rules []flow.Rule, scope *backend.Scope) error {
-	p := newPlan(rules, scope)
-	if err := f.add(p.entries); err != nil {
-		return err
-	}
-	f.publish(p)
-	for k := range f.entries {
-		// An entry that will not go takes too much, which classify then
-		// counts. It stays on the books for the next call.
-		if _, ok := p.entries[k]; !ok && f.remove(k) == nil {
-			delete(f.entries, k)
+	if dst.IsValid() {
+		role := roleNamed
+		if packet.MACFor(dst, scope.MAC) != scope.MAC {
+			role = roleGroup
 		}
+		entries = append(entries, hostEntry(dst, role, scope))
 	}
-	return nil
-}
-
-func (f *Filter) put(k key, value uint32) error { return f.trie.Put(mem.BytesOf(&k), value) }
-
-func (f *Filter) remove(k key) error { return f.trie.Delete(mem.BytesOf(&k)) }
-
-// add writes the entries that are new or changed, or none of them.
-func (f *Filter) add(entries map[key]uint32) error {
-	var written []key
-	for k, value := range entries {
-		if old, ok := f.entries[k]; ok && old == value {
-			continue
-		}
-		if err := f.put(k, value); err != nil {
-			return errors.Join(fmt.Errorf("writing %d rules and addresses to a BPF map that holds %d: %w", len(entries), maxEntries, err), f.restore(written))
-		}
-		written = append(written, k)
+	if r.AnyPort || r.VLAN != 0 || r.Src.IsValid() || r.Addr.Is6() {
+		return entries
 	}
-	for _, k := range written {
-		f.entries[k] = entries[k]
+	slot := &t.settings.ports[bits.ReverseBytes16(r.Port)]
+	if !dst.IsValid() {
+		entries = append(entries, entry{slot: slot, word: anyLocal})
+	} else if word, ok := quickAddr(dst, scope); ok {
+		entries = append(entries, entry{slot: slot, word: word})
 	}
-	return nil
-}
-
-// restore removes before it rewrites, because a full trie may refuse any write.
-func (f *Filter) restore(written []key) error {
-	var errs []error
-	for _, k := range written {
-		if _, ok := f.entries[k]; !ok {
-			errs = append(errs, f.remove(k))
-		}
-	}
-	for _, k := range written {
-		if old, ok := f.entries[k]; ok {
-			errs = append(errs, f.put(k, old))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func (f *Filter) publish(p *plan) {
-	s := f.settings
-	var promiscuous uint32
-	if p.scope.Promiscuous {
-		promiscuous = hostLocal
-	}
-	atomic.StoreUint32(&s.promiscuous, promiscuous)
-	atomic.StoreUint64(&s.mac, macWord(p.scope.MAC))
-	for kind, inUse := range p.shapes {
-		atomic.StoreUint32(&s.shapes[kind], inUse)
-	}
-	for i, addr := range p.local {
-		atomic.StoreUint32(&s.local[i], addr)
-	}
-	for port := range f.quickPorts {
-		atomic.StoreUint32(&s.ports[port], p.ports[port])
-	}
-	for port, addr := range p.ports {
-		atomic.StoreUint32(&s.ports[port], addr)
-	}
-	f.quickPorts = p.ports
+	return entries
 }

@@ -89,6 +89,15 @@ func (c *Card) WatchLinks(changed func()) (io.Closer, error) {
 	return w, nil
 }
 
+// Watch implements [sys.Kernel]. The card's host has only links to change.
+func (c *Card) Watch(topic host.Topic, notify func(host.Change)) (io.Closer, error) {
+	return c.WatchLinks(func() {
+		if topic&host.Links != 0 {
+			notify(host.Change{Topics: host.Links})
+		}
+	})
+}
+
 func (w *watcher) Close() error {
 	w.once.Do(func() {
 		w.card.mu.Lock()

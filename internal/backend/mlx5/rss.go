@@ -4,6 +4,7 @@ import (
 	"errors"
 	"strconv"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/rss"
@@ -11,37 +12,40 @@ import (
 
 const maxTableSize = 2048
 
-// A spread is an indirection table, its RSS queue pairs and their rules. Verbs
-// cannot change a table, so replacing a work queue takes a whole new spread.
-type spread struct {
-	table   uverbs.Handle
-	hashers map[uint64]uverbs.Queue // by the fields that they hash
-	rules   map[rule]uverbs.Handle
-	close   undo.Stack
+// An rssTable is an indirection table, its RSS queue pairs and their rules. Verbs
+// cannot change a table, so replacing a work queue takes a new one of each.
+type rssTable struct {
+	table uverbs.Handle
+	qps   map[uint64]uverbs.Queue // by the fields that they hash
+	rules map[rule]uverbs.Handle
+	close undo.Stack
 }
 
 // TableSize returns the number of entries in the indirection table.
 func (d *Device) TableSize() int { return min(d.verbs.MaxTable, maxTableSize) }
 
 func (d *Device) openRSS() (err error) {
-	d.objects.Push(func() error { return d.closeSpread(&d.spread) })
-	if err = d.fillSpread(&d.spread); err != nil {
+	d.objects.Push(func() error { return d.closeRSS(&d.rssTable) })
+	if err = d.fillRSS(&d.rssTable); err != nil {
 		return err
 	}
 	if d.verbs.GRE {
-		if err := d.openHashers(&d.spread, innerHash); err != nil {
+		if err := d.openRSSQPs(&d.rssTable, innerHash); err != nil {
 			d.warn("GRE is spread by its outer addresses only: %v", err)
 		}
 	}
 	d.info.Features["rss_table_size"] = strconv.Itoa(d.TableSize())
-	d.feature("gre_offload", d.seesInsideGRE())
+	seesInsideGRE := d.seesInsideGRE()
+	d.feature("gre_offload", seesInsideGRE)
+	d.info.Widen = func(f flow.Rule) []flow.Rule { return widen(f, seesInsideGRE) }
 	return nil
 }
 
-// fillSpread makes the table and the outer queue pairs. One of those can hash
+// fillRSS makes the table and the outer queue pairs. One of those can hash
 // only one family, at one depth.
-func (d *Device) fillSpread(s *spread) error {
-	s.hashers, s.rules = map[uint64]uverbs.Queue{}, map[rule]uverbs.Handle{}
+func (d *Device) fillRSS(s *rssTable) error {
+	s.qps = map[uint64]uverbs.Queue{}
+	s.rules = map[rule]uverbs.Handle{}
 	tiles, err := rss.NewTable(d.cfg.Tiles, d.TableSize())
 	if err != nil {
 		return err
@@ -56,14 +60,14 @@ func (d *Device) fillSpread(s *spread) error {
 	}
 	s.table = table
 	s.close.Push(func() error { return d.verbs.DestroyTable(table) })
-	if err := d.openHashers(s, uverbs.HashUDP); err != nil {
+	if err := d.openRSSQPs(s, uverbs.HashUDP); err != nil {
 		return err
 	}
-	return d.openHashers(s, 0)
+	return d.openRSSQPs(s, 0)
 }
 
-// openHashers makes the queue pairs of both families, or of neither.
-func (d *Device) openHashers(s *spread, fields uint64) error {
+// openRSSQPs makes the queue pairs of both families, or of neither.
+func (d *Device) openRSSQPs(s *rssTable, fields uint64) error {
 	v4, err := d.verbs.CreateRSS(d.pd, s.table, &d.cfg.Key, fields|uverbs.HashIPv4, d.cfg.Loopback)
 	if err != nil {
 		return err
@@ -72,47 +76,51 @@ func (d *Device) openHashers(s *spread, fields uint64) error {
 	if err != nil {
 		return errors.Join(err, d.verbs.DestroyQP(v4))
 	}
-	s.hashers[fields|uverbs.HashIPv4], s.hashers[fields|uverbs.HashIPv6] = v4, v6
+	s.qps[fields|uverbs.HashIPv4] = v4
+	s.qps[fields|uverbs.HashIPv6] = v6
 	s.close.Push(func() error { return errors.Join(d.verbs.DestroyQP(v6), d.verbs.DestroyQP(v4)) })
 	return nil
 }
 
 func (d *Device) seesInsideGRE() bool {
-	_, ok := d.spread.hashers[innerHash|uverbs.HashIPv4]
+	_, ok := d.rssTable.qps[innerHash|uverbs.HashIPv4]
 	return ok
 }
 
-// respread moves the rules to the tiles' present work queues. Equal rules of
+// rebuildRSS moves the rules to the tiles' present work queues. Equal rules of
 // equal priority would both get each packet, so stand-ins of the next priority
 // bridge the gap. Multicast can have none, and goes to the kernel meanwhile. In
 // the end the rules are where another process's equal ones collide with them.
-func (d *Device) respread() error {
-	rules, standIns := d.spread.installed(), map[rule]bool{}
-	for r := range rules {
-		if r.priority++; !r.multicast {
+func (d *Device) rebuildRSS() error {
+	rules := map[rule]bool{}
+	standIns := map[rule]bool{}
+	for r := range d.rssTable.rules {
+		rules[r] = true
+		if !r.multicast {
+			r.priority++
 			standIns[r] = true
 		}
 	}
-	var next spread
-	err := d.fillSpread(&next)
+	var next rssTable
+	err := d.fillRSS(&next)
 	if err == nil && d.seesInsideGRE() {
-		err = d.openHashers(&next, innerHash)
+		err = d.openRSSQPs(&next, innerHash)
 	}
 	if err == nil {
 		err = d.setRules(&next, standIns)
 	}
 	if err != nil {
-		return errors.Join(err, d.closeSpread(&next))
+		return errors.Join(err, d.closeRSS(&next))
 	}
-	old := d.spread
-	d.spread = next
-	if err := d.closeSpread(&old); err != nil {
+	old := d.rssTable
+	d.rssTable = next
+	if err := d.closeRSS(&old); err != nil {
 		return err
 	}
-	return d.setRules(&d.spread, rules)
+	return d.setRules(&d.rssTable, rules)
 }
 
-func (d *Device) closeSpread(s *spread) error {
+func (d *Device) closeRSS(s *rssTable) error {
 	err := d.setRules(s, nil)
 	clear(s.rules) // any that are left go with the context
 	return errors.Join(err, s.close.Run())

@@ -1,0 +1,93 @@
+package afxdp
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
+)
+
+// Grow serves the receive queues that have appeared, as after `ethtool -L`.
+// Until then their packets go to the kernel. After an error nothing has changed,
+// and it can be called again.
+//
+// There is no Shrink: the kernel refuses to remove a queue that has a socket
+// (ethnl_set_channels).
+func (d *Device) Grow() (grew bool, err error) {
+	if d.filter == nil {
+		return false, errClosed
+	}
+	queues := inspect(d.port.Name).Queues
+	if queues <= len(d.sockets) {
+		return false, nil
+	}
+	if err := d.addSockets(queues, growTimeout); err != nil {
+		if fix := fixFor(err); fix != "" {
+			err = fmt.Errorf("%w; %s", err, fix)
+		}
+		return false, fmt.Errorf("AF_XDP serves only %d of the %d queues of %s: %w", len(d.sockets), queues, d.port.Name, err)
+	}
+	return true, nil
+}
+
+// addSockets serves all the queues below a number, or no more than before. It
+// opens every socket before any gets packets, so that a failure loses none.
+func (d *Device) addSockets(queues int, timeout time.Duration) error {
+	var added []*xsk.Socket
+	for queue := len(d.sockets); queue < queues; queue++ {
+		s, err := d.openSocket(queue, timeout)
+		if err != nil {
+			return errors.Join(err, closeAll(added))
+		}
+		added = append(added, s)
+	}
+	for i, s := range added {
+		if err := d.filter.SetSocket(len(d.sockets)+i, s.FD()); err != nil {
+			return errors.Join(err, closeAll(added)) // closing a socket takes it out of the map
+		}
+	}
+	d.sockets = append(d.sockets, added...)
+	return nil
+}
+
+// openSocket waits for the kernel to free what an earlier socket had.
+func (d *Device) openSocket(queue int, timeout time.Duration) (*xsk.Socket, error) {
+	cfg := d.socketConfig
+	cfg.Queue = queue
+	if queue >= cfg.Tiles {
+		cfg.SendSize = 0 // a tile sends on its first queue
+	}
+	for start := time.Now(); ; time.Sleep(retryInterval) {
+		s, err := xsk.Open(cfg)
+		switch waited := time.Since(start); {
+		case errors.Is(err, unix.EBUSY):
+			if waited > timeout {
+				return nil, fmt.Errorf("queue %d: %w", queue, errQueueBusy)
+			}
+		case errors.Is(err, xsk.ErrLockedMemory) && waited < min(timeout, memoryTimeout):
+		default:
+			return s, err
+		}
+	}
+}
+
+func (d *Device) closeSockets() error {
+	err := closeAll(d.sockets)
+	d.sockets = nil
+	return err
+}
+
+// closeAll works in parallel, as each close waits for an RCU grace period.
+func closeAll(sockets []*xsk.Socket) error {
+	errs := make([]error, len(sockets))
+	var closing sync.WaitGroup
+	for i, s := range sockets {
+		closing.Go(func() { errs[i] = s.Close() })
+	}
+	closing.Wait()
+	return errors.Join(errs...)
+}
