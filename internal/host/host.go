@@ -4,10 +4,12 @@ package host
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"net/netip"
+	"strings"
 
-	"github.com/mdlayher/netlink"
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 )
 
 // A Source is where a monitor's facts come from: Linux, or the software NIC.
@@ -23,10 +25,7 @@ type Source interface {
 type Linux struct{}
 
 // Netlink is a netlink socket.
-type Netlink interface {
-	Execute(request netlink.Message) ([]netlink.Message, error)
-	Close() error
-}
+type Netlink = rtnl.Conn
 
 // A Link is a network interface.
 type Link struct {
@@ -39,14 +38,52 @@ type Link struct {
 	Carrier  bool
 	Ethernet bool
 	Loopback bool
-	Parent   int // the link under a VLAN
-	Master   int // the bond, bridge or Hyper-V interface above
-	VLAN     uint16
-	Addrs    []netip.Prefix
+	Parent   int  // the link under a VLAN, if it is in this network namespace
+	Master   int  // the bond, bridge or Hyper-V interface above
+	Standby  bool // a bond's port that must not send
+	Foreign  bool // its parent, its peer or its tunnel's route is in another namespace
+
+	// Addrs leaves out those that have not passed duplicate address detection.
+	Addrs []netip.Prefix
 
 	// RXQueues and TXQueues count the queues in use.
 	RXQueues, TXQueues int
+
+	VLAN         uint16
+	VLANProtocol uint16 // the tag's EtherType
+	VLANPriority uint8  // what the egress map makes of priority 0
+
+	IPv6MTU  int
+	HopLimit uint8
+
+	// GRE holds the IFLA_GRE_* settings of a gre or ip6gre device. It is nil for others.
+	GRE rtnl.Attrs
 }
 
 // ErrInUse means that another program has the traffic that a rule names.
 var ErrInUse = errors.New("already taken")
+
+// ErrNoLink is the error for an interface that does not exist.
+var ErrNoLink = errors.New("no such interface")
+
+// LinkByName finds an interface, or names those that exist.
+func LinkByName(links []Link, name string) (Link, error) {
+	var names []string
+	for _, l := range links {
+		if l.Name == name {
+			return l, nil
+		}
+		names = append(names, l.Name)
+	}
+	return Link{}, fmt.Errorf("%w: %q; this host has %s", ErrNoLink, name, strings.Join(names, ", "))
+}
+
+// LinkByIndex finds an interface by its index.
+func LinkByIndex(links []Link, index int) (Link, bool) {
+	for _, l := range links {
+		if l.Index == index {
+			return l, true
+		}
+	}
+	return Link{}, false
+}

@@ -1,188 +1,137 @@
 package host
 
 import (
+	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"io"
 	"net/netip"
-	"strings"
 
 	"github.com/jsimonetti/rtnetlink/v2"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 )
 
+var native = binary.NativeEndian
+
+// Links implements [Source].
 func (Linux) Links() ([]Link, error) {
-	conn, err := rtnetlink.Dial(nil)
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
 	if err != nil {
 		return nil, fmt.Errorf("listing interfaces: %w", err)
 	}
 	defer conn.Close()
-	messages, err := dumpLinks()
+	links, err := readLinks(conn)
 	if err != nil {
-		return nil, fmt.Errorf("listing interfaces: %w", err)
+		return nil, err
 	}
-	addresses, err := conn.Address.List()
-	if err != nil {
-		return nil, fmt.Errorf("listing addresses: %w", err)
-	}
-	prefixes := map[uint32][]netip.Prefix{}
-	for _, m := range addresses {
-		if p, ok := prefixOf(m); ok {
-			prefixes[m.Index] = append(prefixes[m.Index], p)
-		}
-	}
-	var links []Link
-	for _, m := range messages {
-		l, err := parseLink(m.Data)
-		if err != nil {
-			return nil, fmt.Errorf("listing interfaces: %w", err)
-		}
-		l.Addrs = prefixes[uint32(l.Index)]
-		links = append(links, l)
+	if err := countQueues(links); err != nil {
+		return nil, fmt.Errorf("counting the interfaces' queues: %w", err)
 	}
 	return links, nil
 }
 
-func prefixOf(m rtnetlink.AddressMessage) (netip.Prefix, bool) {
-	if m.Attributes == nil {
-		return netip.Prefix{}, false
-	}
-	ip := m.Attributes.Local // with a peer, Address is the peer's
-	if ip == nil {
-		ip = m.Attributes.Address
-	}
-	addr, ok := netip.AddrFromSlice(ip)
-	return netip.PrefixFrom(addr.Unmap(), int(m.PrefixLength)), ok
-}
-
-func dumpLinks() ([]netlink.Message, error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
+// readLinks gives each link the most queues that it can have, not those in use.
+func readLinks(conn Netlink) ([]Link, error) {
+	const skipStats = 1 << 3 // RTEXT_FILTER_SKIP_STATS; some drivers ask their firmware for them
+	filter := rtnl.Attrs{}
+	filter.SetU32(unix.IFLA_EXT_MASK, skipStats)
+	messages, err := rtnl.Dump(conn, unix.RTM_GETLINK, &rtnetlink.LinkMessage{}, filter)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("listing interfaces: %w", err)
 	}
-	defer conn.Close()
-	return conn.Execute(netlink.Message{
-		Header: netlink.Header{Type: unix.RTM_GETLINK, Flags: netlink.Request | netlink.Dump}, Data: make([]byte, unix.SizeofIfInfomsg),
-	})
-}
-
-// parseLink does not use package rtnetlink, which stumbles over a VLAN's flags
-// and does not say when a parent's index is another namespace's.
-func parseLink(data []byte) (l Link, err error) {
-	if len(data) < unix.SizeofIfInfomsg {
-		return l, errors.New("a link's message is too short")
-	}
-	kind, flags := binary.NativeEndian.Uint16(data[2:]), binary.NativeEndian.Uint32(data[8:])
-	l = Link{
-		Index: int(binary.NativeEndian.Uint32(data[4:])), Ethernet: kind == unix.ARPHRD_ETHER,
-		Up: flags&unix.IFF_UP != 0, Carrier: flags&unix.IFF_LOWER_UP != 0, Loopback: flags&unix.IFF_LOOPBACK != 0,
-	}
-	d, err := netlink.NewAttributeDecoder(data[unix.SizeofIfInfomsg:])
+	addresses, err := rtnl.Dump(conn, unix.RTM_GETADDR, &rtnetlink.AddressMessage{}, nil)
 	if err != nil {
-		return l, err
+		return nil, fmt.Errorf("listing addresses: %w", err)
 	}
-	parentIsHere := true
-	for d.Next() {
-		switch d.Type() {
-		case unix.IFLA_IFNAME:
-			l.Name = d.String()
-		case unix.IFLA_ADDRESS:
-			copy(l.MAC[:], d.Bytes())
-		case unix.IFLA_MTU:
-			l.MTU = int(d.Uint32())
-		case unix.IFLA_MASTER:
-			l.Master = int(d.Uint32())
-		case unix.IFLA_LINK:
-			l.Parent = int(d.Uint32())
-		case unix.IFLA_LINK_NETNSID:
-			parentIsHere = false
-		case unix.IFLA_LINKINFO:
-			d.Nested(l.parseKind)
+	prefixes := map[int][]netip.Prefix{}
+	for _, m := range addresses {
+		if index, prefix, usable := parseAddress(m.Data); usable {
+			prefixes[index] = append(prefixes[index], prefix)
 		}
 	}
-	if l.Kind != "vlan" || !parentIsHere {
-		l.Parent = 0
+	links := make([]Link, len(messages))
+	for i, m := range messages {
+		if links[i], err = parseLink(m.Data); err != nil {
+			return nil, fmt.Errorf("listing interfaces: %w", err)
+		}
+		links[i].Addrs = prefixes[links[i].Index]
 	}
-	return l, d.Err()
+	return links, nil
 }
 
-func (l *Link) parseKind(d *netlink.AttributeDecoder) error {
-	for d.Next() {
-		if d.Type() == unix.IFLA_INFO_KIND {
-			l.Kind = d.String()
-		} else if d.Type() == unix.IFLA_INFO_DATA && l.Kind == "vlan" {
-			d.Nested(func(d *netlink.AttributeDecoder) error {
-				for d.Next() {
-					if d.Type() == unix.IFLA_VLAN_ID {
-						l.VLAN = d.Uint16()
-					}
-				}
-				return d.Err()
-			})
+// parseAddress reads a struct ifaddrmsg and its attributes.
+func parseAddress(b []byte) (link int, prefix netip.Prefix, usable bool) {
+	if len(b) < unix.SizeofIfAddrmsg {
+		return 0, prefix, false
+	}
+	family, bits, flags := b[0], int(b[1]), b[2]
+	a := rtnl.ParseAttrs(b, unix.SizeofIfAddrmsg)
+	// With a peer, IFA_ADDRESS is the peer's.
+	prefix = netip.PrefixFrom(cmp.Or(a.Addr(unix.IFA_LOCAL), a.Addr(unix.IFA_ADDRESS)), bits)
+	isIP := family == unix.AF_INET || family == unix.AF_INET6
+	tentative := flags&unix.IFA_F_TENTATIVE != 0 && flags&unix.IFA_F_OPTIMISTIC == 0
+	duplicate := flags&unix.IFA_F_DADFAILED != 0
+	return int(native.Uint32(b[4:])), prefix, isIP && prefix.IsValid() && !tentative && !duplicate
+}
+
+// parseLink reads a struct ifinfomsg and its attributes. Package rtnetlink
+// stumbles over a VLAN's flags, and does not say when a parent's index is
+// another namespace's.
+func parseLink(b []byte) (Link, error) {
+	a := rtnl.ParseAttrs(b, unix.SizeofIfInfomsg)
+	if !a.Has(unix.IFLA_IFNAME) {
+		return Link{}, fmt.Errorf("the kernel described one in %d bytes that hold no name", len(b))
+	}
+	flags := native.Uint32(b[8:])
+	info := a.Nested(unix.IFLA_LINKINFO)
+	l := Link{
+		Index:    int(native.Uint32(b[4:])),
+		Name:     a.Text(unix.IFLA_IFNAME),
+		Kind:     info.Text(unix.IFLA_INFO_KIND),
+		MTU:      int(a.U32(unix.IFLA_MTU)),
+		Up:       flags&unix.IFF_UP != 0,
+		Carrier:  flags&unix.IFF_LOWER_UP != 0,
+		Ethernet: native.Uint16(b[2:]) == unix.ARPHRD_ETHER,
+		Loopback: flags&unix.IFF_LOOPBACK != 0,
+		Master:   int(a.U32(unix.IFLA_MASTER)),
+		Foreign:  a.Has(unix.IFLA_LINK_NETNSID),
+		RXQueues: max(1, int(a.U32(unix.IFLA_NUM_RX_QUEUES))),
+		TXQueues: max(1, int(a.U32(unix.IFLA_NUM_TX_QUEUES))),
+	}
+	copy(l.MAC[:], a[unix.IFLA_ADDRESS])
+	if info.Text(unix.IFLA_INFO_SLAVE_KIND) == "bond" {
+		l.Standby = info.Nested(unix.IFLA_INFO_SLAVE_DATA).U8(unix.IFLA_BOND_SLAVE_STATE) != 0
+	}
+
+	const devconfHopLimit, devconfMTU = 1, 2 // linux/ipv6.h
+	inet6 := a.Nested(unix.IFLA_AF_SPEC).Nested(unix.AF_INET6)
+	l.HopLimit = uint8(native.Uint32(inet6.Bytes(unix.IFLA_INET6_CONF, 4*devconfHopLimit, 4)))
+	l.IPv6MTU = cmp.Or(int(native.Uint32(inet6.Bytes(unix.IFLA_INET6_CONF, 4*devconfMTU, 4))), l.MTU)
+
+	switch l.Kind {
+	case "vlan":
+		data := info.Nested(unix.IFLA_INFO_DATA)
+		l.VLAN = data.U16(unix.IFLA_VLAN_ID)
+		l.VLANProtocol = binary.BigEndian.Uint16(data.Bytes(unix.IFLA_VLAN_PROTOCOL, 0, 2))
+		l.VLANPriority = priorityOfZero(data[unix.IFLA_VLAN_EGRESS_QOS])
+		if !l.Foreign {
+			l.Parent = int(a.U32(unix.IFLA_LINK))
+		}
+	case "gre", "ip6gre":
+		l.GRE = info.Nested(unix.IFLA_INFO_DATA)
+	}
+	return l, nil
+}
+
+// priorityOfZero returns what a VLAN's egress map makes of priority 0.
+func priorityOfZero(egressMap []byte) uint8 {
+	mappings, _ := netlink.UnmarshalAttributes(egressMap)
+	for _, m := range mappings {
+		if len(m.Data) == 8 && native.Uint32(m.Data) == 0 {
+			return uint8(native.Uint32(m.Data[4:]) & 7)
 		}
 	}
-	return d.Err()
-}
-
-func (Linux) WatchLinks(changed func()) (io.Closer, error) {
-	return Watch(unix.RTMGRP_LINK|unix.RTMGRP_IPV4_IFADDR|unix.RTMGRP_IPV6_IFADDR, func([]netlink.Message) { changed() })
-}
-
-type watcher struct {
-	conn *netlink.Conn
-	done chan struct{}
-}
-
-// Watch passes the notifications of rtnetlink groups to notify, on a goroutine
-// of its own. It passes nil where the kernel had to leave some out.
-func Watch(groups uint32, notify func([]netlink.Message)) (io.Closer, error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups})
-	if err != nil {
-		return nil, fmt.Errorf("watching the network's configuration: %w", err)
-	}
-	w := &watcher{conn, make(chan struct{})}
-	go func() {
-		defer close(w.done)
-		for {
-			messages, err := conn.Receive()
-			if err != nil && !errors.Is(err, unix.ENOBUFS) {
-				return
-			}
-			notify(messages)
-		}
-	}()
-	return w, nil
-}
-
-func (w *watcher) Close() error {
-	err := w.conn.Close()
-	<-w.done
-	return err
-}
-
-// ErrNoLink is the error for an interface that does not exist.
-var ErrNoLink = errors.New("no such interface")
-
-// LinkByName finds an interface, or names those that exist.
-func LinkByName(links []Link, name string) (Link, error) {
-	var names []string
-	for _, l := range links {
-		if l.Name == name {
-			return l, nil
-		}
-		names = append(names, l.Name)
-	}
-	return Link{}, fmt.Errorf("%w: %q; this host has %s", ErrNoLink, name, strings.Join(names, ", "))
-}
-
-// LinkByIndex finds an interface by its index.
-func LinkByIndex(links []Link, index int) (Link, bool) {
-	for _, l := range links {
-		if l.Index == index {
-			return l, true
-		}
-	}
-	return Link{}, false
+	return 0
 }

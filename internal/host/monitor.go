@@ -2,53 +2,56 @@ package host
 
 import (
 	"io"
+	"maps"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
-
-// A Topic is a part of the host's configuration. Topics combine as bits.
-type Topic uint8
-
-// The topics.
-const (
-	// Links is all that is in a Link: state, addresses and queue counts.
-	Links Topic = 1 << iota
-	// Routes is routes, next hops and policy rules.
-	Routes
-	Neighbours
-	// Failures tells when the monitor cannot read the host, and when it can again.
-	Failures
-)
-
-// A Change tells a subscriber to look again. Changes in quick succession can share one.
-type Change struct {
-	Topics Topic
-	// Err comes with Failures. It is nil once the monitor has recovered.
-	Err error
-}
 
 // A Monitor follows a host's configuration. Its methods are safe for concurrent use.
+//
+// Its locks are taken in this order: joining or reading, mu, a subscriber's.
+// None is held while a subscriber is called.
 type Monitor struct {
-	source  Source
-	watcher io.Closer
-	links   atomic.Pointer[[]Link]
+	source Source
+	links  atomic.Pointer[[]Link]
+
+	stale   chan struct{} // the links must be read again
+	broken  chan struct{} // something has failed, and must be retried
+	quit    chan struct{}
+	workers sync.WaitGroup
+
 	reading sync.Mutex // keeps an older reading from replacing a newer one
 
-	mu          sync.Mutex
+	joining sync.Mutex // guards watches
+	watches map[Topic]io.Closer
+
+	mu          sync.Mutex // guards the rest, and is never held over a system call
 	subscribers map[*subscriber]bool
+	readErr     error
+	watchErrs   map[Topic]error
+	closed      bool
 }
 
-type subscriber struct {
-	topics Topic
-	notify func(Change)
-}
-
-// NewMonitor starts to follow a source. The monitor must be closed.
+// NewMonitor starts to follow a source. If it cannot, it keeps trying, and
+// tells the subscribers to Failures. The monitor must be closed.
 func NewMonitor(source Source) *Monitor {
-	m := &Monitor{source: source, subscribers: map[*subscriber]bool{}}
+	m := &Monitor{
+		source:      source,
+		stale:       make(chan struct{}, 1),
+		broken:      make(chan struct{}, 1),
+		quit:        make(chan struct{}),
+		watches:     map[Topic]io.Closer{},
+		subscribers: map[*subscriber]bool{},
+		watchErrs:   map[Topic]error{},
+	}
 	m.links.Store(new([]Link))
-	m.watcher, _ = source.WatchLinks(m.linksChanged)
-	_, _ = m.Refresh()
+	m.adjustWatches()
+	_, _ = m.Refresh() // it records its error
+	m.workers.Go(m.followLinks)
+	m.workers.Go(m.retry)
 	return m
 }
 
@@ -56,49 +59,109 @@ func NewMonitor(source Source) *Monitor {
 func (m *Monitor) Links() []Link { return *m.links.Load() }
 
 // Refresh reads the links now, for a caller who may know of a change whose
-// notification is still on its way.
+// notification is still on its way. With an error it returns the last good reading.
 func (m *Monitor) Refresh() ([]Link, error) {
 	m.reading.Lock()
 	defer m.reading.Unlock()
 	links, err := m.source.Links()
-	if err == nil {
+	if err == nil && !reflect.DeepEqual(links, m.Links()) {
 		m.links.Store(&links)
+		m.publish(Change{Topics: Links})
 	}
-	return links, err
-}
-
-func (m *Monitor) linksChanged() {
-	change := Change{Topics: Links}
-	if _, err := m.Refresh(); err != nil {
-		change = Change{Failures, err}
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for s := range m.subscribers {
-		if s.topics&change.Topics != 0 {
-			s.notify(change)
-		}
-	}
+	m.setReadErr(err)
+	return m.Links(), err
 }
 
 // Subscribe calls notify after each change to any of the topics, one call at a
-// time. Cancel waits for a call in progress, so notify must not call it.
+// time, on a goroutine of the subscription's own. It misses no change made
+// after it returns. A subscriber to Failures also hears of one that already stands.
+//
+// Cancel waits for a call in progress, so notify must not call it.
 func (m *Monitor) Subscribe(topics Topic, notify func(Change)) (cancel func()) {
-	s := &subscriber{topics, notify}
+	s := m.addSubscriber(topics, notify)
+	if s == nil {
+		return func() {}
+	}
+	m.adjustWatches()
+	return func() { m.unsubscribe(s) }
+}
+
+// addSubscriber returns nil if the monitor is closed.
+func (m *Monitor) addSubscriber(topics Topic, notify func(Change)) *subscriber {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.closed {
+		return nil
+	}
+	s := startSubscriber(topics, notify)
 	m.subscribers[s] = true
-	return func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
+	if err := m.failureLocked(); err != nil {
+		s.post(Change{Topics: Failures, Err: err})
+	}
+	return s
+}
+
+func (m *Monitor) unsubscribe(s *subscriber) {
+	m.mu.Lock()
+	if m.subscribers[s] {
 		delete(m.subscribers, s)
+		close(s.quit)
+	}
+	m.mu.Unlock()
+	s.running.Wait()
+	m.adjustWatches()
+}
+
+// Close stops the monitor, and cancels the subscriptions that remain.
+func (m *Monitor) Close() error {
+	m.mu.Lock()
+	if !m.closed {
+		m.closed = true
+		close(m.quit)
+	}
+	remaining := slices.Collect(maps.Keys(m.subscribers))
+	m.mu.Unlock()
+	for _, s := range remaining {
+		m.unsubscribe(s)
+	}
+	m.workers.Wait()
+	m.adjustWatches()
+	return nil
+}
+
+func (m *Monitor) publish(c Change) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for s := range m.subscribers {
+		s.post(c)
 	}
 }
 
-// Close stops the monitor.
-func (m *Monitor) Close() error {
-	if m.watcher == nil {
-		return nil
+// followLinks rereads the links after each change, in at most half of a core's time.
+func (m *Monitor) followLinks() {
+	for m.await(m.stale) {
+		start := time.Now()
+		_, _ = m.Refresh() // it records its error
+		m.sleep(min(time.Since(start), time.Second))
 	}
-	return m.watcher.Close()
+}
+
+// await reports false if the monitor closes first.
+func (m *Monitor) await(wake chan struct{}) bool {
+	select {
+	case <-wake:
+		return true
+	case <-m.quit:
+		return false
+	}
+}
+
+// sleep reports false if the monitor closes first.
+func (m *Monitor) sleep(d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-m.quit:
+		return false
+	}
 }

@@ -1,185 +1,156 @@
 package route
 
 import (
-	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/jsimonetti/rtnetlink/v2"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
+var native, be = binary.NativeEndian, binary.BigEndian
+
 // A config is all that routing depends on besides routes and neighbours.
 type config struct {
-	links           map[uint32]*link
-	physical, named *link // an empty link if the interface has gone
-	own             *header.Own
+	links           map[int]*host.Link
+	physical, named *host.Link // only a name if the interface has gone
 	ttl4            uint8
 	portsMatter     bool // a policy rule or the multipath hash looks at ports
 	rulesSeeGRE     bool // a policy rule picks out GRE, which a query cannot name
 }
 
-type link struct {
-	name, kind            string
-	index, parent, master uint32
-	mac                   [6]byte
-	mtu, mtu6             int
-	ttl6                  uint8
-	ethernet, running     bool
-	foreign               bool // its parent, or its tunnel's route, is in another namespace
-	standby               bool // a bond's port that must not send
-	tag                   header.Tag
-	gre                   attrs
-}
-
-func loadConfig(conn host.Netlink, physical, named string) (*config, error) {
-	messages, err := execute(conn, unix.RTM_GETLINK, netlink.Dump, &rtnetlink.LinkMessage{}, nil)
-	if err != nil {
-		return nil, fmt.Errorf("listing interfaces: %w", err)
-	}
-	c := &config{links: map[uint32]*link{}, physical: &link{name: physical}, named: &link{name: named}}
-	for _, m := range messages {
-		l := parseLink(m.Data)
-		if c.links[l.index] = l; l.name == physical {
+func newConfig(links []host.Link, physical, named string) *config {
+	c := &config{links: map[int]*host.Link{}, physical: &host.Link{Name: physical}, named: &host.Link{Name: named}}
+	for i := range links {
+		l := &links[i]
+		c.links[l.Index] = l
+		if l.Name == physical {
 			c.physical = l
 		}
-		if l.name == named {
+		if l.Name == named {
 			c.named = l
 		}
 	}
-	c.ttl4 = uint8(sysctl("ipv4/ip_default_ttl"))
-	c.portsMatter = sysctl("ipv4/fib_multipath_hash_policy")|sysctl("ipv6/fib_multipath_hash_policy") != 0
-	return c, errors.Join(c.loadOwn(conn), c.loadRules(conn))
+	return c
 }
 
-// sysctl returns 0 for a setting that this kernel lacks.
-func sysctl(name string) int {
-	text, _ := os.ReadFile("/proc/sys/net/" + name)
-	n, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-	return n
-}
-
-func parseLink(b []byte) *link {
-	if len(b) < unix.SizeofIfInfomsg {
-		return &link{}
-	}
-	a := parseAttrs(b, unix.SizeofIfInfomsg)
-	info := a.nested(unix.IFLA_LINKINFO)
-	const running = unix.IFF_UP | unix.IFF_LOWER_UP
-	l := &link{
-		name: a.text(unix.IFLA_IFNAME), kind: info.text(unix.IFLA_INFO_KIND),
-		index: native.Uint32(b[4:]), parent: a.u32(unix.IFLA_LINK), master: a.u32(unix.IFLA_MASTER),
-		mac: [6]byte(a.bytes(unix.IFLA_ADDRESS, 0, 6)), mtu: int(a.u32(unix.IFLA_MTU)),
-		ethernet: native.Uint16(b[2:]) == unix.ARPHRD_ETHER, running: native.Uint32(b[8:])&running == running,
-		foreign: a.has(unix.IFLA_LINK_NETNSID),
-		standby: info.text(unix.IFLA_INFO_SLAVE_KIND) == "bond" && info.nested(unix.IFLA_INFO_SLAVE_DATA).u8(unix.IFLA_BOND_SLAVE_STATE) != 0,
-	}
-	const devconfHopLimit, devconfMTU = 1, 2 // linux/ipv6.h
-	inet6 := a.nested(unix.IFLA_AF_SPEC).nested(unix.AF_INET6)
-	l.ttl6 = uint8(native.Uint32(inet6.bytes(unix.IFLA_INET6_CONF, 4*devconfHopLimit, 4)))
-	l.mtu6 = cmp.Or(int(native.Uint32(inet6.bytes(unix.IFLA_INET6_CONF, 4*devconfMTU, 4))), l.mtu)
-	switch data := info.nested(unix.IFLA_INFO_DATA); l.kind {
-	case "vlan":
-		l.tag = header.Tag{TPID: be.Uint16(data.bytes(unix.IFLA_VLAN_PROTOCOL, 0, 2)), TCI: native.Uint16(data.bytes(unix.IFLA_VLAN_ID, 0, 2))}
-		l.tag.TCI |= priorityOfZero(data[unix.IFLA_VLAN_EGRESS_QOS]) << 13
-	case "gre", "ip6gre":
-		l.gre = data
-	}
-	return l
-}
-
-// priorityOfZero returns what a VLAN's egress map makes of priority 0.
-func priorityOfZero(egressMap []byte) uint16 {
-	mappings, _ := netlink.UnmarshalAttributes(egressMap)
-	for _, m := range mappings {
-		if len(m.Data) == 8 && native.Uint32(m.Data) == 0 {
-			return uint16(native.Uint32(m.Data[4:]) & 7)
+// Own returns what replies need to know of the named interface. Its own
+// addresses come first, then those of the other devices whose packets may arrive
+// on the physical one: VLANs, a bond, and GRE tunnels.
+func Own(links []host.Link, physical, named string) *header.Own {
+	c := newConfig(links, physical, named)
+	own := &header.Own{MAC: c.named.MAC, MTU: c.named.MTU, Addrs: slices.Clone(c.named.Addrs)}
+	for i := range links {
+		l := &links[i]
+		if _, err := c.tagsFor(l); l != c.named && (err == nil || l.GRE != nil) {
+			own.Addrs = append(own.Addrs, l.Addrs...)
 		}
 	}
-	return 0
+	return own
 }
 
-// loadOwn lists the addresses of the named interface, then those of the other
-// devices whose packets may arrive on the port.
-func (c *config) loadOwn(conn host.Netlink) error {
-	messages, err := execute(conn, unix.RTM_GETADDR, netlink.Dump, &rtnetlink.AddressMessage{}, nil)
+func loadConfig(conn host.Netlink, links []host.Link, physical, named string) (c *config, err error) {
+	c = newConfig(links, physical, named)
+	if c.ttl4, err = defaultTTL(); err != nil {
+		return nil, fmt.Errorf("reading the default TTL: %w", err)
+	}
+	c.portsMatter = multipathMayHashPorts(os.DirFS("/proc/sys/net"))
+	return c, c.loadRules(conn)
+}
+
+// defaultTTL asks a socket, since a sandbox may hide /proc/sys.
+func defaultTTL() (uint8, error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return fmt.Errorf("listing addresses: %w", err)
+		return 0, err
 	}
-	c.own = &header.Own{MAC: c.named.mac, MTU: c.named.mtu}
-	var others []netip.Prefix
-	for _, m := range messages {
-		var a rtnetlink.AddressMessage
-		if a.UnmarshalBinary(m.Data) != nil || a.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 || c.links[a.Index] == nil {
-			continue
-		}
-		l, found := c.links[a.Index], parseAttrs(m.Data, unix.SizeofIfAddrmsg)
-		prefix := netip.PrefixFrom(cmp.Or(found.addr(unix.IFA_LOCAL), found.addr(unix.IFA_ADDRESS)), int(a.PrefixLength))
-		if l == c.named {
-			c.own.Addrs = append(c.own.Addrs, prefix)
-		} else if _, err := c.tagsFor(l); err == nil || l.gre != nil {
-			others = append(others, prefix)
+	defer unix.Close(fd)
+	ttl, err := unix.GetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TTL)
+	return uint8(ttl), err
+}
+
+// multipathMayHashPorts says yes where it cannot tell: that costs more
+// questions to the kernel, but never a wrong route.
+func multipathMayHashPorts(sysctls fs.FS) bool {
+	if _, err := fs.Stat(sysctls, "ipv4"); err != nil {
+		return true
+	}
+	for _, family := range []string{"ipv4", "ipv6"} {
+		policy, err := fs.ReadFile(sysctls, family+"/fib_multipath_hash_policy")
+		if !errors.Is(err, fs.ErrNotExist) && strings.TrimSpace(string(policy)) != "0" {
+			return true
 		}
 	}
-	c.own.Addrs = append(c.own.Addrs, others...)
-	return nil
+	return false
+}
+
+func running(l *host.Link) bool { return l.Up && l.Carrier }
+
+func familyOf(a netip.Addr) uint8 {
+	if a.Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
 }
 
 func (c *config) loadRules(conn host.Netlink) error {
 	// A rule's fixed header has the layout of a route's.
-	messages, err := execute(conn, unix.RTM_GETRULE, netlink.Dump, &rtnetlink.RouteMessage{}, nil)
+	messages, err := rtnl.Dump(conn, unix.RTM_GETRULE, &rtnetlink.RouteMessage{}, nil)
 	if err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
 		return fmt.Errorf("listing policy rules: %w", err)
 	}
 	for _, m := range messages {
-		a := parseAttrs(m.Data, unix.SizeofRtMsg)
-		c.portsMatter = c.portsMatter || a.has(unix.FRA_SPORT_RANGE) || a.has(unix.FRA_DPORT_RANGE)
-		c.rulesSeeGRE = c.rulesSeeGRE || a.u8(unix.FRA_IP_PROTO) == unix.IPPROTO_GRE
+		a := rtnl.ParseAttrs(m.Data, unix.SizeofRtMsg)
+		c.portsMatter = c.portsMatter || a.Has(unix.FRA_SPORT_RANGE) || a.Has(unix.FRA_DPORT_RANGE)
+		c.rulesSeeGRE = c.rulesSeeGRE || a.U8(unix.FRA_IP_PROTO) == unix.IPPROTO_GRE
 	}
 	return nil
 }
 
 // tagsFor returns the tags that a device's frames have gained when they reach
 // the physical interface, or an error if they never do.
-func (c *config) tagsFor(egress *link) (tags [2]header.Tag, err error) {
-	for l := egress; l != c.physical && !c.isPortOf(l); l = c.links[l.parent] {
+func (c *config) tagsFor(egress *host.Link) (tags [2]header.Tag, err error) {
+	for l := egress; l != c.physical && !c.isPortOf(l); l = c.links[l.Parent] {
 		switch {
-		case l.kind != "vlan" || l.foreign || c.links[l.parent] == nil:
-			return tags, fmt.Errorf("the route leaves by %s, not by %s", egress.name, c.physical.name)
+		case l.Kind != "vlan" || c.links[l.Parent] == nil:
+			return tags, fmt.Errorf("the route leaves by %s, not by %s", egress.Name, c.physical.Name)
 		case tags[1].TPID != 0:
-			return tags, fmt.Errorf("%s adds more than two VLAN tags", egress.name)
+			return tags, fmt.Errorf("%s adds more than two VLAN tags", egress.Name)
 		}
-		tags = [2]header.Tag{l.tag, tags[0]}
+		tags = [2]header.Tag{{TPID: l.VLANProtocol, TCI: l.VLAN | uint16(l.VLANPriority)<<13}, tags[0]}
 	}
 	return tags, nil
 }
 
 // isPortOf reports whether l hands its frames to the physical interface as they
 // are. A Hyper-V interface has no kind; a bridge would choose among its ports.
-func (c *config) isPortOf(l *link) bool {
-	return c.physical.master == l.index && (l.kind == "bond" || l.kind == "")
+func (c *config) isPortOf(l *host.Link) bool {
+	return c.physical.Master == l.Index && (l.Kind == "bond" || l.Kind == "")
 }
 
 // zoneIndex returns the interface that a link-local destination is on.
-func (c *config) zoneIndex(dst netip.Addr) (uint32, error) {
+func (c *config) zoneIndex(dst netip.Addr) (int, error) {
 	zone := dst.Zone()
 	switch {
 	case dst.Is4() || !dst.IsLinkLocalUnicast() && !dst.IsLinkLocalMulticast():
 		return 0, nil
 	case zone == "":
-		return c.named.index, nil
+		return c.named.Index, nil
 	}
 	for _, l := range c.links {
-		if l.name == zone || strconv.Itoa(int(l.index)) == zone {
-			return l.index, nil
+		if l.Name == zone || strconv.Itoa(l.Index) == zone {
+			return l.Index, nil
 		}
 	}
 	return 0, fmt.Errorf("%w: %q", host.ErrNoLink, zone)

@@ -1,15 +1,24 @@
 package route
 
 import (
+	"errors"
+	"io"
+	"io/fs"
 	"net/netip"
+	"os"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"testing/fstest"
 
 	"github.com/jsimonetti/rtnetlink/v2"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -19,9 +28,13 @@ import (
 // fd09::N to the link with index N, and the rest to link 1.
 type fakeKernel struct {
 	mu      sync.Mutex
-	links   []netlink.Message
-	extra   attrs // added to each route
+	links   []host.Link
+	failure error      // of every request
+	extra   rtnl.Attrs // added to each route
 	peerMAC [6]byte
+
+	dials    atomic.Int32
+	reported atomic.Pointer[error]
 }
 
 func (k *fakeKernel) Close() error { return nil }
@@ -29,11 +42,12 @@ func (k *fakeKernel) Close() error { return nil }
 func (k *fakeKernel) Execute(m netlink.Message) ([]netlink.Message, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if k.failure != nil {
+		return nil, k.failure
+	}
 	switch m.Header.Type {
-	case unix.RTM_GETLINK:
-		return k.links, nil
 	case unix.RTM_GETROUTE:
-		dst, index, src := parseAttrs(m.Data, unix.SizeofRtMsg).addr(unix.RTA_DST), uint32(1), ip("198.18.0.2")
+		dst, index, src := rtnl.ParseAttrs(m.Data, unix.SizeofRtMsg).Addr(unix.RTA_DST), uint32(1), ip("198.18.0.2")
 		if netip.MustParsePrefix("198.19.0.0/24").Contains(dst) || netip.MustParsePrefix("fd09::/64").Contains(dst) {
 			index = uint32(dst.As16()[15])
 		}
@@ -41,11 +55,11 @@ func (k *fakeKernel) Execute(m netlink.Message) ([]netlink.Message, error) {
 			src = ip("fd00::2")
 		}
 		head, err := (&rtnetlink.RouteMessage{Type: unix.RTN_UNICAST}).MarshalBinary()
-		head = append(head, attrs{unix.RTA_OIF: u32(index), unix.RTA_PREFSRC: src}.encode()...)
-		return []netlink.Message{{Data: append(head, k.extra.encode()...)}}, err
+		head = append(head, rtnl.Attrs{unix.RTA_OIF: u32(index), unix.RTA_PREFSRC: src}.Encode()...)
+		return []netlink.Message{{Data: append(head, k.extra.Encode()...)}}, err
 	case unix.RTM_GETNEIGH:
 		head, err := (&rtnetlink.NeighMessage{State: unix.NUD_REACHABLE}).MarshalBinary()
-		return []netlink.Message{{Data: append(head, attrs{unix.NDA_LLADDR: k.peerMAC[:]}.encode()...)}}, err
+		return []netlink.Message{{Data: append(head, rtnl.Attrs{unix.NDA_LLADDR: k.peerMAC[:]}.Encode()...)}}, err
 	}
 	return nil, nil
 }
@@ -54,46 +68,115 @@ func ip(text string) []byte { return netip.MustParseAddr(text).AsSlice() }
 
 func u32(v uint32) []byte { return native.AppendUint32(nil, v) }
 
-// add makes a link whose index, which is also its MAC's last byte, comes next.
-func (k *fakeKernel) add(name, kind string, a, data attrs) {
-	index := len(k.links) + 1
-	head, _ := (&rtnetlink.LinkMessage{Type: unix.ARPHRD_ETHER, Index: uint32(index), Flags: unix.IFF_UP | unix.IFF_LOWER_UP}).MarshalBinary()
-	a[unix.IFLA_IFNAME], a[unix.IFLA_MTU], a[unix.IFLA_ADDRESS] = []byte(name), u32(1500), []byte{2, 0, 0, 0, 0, byte(index)}
-	a[unix.IFLA_LINKINFO] = attrs{unix.IFLA_INFO_KIND: []byte(kind), unix.IFLA_INFO_DATA: data.encode()}.encode()
-	k.links = append(k.links, netlink.Message{Data: append(head, a.encode()...)})
+func (k *fakeKernel) Links() ([]host.Link, error) { return k.links, nil }
+
+func (k *fakeKernel) Watch(host.Topic, func(host.Change)) (io.Closer, error) { return k, nil }
+
+func (k *fakeKernel) WatchLinks(func()) (io.Closer, error) { return k, nil }
+
+// add makes a link whose index, which is also the last byte of its MAC and its address, comes next.
+func (k *fakeKernel) add(l host.Link) {
+	l.Index = len(k.links) + 1
+	l.MAC = [6]byte{2, 5: byte(l.Index)}
+	l.Addrs = []netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 18, 1, byte(l.Index)}), 32)}
+	l.MTU, l.IPv6MTU = 1500, 1500
+	l.Up, l.Carrier, l.Ethernet = true, true, true
+	k.links = append(k.links, l)
 }
 
-func (k *fakeKernel) addVLAN(name string, a attrs, tag header.Tag) {
-	k.add(name, "vlan", a, attrs{unix.IFLA_VLAN_PROTOCOL: be.AppendUint16(nil, tag.TPID), unix.IFLA_VLAN_ID: native.AppendUint16(nil, tag.TCI)})
+func (k *fakeKernel) addVLAN(name string, parent int, tag header.Tag) {
+	k.add(host.Link{Name: name, Kind: "vlan", Parent: parent, VLAN: tag.TCI, VLANProtocol: tag.TPID})
 }
 
 var outerTag, innerTag = header.Tag{TPID: packet.TypeQinQ, TCI: 100}, header.Tag{TPID: packet.TypeVLAN, TCI: 200}
 
 func newFakeKernel() *fakeKernel {
 	k := &fakeKernel{}
-	k.add("port", "", attrs{unix.IFLA_MASTER: u32(2)}, nil)
-	k.add("bond", "bond", attrs{}, nil)
-	k.addVLAN("outer", attrs{unix.IFLA_LINK: u32(2)}, outerTag)
-	k.addVLAN("inner", attrs{unix.IFLA_LINK: u32(3)}, innerTag)
-	k.addVLAN("third", attrs{unix.IFLA_LINK: u32(4)}, innerTag)
-	k.addVLAN("foreign", attrs{unix.IFLA_LINK: u32(1), unix.IFLA_LINK_NETNSID: u32(0)}, innerTag)
-	k.add("keyed", "gre", attrs{}, attrs{greRemote: ip("198.19.0.3"), greLocal: ip("0.0.0.0"), grePathMTU: {1}, greOutFlags: {0xa0, 0}, greOutKey: {0, 0, 0, 7}, greTTL: {9}, greTOS: {0x28}})
-	k.add("six", "ip6gre", attrs{}, attrs{greRemote: ip("fd00::1"), greLocal: ip("fd00::3"), greEncapLimit: {4}})
-	k.add("numbered", "gre", attrs{}, attrs{greRemote: ip("198.18.0.1"), grePathMTU: {1}, greOutFlags: {0x10, 0}})
-	k.add("multipoint", "gre", attrs{}, attrs{greRemote: ip("0.0.0.0"), grePathMTU: {1}})
-	k.add("nested", "gre", attrs{}, attrs{greRemote: ip("198.19.0.7"), grePathMTU: {1}})
-	k.add("fou", "gre", attrs{}, attrs{greRemote: ip("198.18.0.1"), grePathMTU: {1}, greEncapType: {1, 1}})
-	k.add("fragmenting", "gre", attrs{}, attrs{greRemote: ip("198.18.0.1")})
+	k.add(host.Link{Name: "port", Master: 2})
+	k.add(host.Link{Name: "bond", Kind: "bond"})
+	k.addVLAN("outer", 2, outerTag)
+	k.addVLAN("inner", 3, innerTag)
+	k.addVLAN("third", 4, innerTag)
+	k.addVLAN("foreign", 0, innerTag)
+	k.add(host.Link{Name: "keyed", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("198.19.0.3"), greLocal: ip("0.0.0.0"), grePathMTU: {1}, greOutFlags: {0xa0, 0}, greOutKey: {0, 0, 0, 7}, greTTL: {9}, greTOS: {0x28}}})
+	k.add(host.Link{Name: "six", Kind: "ip6gre", GRE: rtnl.Attrs{greRemote: ip("fd00::1"), greLocal: ip("fd00::3"), greEncapLimit: {4}}})
+	k.add(host.Link{Name: "numbered", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("198.18.0.1"), grePathMTU: {1}, greOutFlags: {0x10, 0}}})
+	k.add(host.Link{Name: "multipoint", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("0.0.0.0"), grePathMTU: {1}}})
+	k.add(host.Link{Name: "nested", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("198.19.0.7"), grePathMTU: {1}}})
+	k.add(host.Link{Name: "fou", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("198.18.0.1"), grePathMTU: {1}, greEncapType: {1, 1}}})
+	k.add(host.Link{Name: "fragmenting", Kind: "gre", GRE: rtnl.Attrs{greRemote: ip("198.18.0.1")}})
 	return k
 }
 
+func (k *fakeKernel) newRouter(t testing.TB) *Router {
+	monitor := host.NewMonitor(k)
+	t.Cleanup(func() { monitor.Close() })
+	return newRouter(monitor, func() (host.Netlink, error) {
+		k.dials.Add(1)
+		return k, nil
+	}, func(err error) { k.reported.Store(&err) })
+}
+
 func (k *fakeKernel) open(t testing.TB, physical string) *Router {
-	r := newRouter(k)
-	if err := r.start(physical, physical); err != nil {
-		t.Fatal(err)
-	}
+	r := k.newRouter(t)
+	testutil.Check(t, r.start(physical, physical))
 	t.Cleanup(func() { r.Close() })
 	return r
+}
+
+func TestOwnAddresses(t *testing.T) {
+	for named, want := range map[string][]byte{
+		"port":  {1, 2, 3, 4, 7, 8, 9, 10, 11, 12, 13},
+		"inner": {4, 1, 2, 3, 7, 8, 9, 10, 11, 12, 13},
+	} {
+		own := Own(newFakeKernel().links, "port", named)
+		var got []byte
+		for _, p := range own.Addrs {
+			got = append(got, p.Addr().As4()[3])
+		}
+		if !slices.Equal(got, want) || own.MAC[5] != want[0] || own.MTU != 1500 {
+			t.Errorf("%s has %+v", named, own)
+		}
+	}
+}
+
+func TestAFailedSocketIsReportedAndReplaced(t *testing.T) {
+	k := newFakeKernel()
+	r := &rig{T: t, router: k.open(t, "port")}
+	r.cache = r.router.NewCache()
+	r.sendsTo(port7000("198.18.0.1"), "00:00:00:00:00:00")
+	k.mu.Lock()
+	k.failure = os.NewSyscallError("recvmsg", unix.EIO)
+	k.mu.Unlock()
+	r.router.hostChanged(host.Change{Topics: host.Routes | host.Neighbours})
+	testutil.Eventually(t, "the report", func() bool { return k.reported.Load() != nil })
+	if err := *k.reported.Load(); !errors.Is(err, unix.EIO) || k.dials.Load() < 2 {
+		t.Errorf("%v, after %d sockets", err, k.dials.Load())
+	}
+	r.sendsTo(port7000("198.18.0.1"), "")
+	k.mu.Lock()
+	k.failure = nil
+	k.peerMAC = [6]byte{2, 5: 0xa}
+	k.mu.Unlock()
+	r.sendsTo(port7000("198.18.0.1"), macA)
+}
+
+func TestUnreadableSysctlsMeanThatPortsMatter(t *testing.T) {
+	const policy = "ipv4/fib_multipath_hash_policy"
+	for name, c := range map[string]struct {
+		sysctls fstest.MapFS
+		want    bool
+	}{
+		"hidden":       {fstest.MapFS{}, true},
+		"unreadable":   {fstest.MapFS{policy: {Mode: fs.ModeDir}}, true},
+		"by ports":     {fstest.MapFS{policy: {Data: []byte("1\n")}}, true},
+		"by addresses": {fstest.MapFS{policy: {Data: []byte("0\n")}}, false},
+		"no multipath": {fstest.MapFS{"ipv4/ip_forward": {}}, false},
+	} {
+		if got := multipathMayHashPorts(c.sysctls); got != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
 }
 
 func TestDevices(t *testing.T) {
@@ -135,7 +218,7 @@ func TestRefusals(t *testing.T) {
 	}
 	refuses(newFakeKernel(), "outer", "198.19.0.2", "leaves by bond")
 	k := newFakeKernel()
-	k.extra = attrs{unix.RTA_ENCAP: u32(0)}
+	k.extra = rtnl.Attrs{unix.RTA_ENCAP: u32(0)}
 	refuses(k, "port", "198.18.0.1", "encapsulation")
 }
 
@@ -147,7 +230,7 @@ func TestLostNotifications(t *testing.T) {
 	k.mu.Lock()
 	k.peerMAC = [6]byte{2, 5: 0xa}
 	k.mu.Unlock()
-	r.router.notified(nil)
+	r.router.hostChanged(host.Change{Topics: host.Neighbours})
 	r.sendsTo(port7000("198.18.0.1"), macA)
 }
 
@@ -166,8 +249,8 @@ func TestIdleFlowsAreForgotten(t *testing.T) {
 
 // stillCache returns a cache that knows 198.18.0.1, with no worker running.
 func stillCache(t testing.TB) *Cache {
-	r := newRouter(newFakeKernel())
-	c, err := loadConfig(r.conn, "port", "port")
+	r := newFakeKernel().newRouter(t)
+	c, err := loadConfig(r.conn, r.monitor.Links(), "port", "port")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -205,16 +288,16 @@ func TestNudgeDivertsOneDatagram(t *testing.T) {
 
 func FuzzReplies(f *testing.F) {
 	k := newFakeKernel()
-	route, _ := get(k, unix.RTM_GETROUTE, &rtnetlink.RouteMessage{}, nil)
-	for _, m := range k.links {
-		f.Add(m.Data, route)
+	route, _ := rtnl.Get(k, unix.RTM_GETROUTE, &rtnetlink.RouteMessage{}, nil)
+	for _, l := range k.links {
+		f.Add(l.GRE.Encode(), route)
 	}
-	f.Fuzz(func(t *testing.T, linkReply, routeReply []byte) {
-		l := parseLink(linkReply)
+	f.Fuzz(func(t *testing.T, greSettings, routeReply []byte) {
+		l := &host.Link{MTU: 1500, Up: true, Carrier: true, GRE: rtnl.ParseAttrs(greSettings, 0)}
 		_, _ = tunnelOf(l)
-		c := &config{links: map[uint32]*link{1: l}, physical: &link{}}
+		c := &config{links: map[int]*host.Link{1: l}, physical: &host.Link{}}
 		_, _ = c.tagsFor(l)
-		if h, err := c.parseHop(routeReply, netip.Addr{}, netip.MustParseAddr("198.18.0.1")); err == nil && (!h.src.Is4() || h.mtu > l.mtu) {
+		if h, err := c.parseHop(routeReply, netip.Addr{}, netip.MustParseAddr("198.18.0.1")); err == nil && (!h.src.Is4() || h.mtu > l.MTU) {
 			t.Fatalf("accepted %+v", h)
 		}
 	})

@@ -1,16 +1,12 @@
 package route
 
 import (
+	"fmt"
 	"maps"
 	"time"
 
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
+	"github.com/millrace-io/millrace/internal/host"
 )
-
-const watchedGroups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH |
-	unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV4_RULE |
-	unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_IPV6_RULE-1) | 1<<(unix.RTNLGRP_NEXTHOP-1)
 
 const (
 	tickInterval = 500 * time.Millisecond
@@ -21,23 +17,13 @@ const (
 	missBatch  = 64
 )
 
-// notified takes nil where notifications were lost.
-func (r *Router) notified(messages []netlink.Message) {
-	if len(messages) == 0 {
+func (r *Router) hostChanged(c host.Change) {
+	if c.Topics&(host.Links|host.Routes) != 0 {
 		r.configStale.Store(true)
-		r.neighboursStale.Store(true)
 		r.wake()
 	}
-	for _, m := range messages {
-		switch m.Header.Type {
-		case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH, unix.RTM_GETNEIGH:
-			r.neighbourChanged(m.Data)
-		case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
-			r.wake()
-		default:
-			r.configStale.Store(true)
-			r.wake()
-		}
+	if c.Topics&host.Neighbours != 0 {
+		r.neighboursChanged(c.Neighbours)
 	}
 }
 
@@ -103,7 +89,8 @@ func (r *Router) add(f flow) bool {
 func (r *Router) ask(f flow) *entry {
 	e := &entry{flow: f}
 	if p, err := r.config.Load().findPath(r.conn, f); err == nil {
-		if e.path = &p; p.next != (nextHop{}) {
+		e.path = &p
+		if p.next != (host.Neighbour{}) {
 			e.neighbour = r.neighbourAt(p.next)
 		}
 	}
@@ -124,13 +111,27 @@ func (r *Router) follow() {
 			}
 		case <-time.After(max(sweepInterval, 20*took)):
 			if entries > 0 {
+				_, _ = r.monitor.Refresh() // for the links' sysctls; the monitor reports its own errors
 				r.configStale.Store(true)
 			}
 		}
 		start := time.Now()
 		entries = r.sweep()
 		took = time.Since(start)
+		r.reportFailure()
 	}
+}
+
+// reportFailure reports the first of a run of failures. Each sweep is a retry.
+func (r *Router) reportFailure() {
+	r.mu.Lock()
+	err := r.conn.failure
+	r.conn.failure = nil
+	r.mu.Unlock()
+	if err != nil && !r.failing {
+		r.report(fmt.Errorf("asking the kernel for routes: %w", err))
+	}
+	r.failing = err != nil
 }
 
 // sweep asks about every flow again, and returns how many there are.
@@ -141,7 +142,7 @@ func (r *Router) sweep() (entries int) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	maps.DeleteFunc(r.neighbours, func(_ nextHop, n *neighbour) bool { return n.sweep != r.sweeps })
+	maps.DeleteFunc(r.neighbours, func(_ host.Neighbour, n *neighbour) bool { return n.sweep != r.sweeps })
 	return entries
 }
 
@@ -149,8 +150,11 @@ func (r *Router) beginSweep() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.sweeps++
-	if r.configStale.Swap(false) && r.reloadConfig() != nil {
-		r.configStale.Store(true) // for the next sweep
+	if r.configStale.Swap(false) {
+		if err := r.reloadConfig(); err != nil {
+			r.conn.failure = err
+			r.configStale.Store(true) // for the next sweep
+		}
 	}
 	if r.neighboursStale.Swap(false) {
 		for _, n := range r.neighbours {
@@ -161,11 +165,12 @@ func (r *Router) beginSweep() {
 
 func (r *Router) reloadConfig() error {
 	old := r.config.Load()
-	c, err := loadConfig(r.conn, old.physical.name, old.named.name)
+	c, err := loadConfig(r.conn, r.monitor.Links(), old.physical.Name, old.named.Name)
 	if err != nil {
 		return err
 	}
-	if r.config.Store(c); c.portsMatter != old.portsMatter {
+	r.config.Store(c)
+	if c.portsMatter != old.portsMatter {
 		r.epoch.Add(1)
 	}
 	return nil

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -34,12 +35,12 @@ func (f flow) withoutPorts() flow {
 type path struct {
 	spec       header.Spec // lacks DstMAC if there is a next hop
 	maxPayload int
-	next       nextHop // zero for multicast and broadcast
+	next       host.Neighbour // zero for multicast and broadcast
 }
 
 // A hop is the kernel's answer about one IP header.
 type hop struct {
-	link          *link
+	link          *host.Link
 	src, dst, via netip.Addr
 	broadcast     bool
 	mtu           int
@@ -54,27 +55,27 @@ func (c *config) findPath(conn host.Netlink, f flow) (p path, err error) {
 		return p, errors.New("there is no destination address")
 	case src.IsValid() && src.Is4() != dst.Is4():
 		return p, fmt.Errorf("the source %s is of the other IP version", src)
-	case !c.physical.running || c.physical.standby:
-		return p, fmt.Errorf("%s is down, gone, or on standby in its bond", c.physical.name)
+	case !running(c.physical) || c.physical.Standby:
+		return p, fmt.Errorf("%s is down, gone, or on standby in its bond", c.physical.Name)
 	}
 	zone, err := c.zoneIndex(dst)
 	if err != nil {
 		return p, err
 	}
-	query := attrs{
+	query := rtnl.Attrs{
 		unix.RTA_IP_PROTO: {unix.IPPROTO_UDP},
 		unix.RTA_SPORT:    be.AppendUint16(nil, f.src.Port()), unix.RTA_DPORT: be.AppendUint16(nil, f.dst.Port()),
 	}
-	query.setU32(unix.RTA_OIF, zone)
+	query.SetU32(unix.RTA_OIF, uint32(zone))
 	h, err := c.findHop(conn, src, dst.WithZone(""), 0, query)
 	if err != nil {
 		return p, err
 	}
 	p.spec = header.Spec{Src: netip.AddrPortFrom(h.src, f.src.Port()), Dst: netip.AddrPortFrom(h.dst, f.dst.Port()), TTL: h.ttl}
 	p.maxPayload = p.spec.MaxPayload(h.mtu)
-	if tunnel := h.link; tunnel.gre != nil {
+	if tunnel := h.link; tunnel.GRE != nil {
 		if p.spec.Tunnel, h, err = c.findTunnel(conn, tunnel); err != nil {
-			return p, fmt.Errorf("the tunnel %s: %w", tunnel.name, err)
+			return p, fmt.Errorf("the tunnel %s: %w", tunnel.Name, err)
 		}
 		p.maxPayload = min(p.maxPayload, p.spec.MaxPayload(h.mtu))
 	}
@@ -85,27 +86,29 @@ func (c *config) addLinkLayer(p *path, h hop) (err error) {
 	if p.spec.VLANs, err = c.tagsFor(h.link); err != nil {
 		return err
 	}
-	if !h.link.ethernet || !h.link.running || p.maxPayload < 0 {
-		return fmt.Errorf("%s is down, is not Ethernet, or has too small an MTU", h.link.name)
+	if !h.link.Ethernet || !running(h.link) || p.maxPayload < 0 {
+		return fmt.Errorf("%s is down, is not Ethernet, or has too small an MTU", h.link.Name)
 	}
-	p.spec.SrcMAC = h.link.mac
+	p.spec.SrcMAC = h.link.MAC
 	switch next := cmp.Or(h.via, h.dst); {
 	case h.broadcast:
 		p.spec.DstMAC = [6]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
 	case next.IsMulticast():
 		p.spec.DstMAC = packet.MACFor(next, [6]byte{})
 	default:
-		p.next = nextHop{h.link.index, next}
+		p.next = host.Neighbour{Link: h.link.Index, Addr: next}
 	}
 	return nil
 }
 
-func (c *config) findHop(conn host.Netlink, src, dst netip.Addr, tos uint8, query attrs) (hop, error) {
+func (c *config) findHop(conn host.Netlink, src, dst netip.Addr, tos uint8, query rtnl.Attrs) (hop, error) {
 	head := &rtnetlink.RouteMessage{Family: familyOf(dst), DstLength: uint8(dst.BitLen()), Tos: tos}
-	if query[unix.RTA_DST] = dst.AsSlice(); src.IsValid() {
-		query[unix.RTA_SRC], head.SrcLength = src.AsSlice(), head.DstLength
+	query[unix.RTA_DST] = dst.AsSlice()
+	if src.IsValid() {
+		query[unix.RTA_SRC] = src.AsSlice()
+		head.SrcLength = head.DstLength
 	}
-	reply, err := get(conn, unix.RTM_GETROUTE, head, query)
+	reply, err := rtnl.Get(conn, unix.RTM_GETROUTE, head, query)
 	switch {
 	case errors.Is(err, unix.EINVAL):
 		return hop{}, fmt.Errorf("the route to %s is a blackhole, or the source cannot use it: %w", dst, err)
@@ -122,11 +125,11 @@ func (c *config) parseHop(reply []byte, src, dst netip.Addr) (h hop, err error) 
 	if err := m.UnmarshalBinary(reply[:min(len(reply), unix.SizeofRtMsg)]); err != nil {
 		return h, err
 	}
-	a := parseAttrs(reply, unix.SizeofRtMsg)
-	metrics := a.nested(unix.RTA_METRICS)
+	a := rtnl.ParseAttrs(reply, unix.SizeofRtMsg)
+	metrics := a.Nested(unix.RTA_METRICS)
 	h = hop{
-		link: c.links[a.u32(unix.RTA_OIF)], src: cmp.Or(src, a.addr(unix.RTA_PREFSRC)), dst: dst,
-		via: a.addr(unix.RTA_GATEWAY), broadcast: m.Type == unix.RTN_BROADCAST,
+		link: c.links[int(a.U32(unix.RTA_OIF))], src: cmp.Or(src, a.Addr(unix.RTA_PREFSRC)), dst: dst,
+		via: a.Addr(unix.RTA_GATEWAY), broadcast: m.Type == unix.RTN_BROADCAST,
 	}
 	if via := a[unix.RTA_VIA]; len(via) > 2 { // a family, then a gateway of that family
 		h.via, _ = netip.AddrFromSlice(via[2:])
@@ -136,18 +139,22 @@ func (c *config) parseHop(reply []byte, src, dst netip.Addr) (h hop, err error) 
 		return h, fmt.Errorf("%s is an address of this host", dst)
 	case m.Type != unix.RTN_UNICAST && m.Type != unix.RTN_MULTICAST && !h.broadcast || h.link == nil:
 		return h, fmt.Errorf("the route to %s leads to no interface", dst)
-	case a.has(unix.RTA_ENCAP) || a.has(unix.RTA_MULTIPATH):
+	case a.Has(unix.RTA_ENCAP) || a.Has(unix.RTA_MULTIPATH):
 		return h, fmt.Errorf("the route to %s has an encapsulation or a choice of hops that only the kernel can apply", dst)
-	case dst.Is4() && metrics.u32(unix.RTAX_LOCK)&(1<<unix.RTAX_MTU) != 0:
+	case dst.Is4() && metrics.U32(unix.RTAX_LOCK)&(1<<unix.RTAX_MTU) != 0:
 		return h, fmt.Errorf("the route to %s locks its MTU, so its packets must allow fragmenting", dst)
 	case h.src.BitLen() != dst.BitLen() || h.src.IsUnspecified():
-		return h, fmt.Errorf("%s has no address from which to send to %s", h.link.name, dst)
+		return h, fmt.Errorf("%s has no address from which to send to %s", h.link.Name, dst)
 	}
-	if h.mtu, h.ttl = h.link.mtu, c.ttl4; dst.Is6() {
-		h.mtu, h.ttl = h.link.mtu6, h.link.ttl6
+	h.mtu = h.link.MTU
+	h.ttl = c.ttl4
+	if dst.Is6() {
+		h.mtu = h.link.IPv6MTU
+		h.ttl = h.link.HopLimit
 	}
-	h.mtu = min(cmp.Or(int(metrics.u32(unix.RTAX_MTU)), h.mtu), h.link.mtu)
-	if h.ttl = cmp.Or(uint8(metrics.u32(unix.RTAX_HOPLIMIT)), h.ttl); dst.IsMulticast() {
+	h.mtu = min(cmp.Or(int(metrics.U32(unix.RTAX_MTU)), h.mtu), h.link.MTU)
+	h.ttl = cmp.Or(uint8(metrics.U32(unix.RTAX_HOPLIMIT)), h.ttl)
+	if dst.IsMulticast() {
 		h.ttl = 1 // a socket's default
 	}
 	return h, nil

@@ -54,7 +54,7 @@ func newRig(t *testing.T) *rig {
 }
 
 func (r *rig) open(physical, named string) {
-	router, err := Open(physical, named)
+	router, err := New(testutil.Monitor(r), physical, named, func(err error) { r.Error(err) })
 	r.must(err)
 	r.router, r.cache = router, router.NewCache()
 	r.Cleanup(func() { r.must(router.Close()) })

@@ -63,7 +63,7 @@ func TestPeerAcceptsFrames(t *testing.T) {
 	r.sh("ip link set eth0 mtu 1400 && ip address add 198.18.7.2/24 dev eth0")
 	testutil.Eventually(t, "the new MTU and address", func() bool {
 		_, size := r.cache.Lookup(anySource, port7000("198.18.0.1"))
-		own := r.router.Own()
+		own := Own(r.router.monitor.Links(), "eth0", "eth0")
 		return size == 1372 && own.MTU == 1400 && slices.Contains(own.Addrs, netip.MustParsePrefix("198.18.7.2/24"))
 	})
 	from := netip.MustParseAddrPort("198.18.7.2:5")
@@ -105,7 +105,7 @@ func TestKernelTakesTheRest(t *testing.T) {
 	if _, _, err := r.router.Resolve(ctx, anySource, port7000("198.18.0.78")); !errors.Is(err, context.Canceled) {
 		t.Errorf("cancelled: %v", err)
 	}
-	if _, err := Open("eth0", "absent"); !errors.Is(err, host.ErrNoLink) {
+	if _, err := New(r.router.monitor, "eth0", "absent", nil); !errors.Is(err, host.ErrNoLink) {
 		t.Errorf("no interface: %v", err)
 	}
 }

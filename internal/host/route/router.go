@@ -18,7 +18,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/host"
@@ -34,14 +33,18 @@ type Router struct {
 	closed atomic.Bool
 	table  table
 
+	monitor *host.Monitor
+	report  func(error)
+	failing bool // since the last report; it belongs to follow
+
 	misses          chan flow
 	changed         chan struct{}
 	configStale     atomic.Bool
 	neighboursStale atomic.Bool
 
 	mu         sync.Mutex // held from asking the kernel until the answer is stored
-	conn       host.Netlink
-	neighbours map[nextHop]*neighbour
+	conn       *kernelConn
+	neighbours map[host.Neighbour]*neighbour
 	sweeps     int
 
 	done      chan struct{}
@@ -49,57 +52,64 @@ type Router struct {
 	resources undo.Stack
 }
 
-// Open starts to follow the kernel. The user gave the named interface. The
+// New starts to follow the kernel. The user gave the named interface. The
 // physical one sends the frames: it is the same, or the port under a VLAN,
 // bond or Hyper-V interface.
-func Open(physical, named string) (*Router, error) {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, nil)
-	if err != nil {
-		return nil, fmt.Errorf("asking the kernel for routes: %w", err)
-	}
-	r := newRouter(conn)
-	watcher, err := host.Watch(watchedGroups, r.notified)
-	if err == nil {
-		r.resources.Push(watcher.Close)
-		err = r.start(physical, named)
-	}
-	if err != nil {
+//
+// When the kernel cannot be asked, the router keeps trying, and calls report
+// once, on a goroutine that Close waits for.
+func New(monitor *host.Monitor, physical, named string, report func(error)) (*Router, error) {
+	r := newRouter(monitor, dialKernel, report)
+	if err := r.start(physical, named); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
 	return r, nil
 }
 
-// New is Open for a caller who has a monitor.
-func New(_ *host.Monitor, physical, named string, _ func(error)) (*Router, error) {
-	return Open(physical, named)
+// Open is New with a monitor of its own.
+func Open(physical, named string) (*Router, error) {
+	monitor := host.NewMonitor(host.Linux{})
+	r := newRouter(monitor, dialKernel, func(error) {})
+	r.resources.Push(monitor.Close)
+	if err := r.start(physical, named); err != nil {
+		return nil, errors.Join(err, r.Close())
+	}
+	return r, nil
 }
 
-// Own returns what replies need to know of the named interface.
-func Own(links []host.Link, _, named string) *header.Own {
-	link, _ := host.LinkByName(links, named)
-	return &header.Own{MAC: link.MAC, MTU: link.MTU, Addrs: link.Addrs}
-}
-
-func newRouter(conn host.Netlink) *Router {
+func newRouter(monitor *host.Monitor, dial func() (host.Netlink, error), report func(error)) *Router {
 	r := &Router{
-		conn: conn, neighbours: map[nextHop]*neighbour{},
+		monitor: monitor, report: report, conn: &kernelConn{dial: dial}, neighbours: map[host.Neighbour]*neighbour{},
 		misses: make(chan flow, 1024), changed: make(chan struct{}, 1), done: make(chan struct{}),
 	}
 	r.table.seed = [3]uint64{rand.Uint64(), rand.Uint64(), rand.Uint64()}
 	r.epoch.Store(1)
-	r.resources.Push(conn.Close)
+	r.resources.Push(func() error {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return r.conn.Close()
+	})
 	return r
 }
 
 func (r *Router) start(physical, named string) error {
-	c, err := loadConfig(r.conn, physical, named)
+	cancel := r.monitor.Subscribe(host.Links|host.Routes|host.Neighbours, r.hostChanged)
+	r.resources.Push(func() error {
+		cancel()
+		return nil
+	})
+	links, err := r.monitor.Refresh()
 	if err != nil {
 		return err
 	}
-	for _, l := range []*link{c.physical, c.named} {
-		if l.index == 0 {
-			return fmt.Errorf("%w: %q", host.ErrNoLink, l.name)
+	for _, name := range []string{physical, named} {
+		if _, err := host.LinkByName(links, name); err != nil {
+			return err
 		}
+	}
+	c, err := loadConfig(r.conn, links, physical, named)
+	if err != nil {
+		return err
 	}
 	r.config.Store(c)
 	r.workers.Go(r.learn)
@@ -118,9 +128,6 @@ func (r *Router) Close() error {
 	r.workers.Wait()
 	return r.resources.Run()
 }
-
-// Own returns the named interface as it is now. The caller must not change it.
-func (r *Router) Own() *header.Own { return r.config.Load().own }
 
 // resolveTimeout exceeds the three seconds that the kernel tries by default.
 const resolveTimeout = 5 * time.Second
@@ -141,15 +148,15 @@ func (r *Router) Resolve(ctx context.Context, src, dst netip.AddrPort) (spec hea
 			case <-time.After(5 * time.Millisecond):
 				continue
 			case <-ctx.Done():
-				err = fmt.Errorf("waiting for the MAC of %s: %w", p.next.addr, context.Cause(ctx))
+				err = fmt.Errorf("waiting for the MAC of %s: %w", p.next.Addr, context.Cause(ctx))
 			}
 		}
-		return header.Spec{}, 0, fmt.Errorf("cannot reach %s through %s: %w", dst.Addr(), r.config.Load().named.name, err)
+		return header.Spec{}, 0, fmt.Errorf("cannot reach %s through %s: %w", dst.Addr(), r.config.Load().named.Name, err)
 	}
 }
 
-func errSilent(hop nextHop) error {
-	return fmt.Errorf("the next hop, %s, does not answer ARP or neighbour discovery: %w", hop.addr, unix.EHOSTUNREACH)
+func errSilent(hop host.Neighbour) error {
+	return fmt.Errorf("the next hop, %s, does not answer ARP or neighbour discovery: %w", hop.Addr, unix.EHOSTUNREACH)
 }
 
 func (r *Router) tryResolve(f flow, asked bool) (p path, ready bool, err error) {
@@ -159,11 +166,14 @@ func (r *Router) tryResolve(f flow, asked bool) (p path, ready bool, err error) 
 		return p, false, net.ErrClosed
 	}
 	if !asked { // the caller may have made a device whose notification is still on its way
+		if _, err := r.monitor.Refresh(); err != nil {
+			return p, false, err
+		}
 		if err := r.reloadConfig(); err != nil {
 			return p, false, err
 		}
 	}
-	if p, err = r.config.Load().findPath(r.conn, f); err != nil || p.next == (nextHop{}) {
+	if p, err = r.config.Load().findPath(r.conn, f); err != nil || p.next == (host.Neighbour{}) {
 		return p, err == nil, err
 	}
 	n := r.neighbourAt(p.next)
@@ -176,8 +186,8 @@ func (r *Router) tryResolve(f flow, asked bool) (p path, ready bool, err error) 
 		return p, true, nil
 	}
 	if !allowed {
-		if err := p.next.knock(); err != nil {
-			return p, false, fmt.Errorf("resolving %s without CAP_NET_ADMIN: %w", p.next.addr, err)
+		if err := solicit(p.next); err != nil {
+			return p, false, fmt.Errorf("resolving %s without CAP_NET_ADMIN: %w", p.next.Addr, err)
 		}
 	}
 	return p, false, nil

@@ -1,0 +1,155 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/host/rtnl"
+)
+
+const linkGroups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR
+
+// groups has the rtnetlink groups of each topic.
+var groups = map[Topic]uint32{
+	Links: linkGroups,
+	// IPv4 routes go unannounced when their link goes down or loses an address.
+	Routes: linkGroups | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
+		unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1) | 1<<(unix.RTNLGRP_NEXTHOP-1),
+	Neighbours: unix.RTMGRP_NEIGH,
+}
+
+// pollInterval bounds the wait for what the kernel does not announce: a sysctl,
+// or a queue count that changes other than through ethtool.
+const pollInterval = 5 * time.Second
+
+// A watcher passes on the kernel's notifications about one topic. Each topic
+// has its own socket, so that a flood of routes cannot crowd out a link.
+type watcher struct {
+	topic   Topic
+	notify  func(Change)
+	conns   []*netlink.Conn
+	closed  atomic.Bool
+	readers sync.WaitGroup
+}
+
+// Watch implements [Source].
+func (Linux) Watch(topic Topic, notify func(Change)) (io.Closer, error) {
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups[topic]})
+	if err != nil {
+		return nil, err
+	}
+	w := &watcher{topic: topic, notify: notify}
+	if topic == Links {
+		ethtool, err := dialEthtoolMonitor()
+		switch {
+		case err == nil:
+			w.start(ethtool, false)
+		case !unavailable(err): // where it is unavailable, polling finds the same changes
+			return nil, errors.Join(fmt.Errorf("joining ethtool's monitor: %w", err), conn.Close())
+		}
+	}
+	w.start(conn, topic == Links)
+	return w, nil
+}
+
+// dialEthtoolMonitor returns a socket that hears of ethtool -L, as rtnetlink does not.
+func dialEthtoolMonitor() (*netlink.Conn, error) {
+	conn, err := netlink.Dial(unix.NETLINK_GENERIC, nil)
+	if err != nil {
+		return nil, err
+	}
+	family, err := rtnl.FindFamily(conn, unix.ETHTOOL_GENL_NAME)
+	if err == nil {
+		err = conn.JoinGroup(family.Groups[unix.ETHTOOL_MCGRP_MONITOR_NAME])
+	}
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+// unavailable reports whether the kernel, an emulator or a security policy rules something out.
+func unavailable(err error) bool {
+	return errors.Is(err, rtnl.ErrNoFamily) || errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported) ||
+		errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EPFNOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT)
+}
+
+func (w *watcher) start(conn *netlink.Conn, poll bool) {
+	w.conns = append(w.conns, conn)
+	w.readers.Go(func() {
+		err := w.read(conn, poll)
+		if !w.closed.Load() {
+			w.notify(Change{Topics: Failures, Err: err})
+		}
+	})
+}
+
+// read passes on notifications until the socket fails or is closed.
+func (w *watcher) read(conn *netlink.Conn, poll bool) error {
+	for {
+		if poll {
+			if err := conn.SetReadDeadline(time.Now().Add(pollInterval)); err != nil {
+				return err
+			}
+		}
+		messages, err := conn.Receive()
+		// ENOBUFS says that notifications were lost. With no messages, anything may have changed.
+		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err
+		}
+		change := Change{Topics: w.topic}
+		if w.topic == Neighbours {
+			change.Neighbours = parseNeighbours(messages)
+		}
+		w.notify(change)
+	}
+}
+
+// parseNeighbours reads the struct ndmsg and the address of each message.
+func parseNeighbours(messages []netlink.Message) []Neighbour {
+	var neighbours []Neighbour
+	for _, m := range messages {
+		if len(m.Data) < unix.SizeofNdMsg {
+			return nil
+		}
+		addr := rtnl.ParseAttrs(m.Data, unix.SizeofNdMsg).Addr(unix.NDA_DST)
+		neighbours = append(neighbours, Neighbour{Link: int(native.Uint32(m.Data[4:])), Addr: addr})
+	}
+	return neighbours
+}
+
+func (w *watcher) Close() (err error) {
+	w.closed.Store(true)
+	for _, conn := range w.conns {
+		err = errors.Join(err, conn.Close())
+	}
+	w.readers.Wait()
+	return err
+}
+
+// WatchLinks implements [Source].
+func (l Linux) WatchLinks(changed func()) (io.Closer, error) {
+	var mu sync.Mutex
+	return l.Watch(Links, func(Change) {
+		mu.Lock()
+		defer mu.Unlock()
+		changed()
+	})
+}
+
+func watch(source Source, topic Topic, notify func(Change)) (io.Closer, error) {
+	if s, ok := source.(interface {
+		Watch(Topic, func(Change)) (io.Closer, error)
+	}); ok {
+		return s.Watch(topic, notify)
+	}
+	return source.WatchLinks(func() { notify(Change{Topics: topic}) })
+}
