@@ -3,7 +3,6 @@ package mlx5
 import (
 	"errors"
 	"fmt"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -71,15 +70,15 @@ func withFix(err error) error {
 	if !errors.As(err, &e) {
 		return err
 	}
-	opening := strings.HasPrefix(e.Op, "opening")
-	pins := e.Op == "registering packet memory"
+	opening := e.Subject == uverbs.DeviceNode
+	pins := e.Subject == uverbs.MemoryRegion
 	var fix string
 	switch {
 	case opening && e.Err == unix.ENOENT:
 		fix = "run modprobe ib_uverbs; in a container, pass /dev/infiniband through"
 	case opening && (e.Err == unix.EACCES || e.Err == unix.EPERM):
 		fix = "this user needs to read and write that node, from the network namespace that owns the device"
-	case pins && e.Err == unix.EPERM, !opening && e.Err == unix.ENOMEM && !strings.Contains(e.Op, "flow rule"):
+	case pins && e.Err == unix.EPERM, !opening && e.Err == unix.ENOMEM && e.Subject != uverbs.FlowRule:
 		fix = "the memlock limit is too low: raise it (ulimit -l unlimited, or LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK"
 	case e.Err == unix.EPERM:
 		fix = "this needs CAP_NET_RAW, outside any user namespace: run as root, or setcap cap_net_raw,cap_ipc_lock+ep on the program"

@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,9 +20,10 @@ const outOfBuffer = "out_of_buffer"
 // A dropCounter widens one of the card's 32-bit counters, from its value at the
 // start. It must be read at least once a wrap: 29 s at 148.8 Mpps.
 type dropCounter struct {
-	read  func() (uint32, error)
-	last  uint32
-	total uint64
+	read    func() (uint32, error)
+	last    uint32
+	total   uint64
+	failure error // of the latest read
 }
 
 func newDropCounter(read func() (uint32, error)) (*dropCounter, error) {
@@ -34,7 +36,9 @@ func newDropCounter(read func() (uint32, error)) (*dropCounter, error) {
 
 // update keeps the old total if the read fails; the next one makes up for it.
 func (c *dropCounter) update() uint64 {
-	if now, err := c.read(); err == nil {
+	now, err := c.read()
+	c.failure = err
+	if err == nil {
 		c.total += uint64(now - c.last)
 		c.last = now
 	}
@@ -54,7 +58,9 @@ type portCounter struct {
 
 func (c *portCounter) update() uint64 {
 	if c.dropCounter != nil {
-		if before := c.total; c.dropCounter.update() != before && c.queues > 0 {
+		before := c.total
+		c.dropCounter.update()
+		if c.queues > 0 {
 			c.ours += c.total - before
 		}
 	}
@@ -69,7 +75,8 @@ func (c *portCounter) addQueues(n int) {
 func (d *Device) openPortCounter() error {
 	c := &d.port
 	c.source = "port"
-	if c.dropCounter, c.err = d.netlinkCounter(); c.err != nil {
+	c.dropCounter, c.err = d.netlinkCounter()
+	if c.err != nil {
 		var err error
 		c.source = "port-sysfs"
 		c.dropCounter, err = newDropCounter(func() (uint32, error) { return readSysfsCounter(d.kernel, d.card) })
@@ -97,6 +104,8 @@ type tileCounter struct {
 	attached bool
 }
 
+const sharedCounterWarning = "drops are read from the port's counter, which includes other programs' and names no tile: %v"
+
 // openCounter leaves the tile on the port's set after any error.
 func (t *tileQueues) openCounter() error {
 	t.port.addQueues(1)
@@ -105,12 +114,16 @@ func (t *tileQueues) openCounter() error {
 	}
 	set, err := t.verbs.AllocCounters()
 	if err != nil {
+		t.warn(sharedCounterWarning, err)
 		return nil
 	}
 	t.objects.Push(func() error { return t.verbs.FreeCounters(set) })
-	if c, err := newDropCounter(func() (uint32, error) { return t.verbs.OutOfBuffer(set) }); err == nil {
-		t.counter = &tileCounter{dropCounter: c, set: set}
+	c, err := newDropCounter(func() (uint32, error) { return t.verbs.OutOfBuffer(set) })
+	if err != nil {
+		t.warn(sharedCounterWarning, err)
+		return nil
 	}
+	t.counter = &tileCounter{dropCounter: c, set: set}
 	return nil
 }
 
@@ -126,10 +139,16 @@ func (t *tileQueues) startWQ() error {
 	if err := t.verbs.ModifyWQ(t.receiver.Queue, uverbs.WQReset, uverbs.WQReady); err != nil {
 		return err
 	}
-	if c != nil && t.verbs.AttachCounters(t.receiver.Queue, c.set) == nil {
-		c.attached = true
-		t.port.addQueues(-1)
+	if c == nil {
+		return nil
 	}
+	if err := t.verbs.AttachCounters(t.receiver.Queue, c.set); err != nil {
+		t.warn(sharedCounterWarning, err)
+		t.describeCounters()
+		return nil
+	}
+	c.attached = true
+	t.port.addQueues(-1)
 	return nil
 }
 
@@ -170,16 +189,20 @@ func readSysfsCounter(k sys.Kernel, card *discover.Card) (uint32, error) {
 
 // Drops implements [backend.Device].
 func (d *Device) Drops(total *drop.Counts) {
-	if d.port.queues > 0 {
+	var unreadable error
+	if d.port.queues > 0 && d.port.dropCounter != nil {
 		d.port.update()
+		unreadable = d.port.failure
 	}
 	total[drop.OutOfBuffer] += d.port.ours
 	for _, t := range d.tiles {
 		total[drop.ReceiveError] += t.discarded
 		if t.counter != nil {
 			total[drop.OutOfBuffer] += t.counter.update()
+			unreadable = cmp.Or(unreadable, t.counter.failure)
 		}
 	}
+	d.counterAlarm.Note(unreadable, d.cfg.Report)
 }
 
 // TileDrops implements [backend.TileCounter].

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/testutil"
@@ -78,6 +79,10 @@ func TestDropsByTileOrElseByPort(t *testing.T) {
 			if got := r.Info().Features["drop_counter"]; got != c.source {
 				t.Errorf("counted by %s", got)
 			}
+			refused := c.cfg.CounterSets > 0 || c.refuse != "" && c.refuse != softnic.GetDEVXContext
+			if warnings := r.Info().Warnings; (len(warnings) == 1) != refused {
+				t.Errorf("warnings: %q", warnings)
+			}
 		})
 	}
 }
@@ -118,4 +123,21 @@ func TestCountsOutliveTheDevice(t *testing.T) {
 	r.expectDrops(5, 5)
 	r.card.Remove()
 	r.expectDrops(5, 5)
+}
+
+func TestAnUnreadableCounterIsReportedOnceAnOutage(t *testing.T) {
+	for call, devx := range map[softnic.Call]bool{softnic.QueryCounters: true, softnic.NetlinkStats: false} {
+		r := start(t, softnic.Config{DEVX: devx}, 2, "udp:9000")
+		for outage := range uint64(2) {
+			r.card.Refuse(call, unix.EBUSY)
+			r.overflowTiles(5)
+			r.outOfBuffer()
+			r.outOfBuffer()
+			r.expectEvent(backend.CounterUnreadable, -1, unix.EBUSY.Error())
+			r.card.Refuse(call, 0)
+			if got := r.outOfBuffer(); got != 5*(outage+1) || len(r.events) > 0 {
+				t.Errorf("%s: %d drops and %d more events", call, got, len(r.events))
+			}
+		}
+	}
 }

@@ -7,8 +7,10 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -46,12 +48,13 @@ type Device struct {
 	clock  *uverbs.Clock
 	tiles  []*tileQueues
 
-	health   [][2]queueHealth // by tile and direction
-	rssTable rssTable
-	steering *backend.Steering[rule]
-	steered  []flow.Rule
-	tag      uint32
-	port     portCounter
+	health       [][2]queueHealth // by tile and direction
+	rssTable     rssTable
+	steering     *backend.Steering[rule]
+	steered      []flow.Rule
+	tag          uint32
+	port         portCounter
+	counterAlarm backend.CounterAlarm
 
 	// The card may write to memory until its objects are gone, so it goes last.
 	objects, memory undo.Stack
@@ -121,11 +124,18 @@ func (d *Device) openShared() (err error) {
 func (d *Device) feature(name string, on bool) { d.info.Features[name] = strconv.FormatBool(on) }
 
 func (d *Device) warn(format string, err error) {
-	d.info.Warnings = append(d.info.Warnings, fmt.Sprintf(format, err))
+	if warning := fmt.Sprintf(format, err); !slices.Contains(d.info.Warnings, warning) {
+		d.info.Warnings = append(d.info.Warnings, warning)
+	}
 }
 
-// Info implements [backend.Device].
-func (d *Device) Info() backend.Info { return d.info }
+// Info implements [backend.Device]. A repair can change what it returns.
+func (d *Device) Info() backend.Info {
+	info := d.info
+	info.Features = maps.Clone(info.Features)
+	info.Warnings = slices.Clone(info.Warnings)
+	return info
+}
 
 // Queues implements [backend.Device].
 func (d *Device) Queues(tile int) []backend.Queue { return []backend.Queue{d.tiles[tile].rx} }

@@ -35,7 +35,11 @@ func (d *Device) watchEvents(file *os.File) (stop func() error) {
 				return
 			}
 			if err != nil || e.Type == uverbs.EventDeviceFatal {
-				d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("%s has failed or was removed", d.card.Port.Device)})
+				lost := fmt.Errorf("%s has failed or was removed", d.card.Port.Device)
+				if err != nil {
+					lost = fmt.Errorf("%w: %w", lost, err)
+				}
+				d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: lost})
 				return
 			}
 			d.handleEvent(e)

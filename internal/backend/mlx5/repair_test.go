@@ -232,3 +232,53 @@ func TestEachCallOfARepairFailsInTurn(t *testing.T) {
 		}
 	}
 }
+
+func TestRulesChangeBetweenHaltAndRestart(t *testing.T) {
+	for _, f := range failures {
+		r := start(t, softnic.Config{}, 1, "udp:1", "udp:2")
+		r.cause(f, 0)
+		testutil.Check(t, r.Halt(0))
+		testutil.Check(t, r.steer("udp:2", "udp:3"))
+		testutil.Check(t, r.Restart(0))
+		if r.takes(1) || !r.takes(2) || !r.takes(3) {
+			t.Errorf("%s: the change was lost", f.event)
+		}
+		testutil.Check(t, r.steer())
+		if n := r.card.Rules(); n != 0 {
+			t.Errorf("%s: %d rules are left", f.event, n)
+		}
+	}
+}
+
+func TestRestartCountsWhatWasNotPolled(t *testing.T) {
+	inEachMode(t, func(t *testing.T, opts mlx5.Options) {
+		r := open(t, newCard(t, softnic.Config{}), 1, opts, "udp:9000")
+		for round, f := range []failure{failReceive, overrunReceive} {
+			for range 100 {
+				r.receive(datagram("old"), softnic.Queued)
+			}
+			r.cause(f, 0)
+			testutil.Check(t, r.Halt(0))
+			testutil.Check(t, r.Restart(0))
+			r.receive(datagram("new"), softnic.Queued)
+			r.expect([]string{"new"})
+			var total drop.Counts
+			r.Drops(&total)
+			if total[drop.ReceiveError] != uint64(100*(round+1)) {
+				t.Errorf("%s: drops %v", f.event, total.Named())
+			}
+		}
+	})
+}
+
+func TestAHealthyTileIsLeftAlone(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:9000")
+	r.receive(datagram("x"), softnic.Queued)
+	calls := r.card.Calls()
+	testutil.Check(t, r.Halt(0))
+	testutil.Check(t, r.Restart(0))
+	r.expect([]string{"x"})
+	if r.card.Calls() != calls {
+		t.Error("it sent commands")
+	}
+}

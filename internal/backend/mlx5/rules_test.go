@@ -202,3 +202,82 @@ func TestWidenCoversWhatIsSteered(t *testing.T) {
 		}
 	}
 }
+
+// The card itself objects to rules that would deliver twice.
+func TestOverlappingRulesDeliverOnce(t *testing.T) {
+	group := spec{Dst: at("239.1.2.3:9000"), DstMAC: net.HardwareAddr{1, 0, 0x5e, 1, 2, 3}}
+	for _, c := range []struct {
+		frame spec
+		rules []string
+	}{
+		{spec{}, []string{"udp:9000", "udp:*", "udp:198.18.0.2:9000", "udp:9000,src=0.0.0.0/0", "udp:9000,src=198.18.0.0/24"}},
+		{group, []string{"udp:239.1.2.3:9000", "udp:239.1.2.3:*", "udp:239.1.2.3:9000,src=198.18.0.1/32"}},
+		{spec{Tunnel: gre, Key: 7}, []string{"gre", "gre,key=7", "gre/udp:*", "gre/udp:9000"}},
+		{spec{Tunnel: testframe.ERSPAN2}, []string{"erspan", "erspan/udp:9000"}},
+	} {
+		r := start(t, softnic.Config{}, 3)
+		deliveredOnce := func(when string) {
+			r.receive(c.frame.Build(), softnic.Queued)
+			if got := r.drain(); len(got) != 1 {
+				t.Fatalf("%s: %d deliveries", when, len(got))
+			}
+		}
+		for _, old := range c.rules {
+			for _, next := range c.rules {
+				testutil.Check(t, r.steer(old))
+				added := []flow.Rule{testutil.Must(flow.Parse(next))}
+				testutil.Check(t, r.Add(added))
+				deliveredOnce(old + " beside " + next)
+				testutil.Check(t, r.steer(next))
+				testutil.Check(t, r.Remove(added))
+				deliveredOnce(next + " after " + old)
+			}
+		}
+	}
+}
+
+func portRules(n int) (rules []flow.Rule) {
+	for port := range uint16(n) {
+		rules = append(rules, flow.Rule{Port: port + 1})
+	}
+	return rules
+}
+
+func TestAChangeCostsOnlyItsOwnCommands(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:*")
+	rules := portRules(10_000)
+	testutil.Check(t, r.Add(rules))
+	testutil.Check(t, r.steer())
+	calls := r.card.Calls()
+	testutil.Check(t, r.Remove(rules[:100]))
+	testutil.Check(t, r.Add(rules[:10]))
+	if n := r.card.Calls() - calls; n != 110*len(hostScope.Addrs) {
+		t.Errorf("%d commands", n)
+	}
+	if !r.takes(10) || r.takes(11) || r.takes(100) || !r.takes(101) || !r.takes(10_000) {
+		t.Error("the wrong rules are installed")
+	}
+}
+
+func BenchmarkAddAndRemove10000Rules(b *testing.B) {
+	r := start(b, softnic.Config{}, 1)
+	rules := portRules(10_000)
+	for b.Loop() {
+		testutil.Check(b, r.Add(rules))
+		testutil.Check(b, r.Remove(rules))
+	}
+}
+
+func TestEachCardHasItsOwnAddresses(t *testing.T) {
+	cfg := softnic.Config{MAC: [6]byte{2, 0, 0, 0, 1, 2}, Addrs: []netip.Prefix{netip.MustParsePrefix("198.18.1.2/24")}, LinkIndex: 3}
+	first := start(t, softnic.Config{}, 1, "udp:9000")
+	second := start(t, cfg, 1)
+	links := testutil.Must(second.card.Links())
+	testutil.Check(t, second.steerIn(*backend.NewScope(links, links[0], false), "udp:9000"))
+	frame := spec{DstMAC: cfg.MAC[:], Dst: at("198.18.1.2:9000")}.Build()
+	first.receive(frame, softnic.Unsteered)
+	second.receive(frame, softnic.Queued)
+	if links[0].Index != 3 || second.Info().Netdev != second.card.Interface() {
+		t.Errorf("link %+v, device %+v", links[0], second.Info())
+	}
+}

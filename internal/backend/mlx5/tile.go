@@ -227,7 +227,8 @@ func (t *tileQueues) openRX() (err error) {
 func (t *tileQueues) openTX() error {
 	t.objects.Push(func() error { return t.closeQueue(&t.sender) })
 	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
-		if t.send.Offloads = sendring.OffloadPlain; t.verbs.GRE {
+		t.send.Offloads = sendring.OffloadPlain
+		if t.verbs.GRE {
 			t.send.Offloads = sendring.OffloadTunnel
 		}
 	}

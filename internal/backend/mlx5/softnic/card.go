@@ -27,6 +27,11 @@ type Config struct {
 	// MTU is 1500 by default. A longer frame still arrives, as after the MTU
 	// was raised; if it exceeds its buffer it gets a length error.
 	MTU int
+	// MAC, Addrs and LinkIndex default to 02:00:00:00:00:02, 198.18.0.2/24 and
+	// fd00::2/64, and 2. Cards that serve one engine each need their own.
+	MAC       [6]byte
+	Addrs     []netip.Prefix
+	LinkIndex int
 
 	InlineL2      bool // sends must carry their Ethernet header in the entry
 	NoGRE         bool
@@ -107,7 +112,7 @@ type Card struct {
 	pinned      int
 	loopUsers   int // RSS queue pairs with a self-loopback flag
 	keys        map[uint32]*region
-	entries     []*flowEntry // by priority
+	flows       flowTable
 	sendQueues  []*sendQueue
 }
 
@@ -118,10 +123,15 @@ var cards atomic.Int64
 // New makes a card. An engine gets it through seam.Plug.
 func New(cfg Config) *Card {
 	cfg.MTU = cmp.Or(cfg.MTU, 1500)
+	cfg.MAC = cmp.Or(cfg.MAC, [6]byte{2, 0, 0, 0, 0, 2})
+	cfg.LinkIndex = cmp.Or(cfg.LinkIndex, 2)
+	if cfg.Addrs == nil {
+		cfg.Addrs = []netip.Prefix{netip.MustParsePrefix("198.18.0.2/24"), netip.MustParsePrefix("fd00::2/64")}
+	}
 	c := &Card{
 		cfg: cfg, name: fmt.Sprintf("softnic/%d", cards.Add(1)-1),
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
-		carrier: true, addrs: []netip.Prefix{netip.MustParsePrefix("198.18.0.2/24"), netip.MustParsePrefix("fd00::2/64")},
+		carrier: true, addrs: slices.Clone(cfg.Addrs), flows: flowTable{entries: map[entryID]*flowEntry{}},
 		lastNumber: 0x100, lastFD: 1 << 24, files: map[int]*context{}, keys: map[uint32]*region{},
 	}
 	go c.watchDoorbells()

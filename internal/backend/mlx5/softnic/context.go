@@ -17,6 +17,7 @@ type context struct {
 	async    *eventPipe // nil before GET_CONTEXT
 	objects  map[uint32]resource
 	remains  map[uint32]resource // handles outlive a removal
+	freed    []uint32            // handles to use again, in order
 	uars     []*uar
 	channels []*eventPipe
 	mappings int
@@ -114,10 +115,13 @@ func (ctx *context) inventory() string {
 
 // add gives a resource the lowest free handle, and keeps what it uses busy.
 func (ctx *context) add(r resource, kind string, uses ...resource) (handle uint32) {
-	for ctx.objects[handle] != nil {
-		handle++
+	handle = uint32(len(ctx.objects))
+	if len(ctx.freed) > 0 {
+		handle = ctx.freed[0]
+		ctx.freed = ctx.freed[1:]
 	}
-	ctx.objects[handle], r.base().kind = r, kind
+	ctx.objects[handle] = r
+	r.base().kind = kind
 	for _, u := range uses {
 		u.base().users++
 	}
@@ -169,5 +173,7 @@ func (ctx *context) destroy(handle uint32, kind string) error {
 		return refuse(unix.EBUSY, "the %s is in use", kind)
 	}
 	delete(objects, handle)
+	at, _ := slices.BinarySearch(ctx.freed, handle)
+	ctx.freed = slices.Insert(ctx.freed, at, handle)
 	return r.base().undo.Run()
 }

@@ -86,11 +86,11 @@ func (b *rig) featureQueue(compressed, striding bool, segment []byte) (cq queue)
 	be.PutUint32(rq.record, 32)
 	table := testutil.Must(b.CreateTable([]uverbs.Handle{rq.Handle}))
 	b.undo.Push(func() error { return b.DestroyTable(table) })
-	hasher := testutil.Must(b.CreateRSS(b.pd, table, &rss.Key{1}, uverbs.HashIPv4, false))
-	b.undo.Push(func() error { return b.DestroyQP(hasher) })
+	rssQP := testutil.Must(b.CreateRSS(b.pd, table, &rss.Key{1}, uverbs.HashIPv4, false))
+	b.undo.Push(func() error { return b.DestroyQP(rssQP) })
 	check(b.DestroyFlow(b.firstRule))
 	b.firstRule = testutil.Must(b.CreateFlow(b.rss, anyUDP, 1, 1))
-	check(b.rule(hasher, anyUDP, 1))
+	check(b.rule(rssQP, anyUDP, 1))
 	return cq
 }
 

@@ -6,50 +6,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A flowEntry is a match in the card's table. Equal rules share one.
-type flowEntry struct {
-	identity     pattern
-	terms        []term
-	priority     uint16
-	tag          uint32
-	rules        []*flowRule
-	destinations []*hasher
-}
-
-type pattern struct{ value, mask key }
-
-// A term is 8 bytes of a pattern.
-type term struct {
-	at          int
-	value, mask uint64
-}
-
 type flowRule struct {
 	object
-	hasher *hasher
+	qp *rssQP
 }
 
 // Rules returns how many flow rules are installed.
 func (c *Card) Rules() (n int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, e := range c.entries {
+	for _, e := range c.flows.entries {
 		n += len(e.rules)
 	}
 	return n
-}
-
-func (c *Card) match(k *key) *flowEntry {
-next:
-	for _, e := range c.entries {
-		for _, t := range e.terms {
-			if native.Uint64(k[t.at:])&t.mask != t.value {
-				continue next
-			}
-		}
-		return e
-	}
-	return nil
 }
 
 // createFlow follows ib_uverbs_ex_create_flow and mlx5_ib_create_flow.
@@ -70,7 +39,7 @@ func (r *request) createFlow() error {
 	case priority > lastPriority:
 		return refuse(unix.ENOMEM, "priority %d", priority)
 	}
-	h, err := lookup[*hasher](r.context, r.in.u32(4))
+	h, err := lookup[*rssQP](r.context, r.in.u32(4))
 	if err != nil {
 		return err
 	}
@@ -79,7 +48,8 @@ func (r *request) createFlow() error {
 		return err
 	}
 	r.tolerate(s.ignored, "a specification has a value without a mask")
-	c, rule := r.card, &flowRule{hasher: h}
+	c := r.card
+	rule := &flowRule{qp: h}
 	e, err := c.entryFor(&s, priority)
 	if err != nil {
 		return err
@@ -89,8 +59,9 @@ func (r *request) createFlow() error {
 		c.fault("%s: an equal rule exists, so its packets are delivered twice", CreateFlow)
 	}
 	rule.onDestroy(func() {
-		if e.setRules(without(e.rules, rule)); len(e.rules) == 0 {
-			c.entries = without(c.entries, e)
+		e.setRules(without(e.rules, rule))
+		if len(e.rules) == 0 {
+			c.flows.remove(e)
 		}
 	})
 	r.out.put32(4, r.add(rule, "flow", h))
@@ -106,33 +77,23 @@ func (c *Card) entryFor(s *specs, priority uint16) (*flowEntry, error) {
 	for _, at := range []int{keyHasL4, layerSize + keyHasL4} {
 		identity.value[at], identity.mask[at] = 0, 0
 	}
-	after := 0
-	for i, e := range c.entries {
-		if e.priority == priority && e.identity == identity {
-			if s.hasTag && s.tag != e.tag {
-				return nil, refuse(unix.EEXIST, "an equal rule has another tag")
-			}
-			return e, nil
-		}
-		if e.priority <= priority {
-			after = i + 1
-		}
+	id := entryID{identity, priority}
+	e := c.flows.entries[id]
+	if e == nil {
+		return c.flows.insert(id, s.pattern, s.tag), nil
 	}
-	e := &flowEntry{identity: identity, priority: priority, tag: s.tag}
-	for at := 0; at < len(s.mask); at += 8 {
-		if mask := native.Uint64(s.mask[at:]); mask != 0 {
-			e.terms = append(e.terms, term{at, native.Uint64(s.value[at:]), mask})
-		}
+	if s.hasTag && s.tag != e.tag {
+		return nil, refuse(unix.EEXIST, "an equal rule has another tag")
 	}
-	c.entries = slices.Insert(c.entries, after, e)
 	return e, nil
 }
 
 func (e *flowEntry) setRules(rules []*flowRule) {
-	e.rules, e.destinations = rules, nil
+	e.rules = rules
+	e.destinations = nil
 	for _, r := range rules {
-		if !slices.Contains(e.destinations, r.hasher) {
-			e.destinations = append(e.destinations, r.hasher)
+		if !slices.Contains(e.destinations, r.qp) {
+			e.destinations = append(e.destinations, r.qp)
 		}
 	}
 }

@@ -9,10 +9,6 @@ import (
 	"github.com/millrace-io/millrace/internal/host"
 )
 
-const linkIndex = 2
-
-var ownMAC = [6]byte{2, 0, 0, 0, 0, 2}
-
 // Links implements [sys.Kernel].
 func (c *Card) Links() ([]host.Link, error) {
 	c.mu.Lock()
@@ -21,7 +17,7 @@ func (c *Card) Links() ([]host.Link, error) {
 		return nil, err
 	}
 	return []host.Link{{
-		Index: linkIndex, Name: c.name, MAC: ownMAC, MTU: c.cfg.MTU,
+		Index: c.cfg.LinkIndex, Name: c.name, MAC: c.cfg.MAC, MTU: c.cfg.MTU,
 		Up: true, Carrier: c.carrier, Ethernet: true, Addrs: slices.Clone(c.addrs),
 	}}, nil
 }

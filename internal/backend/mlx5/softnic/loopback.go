@@ -14,7 +14,7 @@ func (c *Card) loopsBack() bool {
 // loopBack offers a sent frame to the port's own rules, link or no link. It
 // reports whether that is the end of it: multicast goes to the wire as well.
 func (c *Card) loopBack(frame []byte, sender *context) (consumed bool) {
-	own := [6]byte(frame) == ownMAC
+	own := [6]byte(frame) == c.cfg.MAC
 	if own || frame[0]&1 != 0 {
 		c.receive(frame, time.Now(), false, sender)
 	}
@@ -22,6 +22,6 @@ func (c *Card) loopBack(frame []byte, sender *context) (consumed bool) {
 }
 
 // takes drops a frame of its own transport domain, unless a flag allows it.
-func (h *hasher) takes(frame []byte, sender *context) bool {
+func (h *rssQP) takes(frame []byte, sender *context) bool {
 	return sender != h.context || h.hearsItself&(loopUnicast<<(frame[0]&1)) != 0
 }

@@ -145,7 +145,7 @@ func (s *socket) serve(m netlink.Message, e *netlink.AttributeEncoder) error {
 	case kind == nlPortGet && (dump || q.is(nlaPortIndex, portNumber)):
 		s.putDevice(e)
 		e.Uint32(nlaPortIndex, portNumber)
-		e.Uint32(nlaNetdevIndex, linkIndex)
+		e.Uint32(nlaNetdevIndex, uint32(s.cfg.LinkIndex))
 		e.String(nlaNetdevName, s.name)
 		return nil
 	case kind >= nlStatSet && kind <= nlStatDel && (q.is(nlaPortIndex, portNumber) || dump && !hasPort):

@@ -48,7 +48,7 @@ func (c *Card) receive(frame []byte, at time.Time, lossless bool, sender *contex
 // steer gives a copy to each destination of the first entry that matches. The
 // fate is that of the first copy.
 func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sender *context) (first Fate) {
-	entry := c.match(&p.key)
+	entry := c.flows.match(&p.key)
 	if entry == nil {
 		return Unsteered
 	}

@@ -117,7 +117,7 @@ func newRig(t *testing.T, cfg softnic.Config) *rig {
 	be.PutUint32(b.rq.record, depth)
 	b.table = testutil.Must(b.CreateTable([]uverbs.Handle{b.rq.Handle}))
 	b.undo.Push(func() error { return b.DestroyTable(b.table) })
-	b.rss = b.hasher()
+	b.rss = b.rssQP()
 	b.firstRule = testutil.Must(b.CreateFlow(b.rss, anyUDP, 0, 1))
 	b.undo.Push(func() error { return b.DestroyFlow(b.firstRule) })
 	return b
@@ -137,7 +137,7 @@ func (b *rig) ring() queue {
 	return queue{Ring: uverbs.Ring{Entries: mem.Addr(m), Size: depth, Record: mem.Addr(m[page:])}, entries: m[:page], record: m[page:]}
 }
 
-func (b *rig) hasher() uverbs.Queue {
+func (b *rig) rssQP() uverbs.Queue {
 	q := testutil.Must(b.CreateRSS(b.pd, b.table, &rss.Key{1}, uverbs.HashIPv4|uverbs.HashInner, false))
 	b.undo.Push(func() error { return b.DestroyQP(q) })
 	return q

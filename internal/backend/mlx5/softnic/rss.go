@@ -44,8 +44,8 @@ func (r *request) createTable() error {
 	return nil
 }
 
-// A hasher is an RSS queue pair.
-type hasher struct {
+// A rssQP is an RSS queue pair.
+type rssQP struct {
 	object
 	table         *table
 	fields        uint64
@@ -60,7 +60,7 @@ type hasher struct {
 func (r *request) createRSS(pd *domain) (err error) {
 	const tunnelOffloads = 4
 	in := r.driverIn
-	h := &hasher{fields: in.u64(0), tunnelOffload: in.u32(148)&tunnelOffloads != 0, context: r.context, hearsItself: in.u32(148) & (loopUnicast | loopMulticast)}
+	h := &rssQP{fields: in.u64(0), tunnelOffload: in.u32(148)&tunnelOffloads != 0, context: r.context, hearsItself: in.u32(148) & (loopUnicast | loopMulticast)}
 	if h.table, err = lookup[*table](r.context, r.in.u32(56)); err != nil {
 		return err
 	}
@@ -101,7 +101,7 @@ func (r *request) createRSS(pd *domain) (err error) {
 }
 
 // hash returns 0 for a frame without the IP header that the queue pair asks for.
-func (h *hasher) hash(p *parsed) (hash uint32, hashType uint8) {
+func (h *rssQP) hash(p *parsed) (hash uint32, hashType uint8) {
 	depth := outer
 	if h.fields&hashInner != 0 {
 		depth = inner

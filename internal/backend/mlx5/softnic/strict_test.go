@@ -107,7 +107,7 @@ func TestMisuseIsAFault(t *testing.T) {
 			check(b.DestroyCQ(testutil.Must(b.CreateCQ(b.ring().Ring, b.uar, uverbs.NoChannel, 0, false))))
 		},
 		"delivered twice": func(b *rig) {
-			check(b.rule(b.hasher(), anyUDP, 1))
+			check(b.rule(b.rssQP(), anyUDP, 1))
 			b.receive(1)
 			b.completion(b.rxCQ, 1)
 		},

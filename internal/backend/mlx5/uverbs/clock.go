@@ -18,7 +18,7 @@ func (c *Context) MapClock() (*Clock, error) {
 	size := os.Getpagesize()
 	b, err := c.kernel.Mmap(c.fd, int64(clockPage*size), size, unix.PROT_READ, unix.MAP_SHARED)
 	if err != nil {
-		return nil, &Error{"mapping the clock page", err}
+		return nil, &Error{Op: "mapping the clock page", Err: err}
 	}
 	return &Clock{b}, nil
 }

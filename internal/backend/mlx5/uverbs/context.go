@@ -54,7 +54,7 @@ type Context struct {
 func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8, devx bool) (*Context, error) {
 	fd, found, err := k.Open(path)
 	if err != nil {
-		return nil, &Error{"opening " + path, err}
+		return nil, &Error{Op: "opening " + path, Subject: DeviceNode, Err: err}
 	}
 	c := &Context{kernel: k, fd: fd, port: port, AsyncFD: -1}
 	if deviceNumber != 0 && found != deviceNumber {

@@ -15,9 +15,21 @@ import (
 
 // An Error is the kernel's refusal of a command.
 type Error struct {
-	Op  string
-	Err error
+	Op      string // for people to read
+	Subject Subject
+	Err     error
 }
+
+// A Subject is what a command was about, where that changes an errno's meaning.
+type Subject uint8
+
+// The subjects.
+const (
+	OtherSubject Subject = iota
+	DeviceNode
+	MemoryRegion
+	FlowRule
+)
 
 func (e *Error) Error() string { return fmt.Sprintf("%s: %v", e.Op, e.Err) }
 
@@ -30,7 +42,8 @@ type request struct {
 		header ioctlHeader
 		attrs  [5]ioctlAttr
 	}
-	pins runtime.Pinner
+	pins    runtime.Pinner
+	subject Subject
 }
 
 func newRequest(object, method uint16) *request {
@@ -75,7 +88,7 @@ func (c *Context) send(op string, r *request) error {
 	size := len(mem.BytesOf(header)) + int(header.numAttrs)*len(mem.BytesOf(&r.wire.attrs[0]))
 	header.length = uint16(size)
 	if err := c.kernel.Ioctl(c.fd, ioctlRequest, mem.BytesOf(&r.wire)[:size]); err != nil {
-		return &Error{op, err}
+		return &Error{Op: op, Subject: r.subject, Err: err}
 	}
 	return nil
 }
@@ -88,8 +101,11 @@ type command struct {
 	driverIn, driverOut []byte
 }
 
+var subjects = map[uint32]Subject{cmdRegMR: MemoryRegion, extended | cmdCreateFlow: FlowRule, extended | cmdDestroyFlow: FlowRule}
+
 func (c *Context) invoke(op string, cmd command) error {
 	r := newRequest(objectDevice, methodInvokeWrite)
+	r.subject = subjects[cmd.number]
 	r.constant(attrWriteCommand, uint64(cmd.number))
 	r.input(attrCoreIn, cmd.in)
 	r.output(attrCoreOut, cmd.out)

@@ -43,7 +43,7 @@ func (c *Context) CreateChannel() (fd int, err error) {
 	}
 	if err := unix.SetNonblock(int(resp.fd), true); err != nil {
 		unix.Close(int(resp.fd))
-		return NoChannel, &Error{op, err}
+		return NoChannel, &Error{Op: op, Err: err}
 	}
 	return int(resp.fd), nil
 }

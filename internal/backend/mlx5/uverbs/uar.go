@@ -37,7 +37,7 @@ func (c *Context) AllocUAR() (*UAR, error) {
 	u := &UAR{handle: Handle(handle.data), page: out.page}
 	var err error
 	if u.mapping, err = c.kernel.Mmap(c.fd, int64(out.offset), int(out.length), unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
-		return nil, errors.Join(&Error{"mapping a doorbell page", err}, c.destroyUAR(u))
+		return nil, errors.Join(&Error{Op: "mapping a doorbell page", Err: err}, c.destroyUAR(u))
 	}
 	return u, nil
 }
