@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
@@ -26,8 +25,7 @@ func benchmarkDrain(b *testing.B, on, dst netip.Addr) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	r, from := newRig(b, backend.Config{}, Options{ReceiveBuffer: 4 << 20}), bound(b, loopback4)
-	ours, payload := netip.AddrPortFrom(dst, testutil.Must(r.Reserve(on))), pattern(64, 0)
-	r.steer(flow.Rule{Addr: on, Port: ours.Port()}.String())
+	ours, payload := netip.AddrPortFrom(dst, r.listen(on).Port()), pattern(64, 0)
 	plain := testutil.Must(net.ListenUDP("udp4", &net.UDPAddr{IP: on.AsSlice()}))
 	defer plain.Close()
 	_, granted := r.Buffer()

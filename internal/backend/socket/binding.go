@@ -35,9 +35,6 @@ func (b binding) String() string {
 // wildcard returns the binding for every address of b's family.
 func (b binding) wildcard() binding { return binding{unspecified(b.addr.Is6()), b.port, b.gre} }
 
-// clashes reports whether the kernel would refuse to bind both.
-func (b binding) clashes(o binding) bool { return b == o || b == o.wildcard() || o == b.wildcard() }
-
 // bindings returns those that a rule's packets arrive at.
 func (d *Device) bindings(r flow.Rule) (list []binding) {
 	gre := r.Tunnel != flow.NoTunnel
@@ -57,41 +54,26 @@ func (d *Device) bindings(r flow.Rule) (list []binding) {
 	return list
 }
 
-// A demand holds the rules that ask for each binding.
-type demand map[binding][]flow.Rule
-
-func (d *Device) demandOf(rules []flow.Rule) demand {
-	want := demand{}
-	for _, r := range rules {
-		for _, b := range d.bindings(r) {
-			want[b] = append(want[b], r)
-		}
-	}
-	return want
-}
-
-// served returns the rules whose packets arrive at e. The kernel prefers a
-// socket with an address to a wildcard, so the former serves the latter's rules.
-func (want demand) served(e *endpoint) []flow.Rule {
-	rules := want[e.binding]
-	if e.specific() && !e.group {
-		rules = append(rules[:len(rules):len(rules)], want[e.wildcard()]...)
-	}
-	return rules
-}
-
 func (b binding) specific() bool { return !b.addr.IsUnspecified() }
 
 // isBroadcast asks the routing table: connecting sends nothing, and is refused
 // for a broadcast address unless the socket has SO_BROADCAST.
 func isBroadcast(addr netip.Addr) bool {
-	if !addr.Is4() || addr == limitedBroadcast {
-		return addr.Is4()
+	if addr == limitedBroadcast {
+		return true
+	}
+	if !addr.Is4() || addr.IsUnspecified() || addr.IsMulticast() {
+		return false
 	}
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return false
+		return false // the caller is about to meet the same error
 	}
 	defer unix.Close(fd)
 	return unix.Connect(fd, &unix.SockaddrInet4{Addr: addr.As4()}) == unix.EACCES
+}
+
+// needsZone reports whether an address means something only on a given link.
+func needsZone(a netip.Addr) bool {
+	return a.Is6() && (a.IsLinkLocalUnicast() || a.IsLinkLocalMulticast() || a.IsInterfaceLocalMulticast())
 }

@@ -4,15 +4,16 @@
 //
 //	rule -> an endpoint for each family -> a socket for each tile -> the tile's queue
 //
-// An endpoint's sockets are opened shut, with a filter that admits nothing.
-// Steer opens and shuts that filter, and Retire closes the sockets.
+// Bind opens an endpoint's sockets with a filter that admits nothing. Add takes
+// the filter off, Remove puts it back, and Release closes the sockets. So a change
+// of rules is Bind(new), Add(new), Remove(old), a drain, and Release(old), and it
+// loses no packet that both the old and the new rules cover.
 package socket
 
 import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"math"
 	"reflect"
@@ -23,8 +24,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
@@ -38,8 +41,18 @@ const (
 
 // Options say how the sockets are used.
 type Options struct {
-	// Companion puts all sockets on tile 0, which polls them only when they have data.
+	// Interfaces are those on which groups are joined. The first sends multicast.
+	// With none, the routing table decides.
+	Interfaces []string
+	// Rules holds, by interface, the table for packets that arrive on it or on a
+	// VLAN or master above it. Other packets go by Burst.Rules. The tables must
+	// agree wherever no bound rule names an interface.
+	Rules map[string]*atomic.Pointer[classify.Table]
+	// Companion says that tiles poll a bypass device too, so they read the sockets
+	// only when those have data.
 	Companion bool
+	// Spread gives each tile a socket of every endpoint. Without it, tile 0 has them all.
+	Spread bool
 	// ReceiveBuffer is the bytes to ask for, for each socket; 0 for 16 MiB.
 	ReceiveBuffer int
 	// GRO lets the kernel coalesce datagrams. It counts a coalesced run that it
@@ -58,34 +71,60 @@ type Device struct {
 	queues  []*queue
 	senders []*Sender
 
-	// Tiles read these. Each is replaced whole.
-	ports atomic.Pointer[portMap]
-	links atomic.Pointer[linkTable]
+	links    atomic.Pointer[linkTable] // replaced whole
+	linksMu  sync.Mutex                // keeps an older table from replacing a newer one
+	unfollow func()
 
+	// mu is held for a whole change of rules. Tiles, Info and Drops never take it.
 	mu        sync.Mutex
-	info      backend.Info
+	closed    bool
+	bound     map[flow.Rule]int
+	added     map[flow.Rule]int
 	endpoints map[binding]*endpoint
+	attached  map[*endpoint]bool // those with groups or zones, which follow the host
+	failing   map[*endpoint]bool // those of attached that are being retried
+	nextQueue int
 	leftovers *reader // empties sockets before they close
-	lost      uint64  // by sockets that have closed
-	watcher   io.Closer
 	resources undo.Stack
+	steering  steering
 
-	linksMu sync.Mutex // orders the updates of links
+	// portsMu lets tiles read ports, what they hold, and endpoints' sockets. A
+	// writer holds mu as well.
+	portsMu sync.RWMutex
+	ports   map[binding]*port // by wildcard
+
+	statsMu sync.Mutex
+	info    backend.Info
+	sockets map[*socket]bool
+	lost    uint64 // by sockets that have closed
+
+	retry chan struct{} // tells the follower that failing is not empty
 }
 
-// Open prepares the queues and senders. It takes no traffic until Steer.
+// Open prepares the queues and senders. It takes no traffic until Add.
 func Open(cfg backend.Config, opts Options) (*Device, error) {
 	if opts.ReceiveBuffer < 0 {
 		return nil, fmt.Errorf("a receive buffer of %d bytes: give a positive size, or 0 for the default", opts.ReceiveBuffer)
 	}
 	opts.ReceiveBuffer = cmp.Or(opts.ReceiveBuffer, defaultBuffer)
-	d := &Device{
-		cfg: cfg, opts: opts, endpoints: map[binding]*endpoint{},
-		info: backend.Info{Device: cfg.Interface, Netdev: cfg.Interface, Features: map[string]string{}},
+	opts.Spread = opts.Spread || !opts.Companion
+	if len(opts.Interfaces) == 0 && cfg.Interface != "" {
+		opts.Interfaces = []string{cfg.Interface}
 	}
-	d.publish()
-	d.links.Store(&linkTable{})
-	for _, step := range []func() error{d.findInterface, d.probe, d.openTiles} {
+	d := &Device{
+		cfg: cfg, opts: opts,
+		bound: map[flow.Rule]int{}, added: map[flow.Rule]int{},
+		endpoints: map[binding]*endpoint{}, ports: map[binding]*port{}, sockets: map[*socket]bool{},
+		attached: map[*endpoint]bool{}, failing: map[*endpoint]bool{},
+		info:  backend.Info{Features: map[string]string{}},
+		retry: make(chan struct{}, 1),
+	}
+	if len(opts.Interfaces) > 0 {
+		d.info.Device = opts.Interfaces[0]
+		d.info.Netdev = opts.Interfaces[0]
+	}
+	d.followHost()
+	for _, step := range []func() error{d.findInterfaces, d.probe, d.openTiles} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, d.Close())
 		}
@@ -108,8 +147,13 @@ func (d *Device) probe() error {
 		d.warn("this kernel does not tell what a socket drops (SO_MEMINFO: %v); use Linux 4.12 or later", err)
 	}
 	d.gso = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil
-	if d.opts.GRO = d.opts.GRO && unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1) == nil; d.opts.GRO {
-		d.warn("with GRO the kernel counts a dropped run of datagrams as one, so socket_buffer is a lower bound")
+	if d.opts.GRO {
+		if err := enable(fd, unix.SOL_UDP, unix.UDP_GRO); err != nil {
+			d.opts.GRO = false
+			d.warn("this kernel cannot coalesce datagrams (UDP_GRO: %v); use Linux 5.0 or later", err)
+		} else {
+			d.warn("with GRO the kernel counts a dropped run of datagrams as one, so socket_buffer is a lower bound")
+		}
 	}
 	asked := d.opts.ReceiveBuffer
 	setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, asked)
@@ -117,7 +161,8 @@ func (d *Device) probe() error {
 	if err != nil {
 		return fmt.Errorf("reading the size of a receive buffer: %w", err)
 	}
-	if d.granted = doubled / 2; d.granted < min(asked, maxBuffer) {
+	d.granted = doubled / 2
+	if d.granted < min(asked, maxBuffer) {
 		d.warn("the receive buffer is %d bytes rather than %d; run sysctl -w net.core.rmem_max=%d, or grant CAP_NET_ADMIN", d.granted, asked, min(asked, maxBuffer))
 	} else if d.granted < asked {
 		d.warn("the receive buffer is %d bytes rather than %d: Linux allows no more, whatever net.core.rmem_max says", d.granted, asked)
@@ -136,7 +181,7 @@ func (d *Device) openTiles() (err error) {
 		if err := d.openSender(); err != nil {
 			return err
 		}
-		if tile > 0 && d.opts.Companion {
+		if tile > 0 && !d.opts.Spread {
 			continue
 		}
 		if err := d.openQueue(); err != nil {
@@ -164,17 +209,20 @@ func mapFor[T any](d *Device) (*T, error) {
 }
 
 func (d *Device) warn(format string, args ...any) {
+	d.statsMu.Lock()
+	defer d.statsMu.Unlock()
 	if w := fmt.Sprintf(format, args...); !slices.Contains(d.info.Warnings, w) {
 		d.info.Warnings = append(d.info.Warnings, w)
 	}
 }
 
-// Info implements [backend.Device]. Steer may add warnings.
+// Info describes the device. Bind may add warnings.
 func (d *Device) Info() backend.Info {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.statsMu.Lock()
+	defer d.statsMu.Unlock()
 	info := d.info
-	info.Features, info.Warnings = maps.Clone(info.Features), slices.Clone(info.Warnings)
+	info.Features = maps.Clone(info.Features)
+	info.Warnings = slices.Clone(info.Warnings)
 	return info
 }
 
@@ -199,20 +247,22 @@ func (d *Device) Sender(tile int) *Sender { return d.senders[tile] }
 // Drops implements [backend.Device]. It includes the packets that were still in
 // a socket when it closed, and may be called after Close.
 func (d *Device) Drops(total *drop.Counts) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.statsMu.Lock()
+	defer d.statsMu.Unlock()
 	total[drop.SocketBuffer] += d.lost
-	for _, e := range d.endpoints {
-		for _, s := range e.sockets {
-			total[drop.SocketBuffer] += s.dropped()
-		}
+	for s := range d.sockets {
+		total[drop.SocketBuffer] += s.dropped()
 	}
 }
 
-// Close implements [backend.Device].
+// Close releases everything. The tiles must have stopped using the queues.
 func (d *Device) Close() error {
+	d.unfollow()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.remove(slices.Collect(maps.Values(d.endpoints)))
+	d.closed = true
+	d.closeEndpoints(slices.Collect(maps.Values(d.endpoints)), slices.Collect(maps.Keys(d.bound)))
+	clear(d.bound)
+	clear(d.added)
 	return d.resources.Run()
 }

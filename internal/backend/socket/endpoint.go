@@ -5,76 +5,190 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/classify"
 )
 
-// An endpoint is the sockets that share a binding. Tiles read the first group
-// of fields, which never change once it is published.
+// An endpoint is the sockets that share a binding, and counts of the rules that
+// need them. It has no sockets while they cannot be opened.
 type endpoint struct {
 	binding
-	group   bool // multicast or broadcast
-	zone    int  // the link of a link-local IPv6 address
-	sockets []*socket
+	siblings *port
+	sockets  []*socket
+	// byLink says that a packet's flow can depend on the link by which it came.
+	byLink atomic.Bool
+	// shadows says that the endpoint takes the wildcard's packets for its address.
+	shadows atomic.Bool
 
-	rules    []flow.Rule // the last that it served
-	joined   []int       // links
-	reserved bool
+	// Tiles do not read the rest.
+	bound, added int
+	linkRules    int // bound rules that name a VLAN or an interface
+	admitting    bool
+	broadcast    bool
+	zones        map[attachment]int // of bound rules, for a link-local address
+	groups       map[attachment]int // of added rules, for a multicast address
+	failures     map[attachment]error
 }
 
-// A portMap holds the UDP endpoints by port.
-type portMap map[uint16][]*endpoint
-
-func (d *Device) publish() {
-	ports := portMap{}
-	for b, e := range d.endpoints {
-		if !b.gre {
-			ports[b.port] = append(ports[b.port], e)
-		}
-	}
-	d.ports.Store(&ports)
+// A port is the endpoints of one family that share a port number.
+type port struct {
+	wildcard *endpoint
+	specific map[netip.Addr]*endpoint
+	// fallback sends from addresses that have no endpoint, if there is no wildcard.
+	fallback *endpoint
 }
 
-// openEndpoint binds sockets to b, or for UDP port 0 to a free port.
-func (d *Device) openEndpoint(b binding, vlan uint16) (e *endpoint, err error) {
-	e = &endpoint{binding: b, group: b.addr.IsMulticast() || b.specific() && isBroadcast(b.addr)}
-	if needsZone(b.addr) {
-		if e.zone, err = d.linkFor(b.addr, vlan); err != nil {
-			return nil, err
+// shadowed returns the wildcard whose packets e can get, or nil. The kernel
+// prefers a socket with an address, so that must serve the wildcard's rules too.
+func (e *endpoint) shadowed() *endpoint {
+	if !e.specific() || e.addr.IsMulticast() {
+		return nil
+	}
+	return e.siblings.wildcard
+}
+
+// endpointFor returns b's endpoint. A new one has no sockets.
+func (d *Device) endpointFor(b binding) *endpoint {
+	if e := d.endpoints[b]; e != nil {
+		return e
+	}
+	e := &endpoint{binding: b, broadcast: isBroadcast(b.addr)}
+	e.shadows.Store(!e.broadcast)
+	d.endpoints[b] = e
+
+	d.portsMu.Lock()
+	defer d.portsMu.Unlock()
+	p := d.ports[b.wildcard()]
+	if p == nil {
+		p = &port{specific: map[netip.Addr]*endpoint{}}
+		d.ports[b.wildcard()] = p
+	}
+	e.siblings = p
+	if !b.specific() {
+		p.wildcard = e
+		return e
+	}
+	p.specific[b.addr] = e
+	if p.fallback == nil {
+		p.fallback = e
+	}
+	return e
+}
+
+// socketFor returns the socket by which a tile sends from src, or nil.
+func (d *Device) socketFor(src binding, v6 bool, link, tile int) *socket {
+	d.portsMu.RLock()
+	defer d.portsMu.RUnlock()
+	p := d.ports[binding{addr: unspecified(v6), port: src.port}]
+	if p == nil {
+		return nil
+	}
+	for _, e := range [...]*endpoint{p.specific[src.addr], p.wildcard, p.fallback} {
+		if e == nil {
+			continue
 		}
-	}
-	queues := d.queues
-	if b.gre || e.group { // every socket would get a copy of each packet
-		queues = queues[len(d.endpoints)%len(queues):][:1]
-	}
-	// SO_REUSEADDR, set for the moment, hides our own sockets from the kernel's
-	// check for clashes, and leaves other programs' in view.
-	var beside []*socket
-	if b.port != 0 {
-		for o, other := range d.endpoints {
-			if o.port == b.port && b.clashes(o) {
-				beside = append(beside, other.sockets...)
+		for i := range e.sockets {
+			s := e.sockets[(tile+i)%len(e.sockets)]
+			if s.zone == 0 || link == 0 || s.zone == link {
+				return s
 			}
 		}
 	}
-	shareAddress(beside, 1)
-	for _, q := range queues {
-		if err = d.addSocket(e, q, len(beside) > 0); err != nil {
+	return nil
+}
+
+// openSockets gives e sockets in a zone, which is 0 for most addresses.
+func (d *Device) openSockets(e *endpoint, zone int) error {
+	sockets, err := d.makeSockets(e, zone)
+	if err != nil {
+		return err
+	}
+	return d.bindSockets(e, sockets)
+}
+
+// makeSockets takes all the resources that e's sockets need, but binds none.
+func (d *Device) makeSockets(e *endpoint, zone int) (sockets []*socket, err error) {
+	queues := d.queues
+	if e.gre || e.broadcast || e.addr.IsMulticast() { // every socket would get a copy of each packet
+		queues = queues[d.nextQueue:][:1]
+		d.nextQueue = (d.nextQueue + 1) % len(d.queues)
+	}
+	kind := unix.SOCK_DGRAM
+	if e.gre {
+		kind = unix.SOCK_RAW
+	}
+	for i, q := range queues {
+		var fd int
+		fd, err = d.newSocket(e.addr.Is6(), kind)
+		if err != nil {
+			break
+		}
+		s := &socket{endpoint: e, fd: fd, first: i == 0, zone: zone, queue: q}
+		sockets = append(sockets, s)
+		setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, d.opts.ReceiveBuffer)
+		err = q.watch(s)
+		if err != nil {
 			break
 		}
 	}
-	if len(beside) > 0 {
-		shareAddress(slices.Concat(beside, e.sockets), 0)
-	}
 	if err != nil {
-		d.remove([]*endpoint{e})
-		return nil, fmt.Errorf("%v: %w", b, err)
+		d.closeSockets(sockets)
+		return nil, fmt.Errorf("%v: %w", e.binding, err)
 	}
-	d.endpoints[e.binding] = e
-	return e, nil
+	return sockets, nil
+}
+
+// bindSockets puts new sockets in service, or closes them.
+func (d *Device) bindSockets(e *endpoint, sockets []*socket) error {
+	// SO_REUSEADDR, set for the moment, hides our own sockets from the kernel's
+	// check for clashes, and leaves other programs' in view.
+	if beside := e.clashingSockets(); len(beside) > 0 {
+		shareAddress(beside, 1)
+		defer shareAddress(beside, 0)
+		shareAddress(sockets, 1)
+		defer func() { shareAddress(sockets, 0) }()
+	}
+	e.admitting = e.shouldAdmit() // from the moment it is bound, it gets the wildcard's packets
+	for _, s := range sockets {
+		err := s.admit(e.admitting)
+		if !e.specific() || e.byLink.Load() || d.links.Load().broadcasts[e.addr] {
+			err = errors.Join(err, s.askForArrival())
+		}
+		if err == nil && !e.gre {
+			err = s.bind(sockets[0], d.opts.GRO)
+		}
+		if err != nil {
+			d.closeSockets(sockets)
+			sockets = nil
+			return fmt.Errorf("%v: %w", e.binding, err)
+		}
+	}
+	d.statsMu.Lock()
+	for _, s := range sockets {
+		d.sockets[s] = true
+	}
+	d.statsMu.Unlock()
+	d.portsMu.Lock()
+	defer d.portsMu.Unlock()
+	e.sockets = append(e.sockets, sockets...)
+	return nil
+}
+
+// clashingSockets returns ours beside which the kernel would refuse to bind e.
+func (e *endpoint) clashingSockets() (sockets []*socket) {
+	if !e.specific() {
+		for _, other := range e.siblings.specific {
+			sockets = append(sockets, other.sockets...)
+		}
+	} else if w := e.siblings.wildcard; w != nil {
+		sockets = w.sockets
+	}
+	return sockets
 }
 
 func shareAddress(sockets []*socket, on int) {
@@ -83,113 +197,96 @@ func shareAddress(sockets []*socket, on int) {
 	}
 }
 
-func (d *Device) addSocket(e *endpoint, q *queue, beside bool) error {
-	kind := unix.SOCK_DGRAM
-	if e.gre {
-		kind = unix.SOCK_RAW
+// closeEndpoints forgets endpoints, whose last rules were these.
+func (d *Device) closeEndpoints(endpoints []*endpoint, rules []flow.Rule) {
+	var sockets []*socket
+	for _, e := range endpoints {
+		sockets = append(sockets, e.sockets...)
 	}
-	fd, err := d.newSocket(e.addr.Is6(), kind)
-	if err != nil {
-		return err
+	// Whose a left-over broadcast is depends on the port, so that stays until they are counted.
+	d.emptySockets(sockets, rules)
+	for _, e := range endpoints {
+		delete(d.endpoints, e.binding)
+		delete(d.attached, e)
+		delete(d.failing, e)
+		d.unlist(e)
 	}
-	s := &socket{endpoint: e, fd: fd, first: len(e.sockets) == 0, queue: q}
-	e.sockets = append(e.sockets, s)
-	setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, d.opts.ReceiveBuffer)
-	if !e.specific() {
-		err = s.askForArrival()
-	} else if w := d.endpoints[e.wildcard()]; w != nil && w.sockets[0].admitting && !e.addr.IsMulticast() {
-		err = s.admit(true) // from the moment it is bound, it gets the wildcard's packets
-	}
-	if err == nil && !e.gre {
-		err = s.bind(beside, d.opts.GRO)
-	}
-	if err != nil {
-		return err
-	}
-	return q.watch(s)
+	d.closeDescriptors(sockets)
 }
 
-// askForArrival has each packet come with its destination and interface.
-func (s *socket) askForArrival() error {
-	if s.addr.Is6() {
-		return enable(s.fd, unix.SOL_IPV6, unix.IPV6_RECVPKTINFO)
+func (d *Device) unlist(e *endpoint) {
+	d.portsMu.Lock()
+	defer d.portsMu.Unlock()
+	p := e.siblings
+	delete(p.specific, e.addr)
+	if p.wildcard == e {
+		p.wildcard = nil
 	}
-	return enable(s.fd, unix.SOL_IP, unix.IP_PKTINFO)
+	if p.fallback == e {
+		p.fallback = nil
+		for _, other := range p.specific {
+			p.fallback = other
+			break
+		}
+	}
+	if p.wildcard == nil && p.fallback == nil {
+		delete(d.ports, e.wildcard())
+	}
 }
 
-// bind binds an endpoint's first socket without SO_REUSEPORT, so that it fails
-// if anyone has the port. Only then is the port shared with the other tiles.
-func (s *socket) bind(beside, gro bool) error {
-	level, everyGroup := unix.SOL_IP, unix.IP_MULTICAST_ALL
-	var name unix.Sockaddr
-	if s.addr.Is6() {
-		level, everyGroup = unix.SOL_IPV6, unix.IPV6_MULTICAST_ALL
-		name = &unix.SockaddrInet6{Addr: s.addr.As16(), Port: int(s.port), ZoneId: uint32(s.zone)}
-	} else {
-		name = &unix.SockaddrInet4{Addr: s.addr.As4(), Port: int(s.port)}
-	}
-	err := unix.SetsockoptInt(s.fd, level, everyGroup, 0)
-	if s.specific() {
-		err = errors.Join(err, enable(s.fd, unix.SOL_IP, unix.IP_FREEBIND))
-	}
-	if gro {
-		err = errors.Join(err, enable(s.fd, unix.SOL_UDP, unix.UDP_GRO))
-	}
-	if beside {
-		err = errors.Join(err, enable(s.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR))
-	}
-	if !s.first {
-		err = errors.Join(err, enable(s.sockets[0].fd, unix.SOL_SOCKET, unix.SO_REUSEPORT), enable(s.fd, unix.SOL_SOCKET, unix.SO_REUSEPORT))
-	}
-	if err != nil {
-		return fmt.Errorf("setting up a socket: %w", err)
-	}
-	switch err := unix.Bind(s.fd, name); {
-	case err == unix.EADDRINUSE:
-		return fmt.Errorf("%w: %w; ss -ulpn 'sport = %d' shows who has it", host.ErrInUse, err, s.port)
-	case err == unix.EACCES && s.port < 1024:
-		return fmt.Errorf("%w; a port under 1024 needs root or CAP_NET_BIND_SERVICE", err)
-	case err != nil:
-		return fmt.Errorf("binding: %w", err)
-	case s.port == 0:
-		return s.learnPort()
-	}
-	return nil
+// closeSockets closes sockets that no endpoint lists.
+func (d *Device) closeSockets(sockets []*socket) {
+	d.emptySockets(sockets, nil)
+	d.closeDescriptors(sockets)
 }
 
-func (s *socket) learnPort() error {
-	name, err := unix.Getsockname(s.fd)
-	switch name := name.(type) {
-	case *unix.SockaddrInet4:
-		s.port = uint16(name.Port)
-	case *unix.SockaddrInet6:
-		s.port = uint16(name.Port)
+// emptySockets takes sockets from their tiles, and counts what is left in them.
+func (d *Device) emptySockets(sockets []*socket, rules []flow.Rule) {
+	tunnels := sync.OnceValue(func() *classify.Table {
+		var entries []classify.Entry
+		for _, r := range rules {
+			if r.Tunnel != flow.NoTunnel {
+				entries = append(entries, classify.Entry{Rule: r})
+			}
+		}
+		return classify.New(entries)
+	})
+	for _, s := range sockets {
+		_ = s.admit(false) // the count below ends even if packets keep coming
+		s.queue.forget(s)
+		left := d.leftovers.discard(s, tunnels)
+		d.statsMu.Lock()
+		d.lost += left + s.dropped()
+		delete(d.sockets, s)
+		d.statsMu.Unlock()
 	}
-	return err
 }
 
-// join makes e a member of its multicast group on a link; 0 lets the routing table choose.
-func (e *endpoint) join(link int) (err error) {
-	switch fd := e.sockets[0].fd; {
-	case slices.Contains(e.joined, link):
-		return nil
-	case e.zone != 0 && e.zone != link:
-		err = errors.New("a link-local group and port can be taken on only one interface")
-	case e.addr.Is6():
-		err = unix.SetsockoptIPv6Mreq(fd, unix.SOL_IPV6, unix.IPV6_JOIN_GROUP, &unix.IPv6Mreq{Multiaddr: e.addr.As16(), Interface: uint32(link)})
-	default:
-		err = unix.SetsockoptIPMreqn(fd, unix.SOL_IP, unix.IP_ADD_MEMBERSHIP, &unix.IPMreqn{Multiaddr: e.addr.As4(), Ifindex: int32(link)})
+// closeDescriptors first makes sure that no sender can name one of them, so
+// their numbers are safe to use again.
+func (d *Device) closeDescriptors(sockets []*socket) {
+	if len(sockets) == 0 {
+		return
 	}
-	switch err {
-	case nil, unix.EADDRINUSE: // the routing table had chosen the same link
-		e.joined = append(e.joined, link)
-		return nil
-	case unix.ENODEV:
-		return fmt.Errorf("joining %v: %w; name an interface, or add a route for the group", e.addr, err)
+	for _, sender := range d.senders {
+		sender.forgetSockets()
 	}
-	return fmt.Errorf("joining %v: %w", e.addr, err)
+	for _, s := range sockets {
+		unix.Close(s.fd)
+	}
 }
 
-func needsZone(a netip.Addr) bool {
-	return a.Is6() && (a.IsLinkLocalUnicast() || a.IsLinkLocalMulticast() || a.IsInterfaceLocalMulticast())
+// closeZones closes e's sockets in the zones that are not to be kept.
+func (d *Device) closeZones(e *endpoint, keep func(zone int) bool) {
+	var closing []*socket
+	d.portsMu.Lock()
+	e.sockets = slices.DeleteFunc(e.sockets, func(s *socket) bool {
+		if keep(s.zone) {
+			return false
+		}
+		closing = append(closing, s)
+		return true
+	})
+	d.portsMu.Unlock()
+	d.closeSockets(closing)
 }

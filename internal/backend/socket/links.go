@@ -1,93 +1,146 @@
 package socket
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
+	"sync/atomic"
 
-	"github.com/jsimonetti/rtnetlink/v2"
-	"golang.org/x/sys/unix"
-
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/host"
 )
 
-// A linkTable is the host's interfaces. Plain flows can do without it, so they
-// work where netlink is forbidden.
+const noRouteAdvice = "name an interface, or add a route for the group"
+
+// A linkTable is one of the monitor's readings, indexed for what tiles ask of it.
 type linkTable struct {
-	all   []host.Link
-	own   int              // the device's interface, or 0
-	vlans map[int32]uint16 // by link, the first tag of its frames
+	all        []host.Link
+	byName     map[string]int
+	own        []int // by Options.Interfaces; 0 for one that has gone
+	arrivals   map[int32]arrivalLink
+	broadcasts map[netip.Addr]bool
 }
 
-func (d *Device) findInterface() error {
-	if d.cfg.Interface == "" {
-		return nil
-	}
-	if err := d.followLinks(); err != nil || d.links.Load().own != 0 {
-		return err
-	}
-	_, err := host.LinkByName(d.links.Load().all, d.cfg.Interface)
-	return err
+// An arrivalLink is what a packet's link says about how to classify it.
+type arrivalLink struct {
+	vlan  uint16 // the first tag of its frames
+	rules *atomic.Pointer[classify.Table]
 }
 
-// followLinks brings d.links up to date, and keeps it so.
-func (d *Device) followLinks() (err error) {
-	if d.watcher == nil {
-		// After a failure the old table stands until the next change.
-		if d.watcher, err = (host.Linux{}).WatchLinks(func() { _ = d.readLinks() }); err != nil {
-			return err
-		}
-		d.resources.Push(d.watcher.Close)
+func (a arrivalLink) rulesOr(others *classify.Table) *classify.Table {
+	if a.rules == nil {
+		return others
 	}
-	return d.readLinks()
+	return a.rules.Load()
 }
 
-func (d *Device) readLinks() error {
-	d.linksMu.Lock()
-	defer d.linksMu.Unlock()
-	links, err := host.Linux{}.Links()
-	if err != nil {
-		return err
-	}
-	t := &linkTable{all: links, vlans: map[int32]uint16{}}
+func newLinkTable(links []host.Link, opts *Options) *linkTable {
+	t := &linkTable{all: links, byName: map[string]int{}, arrivals: map[int32]arrivalLink{}, broadcasts: map[netip.Addr]bool{}}
+	byIndex := map[int]host.Link{}
+	above := map[int][]int{} // the VLANs and the master
 	for _, l := range links {
-		if l.Name == d.cfg.Interface {
-			t.own = l.Index
+		t.byName[l.Name] = l.Index
+		byIndex[l.Index] = l
+		if l.Parent != 0 {
+			above[l.Parent] = append(above[l.Parent], l.Index)
 		}
-		if l.VLAN != 0 {
-			t.vlans[int32(l.Index)] = backend.NewScope(links, l, false).VLAN
+		if l.Master != 0 {
+			above[l.Index] = append(above[l.Index], l.Master)
+		}
+		for _, p := range l.Addrs {
+			if p.Addr().Is4() && p.Bits() < 31 { // smaller networks have none (RFC 3021)
+				t.broadcasts[lastAddress(p)] = true
+			}
 		}
 	}
-	d.links.Store(t)
-	return nil
+	for _, l := range links {
+		// The lowest VLAN's tag comes first in the frame.
+		for under, depth := l, 0; under.VLAN != 0 && depth < len(links); depth++ {
+			t.arrivals[int32(l.Index)] = arrivalLink{vlan: under.VLAN}
+			under = byIndex[under.Parent]
+		}
+	}
+	for _, name := range opts.Interfaces {
+		t.own = append(t.own, t.byName[name])
+	}
+	t.assignRules(opts, above)
+	return t
 }
 
-// linkFor returns the interface for a group or a link-local address. It is 0
-// where the kernel can choose.
-func (d *Device) linkFor(addr netip.Addr, vlan uint16) (int, error) {
-	if vlan != 0 || needsZone(addr) {
-		if err := d.followLinks(); err != nil {
-			return 0, err
+func lastAddress(p netip.Prefix) netip.Addr {
+	b := p.Addr().As4()
+	be.PutUint32(b[:], be.Uint32(b[:])|^uint32(0)>>p.Bits())
+	return netip.AddrFrom4(b)
+}
+
+// assignRules gives each link the table of the nearest interface at or below it,
+// and of the first if several are as near.
+func (t *linkTable) assignRules(opts *Options, above map[int][]int) {
+	var queue []int
+	assign := func(link int, rules *atomic.Pointer[classify.Table]) {
+		a := t.arrivals[int32(link)]
+		if link != 0 && rules != nil && a.rules == nil {
+			a.rules = rules
+			t.arrivals[int32(link)] = a
+			queue = append(queue, link)
 		}
 	}
-	t := d.links.Load()
-	for _, l := range t.all {
-		holds := slices.ContainsFunc(l.Addrs, func(p netip.Prefix) bool { return p.Addr() == addr })
-		if vlan != 0 && l.VLAN == vlan && (t.own == 0 || l.Parent == t.own) || vlan == 0 && t.own == 0 && holds {
+	for i, name := range opts.Interfaces {
+		assign(t.own[i], opts.Rules[name])
+	}
+	for i := 0; i < len(queue); i++ {
+		for _, link := range above[queue[i]] {
+			assign(link, t.arrivals[int32(queue[i])].rules)
+		}
+	}
+}
+
+func (t *linkTable) has(index int) bool {
+	_, found := host.LinkByIndex(t.all, index)
+	return found
+}
+
+func holds(l *host.Link, addr netip.Addr) bool {
+	for _, p := range l.Addrs {
+		if p.Addr() == addr {
+			return true
+		}
+	}
+	return false
+}
+
+// resolve returns the link for a group or a link-local address. It is 0 where
+// the kernel must choose.
+func (t *linkTable) resolve(a attachment, addr netip.Addr) (int, error) {
+	named := t.byName[a.name]
+	if a.name != "" && named == 0 {
+		return 0, fmt.Errorf("receiving for %v on %s: %w", addr, a.name, host.ErrNoLink)
+	}
+	for i := range t.all {
+		l := &t.all[i]
+		if a.vlan != 0 && l.VLAN == a.vlan && (named == 0 || l.Parent == named) {
+			return l.Index, nil
+		}
+		if a == (attachment{}) && holds(l, addr) {
 			return l.Index, nil
 		}
 	}
-	if t.own != 0 || !needsZone(addr) {
-		return t.own, nil
+	if named != 0 {
+		return named, nil
 	}
-	if addr.IsMulticast() {
-		if link := routeOf(addr); link != 0 {
-			return link, nil
-		}
+	if !addr.IsMulticast() {
+		return 0, fmt.Errorf("%v is link-local, and no interface has it; name an interface", addr)
 	}
-	return 0, fmt.Errorf("%v is link-local, and no interface has it or a route to it; name an interface", addr)
+	link, err := linkTo(addr)
+	switch {
+	case err == nil:
+		return link, nil
+	case errors.Is(err, errNoRoute) || needsZone(addr):
+		return 0, fmt.Errorf("joining %v: %w; %s", addr, err, noRouteAdvice)
+	}
+	return 0, nil // netlink is forbidden, which the monitor reports
 }
 
 // addresses returns the host's addresses of a family, the device's own first.
@@ -97,7 +150,7 @@ func (t *linkTable) addresses(v6 bool) []netip.Addr {
 		for _, p := range l.Addrs {
 			switch a := p.Addr(); {
 			case a.Is6() != v6 || needsZone(a) || a.IsMulticast():
-			case l.Index == t.own:
+			case slices.Contains(t.own, l.Index):
 				own = append(own, a)
 			default:
 				others = append(others, a)
@@ -107,26 +160,18 @@ func (t *linkTable) addresses(v6 bool) []netip.Addr {
 	return append(own, others...)
 }
 
-// routeOf returns the interface that leads to an IPv6 address, or 0.
-func routeOf(addr netip.Addr) int {
-	conn, err := rtnetlink.Dial(nil)
-	if err != nil {
+// sendLink returns the interface by which to send between two addresses, or 0
+// to leave that to the routing table.
+func (t *linkTable) sendLink(src, dst netip.Addr) (link int) {
+	zoned := needsZone(src) || needsZone(dst)
+	if !zoned && !dst.IsMulticast() {
 		return 0
 	}
-	defer conn.Close()
-	routes, err := conn.Route.Get(&rtnetlink.RouteMessage{
-		Family: unix.AF_INET6, DstLength: 128, Attributes: rtnetlink.RouteAttributes{Dst: addr.AsSlice()},
-	})
-	if err != nil || len(routes) == 0 {
-		return 0
+	if len(t.own) > 0 {
+		link = t.own[0]
 	}
-	return int(routes[0].Attributes.OutIface)
-}
-
-// zoneOf returns the interface by which to send between two addresses, or 0.
-func (t *linkTable) zoneOf(src, dst netip.Addr) int {
-	if !needsZone(src) && !needsZone(dst) {
-		return 0
+	if !zoned {
+		return link
 	}
 	zone := dst.Zone()
 	if zone != "" && zone[0] >= '0' && zone[0] <= '9' {
@@ -134,17 +179,19 @@ func (t *linkTable) zoneOf(src, dst netip.Addr) int {
 			return index
 		}
 	}
-	link := t.own
+	if index := t.byName[zone]; index != 0 {
+		return index
+	}
+	holder := 0
 	for i := range t.all {
 		l := &t.all[i]
-		if l.Name == zone {
-			return l.Index
+		usable := link == 0 || slices.Contains(t.own, l.Index)
+		if usable && holds(l, src) && (holder == 0 || l.Index == link) {
+			holder = l.Index
 		}
-		for _, p := range l.Addrs {
-			if p.Addr() == src && (link == 0 || l.Index == t.own) {
-				link = l.Index
-			}
-		}
+	}
+	if holder != 0 {
+		return holder
 	}
 	return link
 }

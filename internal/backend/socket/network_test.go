@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
@@ -48,7 +49,7 @@ func TestAddressesAndFamilies(t *testing.T) {
 		flow uint16
 	}{
 		{from4, "198.18.0.2:9000", 65507, 0}, {from6, "[fd00::2]:9000", 65527, 0}, {from4, "198.18.0.77:9001", 4000, 1},
-		{from4, "198.18.0.77:9000", 65507, 0}, {from6, "[fd00::77]:9000", 65527, 0}, // the host had no such address at Steer
+		{from4, "198.18.0.77:9000", 65507, 0}, {from6, "[fd00::77]:9000", 65527, 0}, // the host had no such address at Bind
 		{from6, "[fd00::77]:9002", 0, 2}, {from4, "198.18.0.77:9003", 1, 3}, {from6, "[fd00::77]:9003", 1, 4},
 		{from4, "198.18.0.255:9000", 5, 0}, // once, though each tile's socket gets it
 	} {
@@ -67,8 +68,9 @@ func TestAddressesAndFamilies(t *testing.T) {
 	if len(tiles) != 3 || r.drops != (drop.Counts{}) || r.kernelDrops() != 0 {
 		t.Errorf("tiles %v, drops %v and %d", tiles, r.drops, r.kernelDrops())
 	}
-	port := testutil.Must(r.Reserve(netip.Addr{}))
-	if got := len((*r.ports.Load())[port]); got != 2 {
+	before := len(r.ports)
+	testutil.Must(r.BindFree(flow.Rule{}))
+	if got := len(r.ports) - before; got != 2 {
 		t.Errorf("a port was reserved in %d families", got)
 	}
 }
@@ -91,13 +93,12 @@ func TestWildcardBesideAnAddress(t *testing.T) {
 			}
 		}
 		r.steer(wide)
-		r.Retire(parse(wide))
 		send(bound(t, addr("127.0.0.8")), to, 1, nil)
 		if r.expect(1); r.drops[drop.NoFlow] != 1 {
 			t.Errorf("drops: %v", r.drops)
 		}
-		// Halfway through a Steer, a new socket must not swallow the wildcard's packets.
-		testutil.Must(r.openEndpoint(binding{addr: addr("127.0.0.3"), port: 9000}, 0))
+		// Between Bind and Add, a new socket must not swallow the wildcard's packets.
+		testutil.Check(t, r.Bind(parse("udp:127.0.0.3:9000")))
 		send(bound(t, addr("127.0.0.8")), addrPort("127.0.0.3:9000"), 1, nil)
 		r.expect(1)
 		testutil.Check(t, r.Close())
@@ -106,13 +107,13 @@ func TestWildcardBesideAnAddress(t *testing.T) {
 		return c.Control(func(fd uintptr) { testutil.Check(t, enable(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)) })
 	}}
 	defer testutil.Must(sharing.ListenPacket(t.Context(), "udp6", "[::1]:9001")).Close()
-	if err := newRig(t, backend.Config{Tiles: 2}, Options{}).Steer(parse("udp:9001"), nil); !errors.Is(err, host.ErrInUse) {
+	if err := newRig(t, backend.Config{Tiles: 2}, Options{}).try("udp:9001"); !errors.Is(err, host.ErrInUse) {
 		t.Errorf("beside a socket with SO_REUSEPORT: %v", err)
 	}
 	r, other := newRig(t, backend.Config{Tiles: 2}, Options{}), newRig(t, backend.Config{Tiles: 2}, Options{})
 	other.steer("udp:127.0.0.2:9000")
 	r.steer(narrow)
-	if err := r.Steer(parse(narrow, wide), nil); !errors.Is(err, host.ErrInUse) {
+	if err := r.try(narrow, wide); !errors.Is(err, host.ErrInUse) {
 		t.Errorf("a wildcard over another's address: %v", err)
 	}
 }
@@ -122,13 +123,13 @@ func TestMulticast(t *testing.T) {
 		return
 	}
 	peer := testutil.NewPeer(t, 1)
-	if err := newRig(t, backend.Config{}, Options{}).Steer(parse("udp:239.1.1.1:5000"), nil); err == nil || !strings.Contains(err.Error(), "name an interface") {
+	if err := newRig(t, backend.Config{}, Options{}).try("udp:239.1.1.1:5000"); err == nil || !strings.Contains(err.Error(), "name an interface") {
 		t.Errorf("with no route: %v", err)
 	}
 	testutil.Sh(t, "ip route add 224.0.0.0/4 dev eth0")
 	from4, from6 := inPeer(t, peer, testutil.PeerIP4), inPeer(t, peer, testutil.PeerIP6)
-	for _, link := range []string{"", testutil.HostLink} {
-		r := newRig(t, backend.Config{Tiles: 3, Interface: link}, Options{})
+	for _, links := range [][]string{nil, {testutil.HostLink}} {
+		r := newRig(t, backend.Config{Tiles: 3}, Options{Interfaces: links})
 		groups := []string{"239.1.1.1:5000", "239.1.1.2:5000", "[ff02::77]:5000", "[ff05::77]:5000"}
 		r.steer("udp:"+groups[0], "udp:"+groups[1], "udp:"+groups[2], "udp:"+groups[3], "udp:5001")
 		send(from4, addrPort("239.1.1.1:5001"), 1, nil)
@@ -151,10 +152,10 @@ func TestVLANIsThatOfTheArrivalInterface(t *testing.T) {
 	put, r := wire(t, peer), newRig(t, backend.Config{}, Options{})
 	r.steer("udp:198.18.0.2:9000,vlan=5", "udp:198.18.0.2:9000,vlan=6", "gre,vlan=6")
 	// Not every kernel has VLAN devices, so the link is declared to be one.
-	testutil.Check(t, r.watcher.Close())
-	r.resources = r.resources[:len(r.resources)-1]
+	r.unfollow()
 	link := testutil.Must(host.LinkByName(r.links.Load().all, testutil.HostLink))
-	r.links.Store(&linkTable{vlans: map[int32]uint16{int32(link.Index): 6}})
+	link.VLAN = 6
+	r.links.Store(newLinkTable([]host.Link{link}, &r.opts))
 	send(bound(t, addr(testutil.HostIP4)), addrPort("198.18.0.2:9000"), 1, nil)
 	put(testframe.Spec{}.Build())
 	put(testframe.Spec{Tunnel: testframe.GRE}.Build())
@@ -246,8 +247,8 @@ func TestPrivileges(t *testing.T) {
 		t.Errorf("granted %d: %v", granted, r.Info())
 	}
 	for fix, err := range map[string]error{
-		"CAP_NET_BIND_SERVICE": r.Steer(parse("udp:514"), nil),
-		"CAP_NET_RAW":          r.Steer(parse("gre"), nil),
+		"CAP_NET_BIND_SERVICE": r.try("udp:514"),
+		"CAP_NET_RAW":          r.try("gre"),
 		"root or CAP_NET_RAW":  r.Sender(0).SendGRE(loopback4, loopback4, make([]byte, 4)),
 	} {
 		if err == nil || !strings.Contains(err.Error(), fix) {

@@ -141,7 +141,8 @@ func (q *queue) readNext() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.ready) == 0 {
-		if q.ready = q.findReady(); len(q.ready) == 0 {
+		q.ready = q.findReady()
+		if len(q.ready) == 0 {
 			return false
 		}
 	}
@@ -149,7 +150,8 @@ func (q *queue) readNext() bool {
 	q.read(s)
 	// A socket with a backlog has a longer turn, which saves asking epoll.
 	const readsPerTurn = 8
-	if s.reads++; q.count < mmsg.InboxSize || s.reads%readsPerTurn == 0 {
+	s.reads++
+	if q.count < mmsg.InboxSize || s.reads%readsPerTurn == 0 {
 		q.ready = q.ready[1:]
 	}
 	if s.reads%4096 == 0 {

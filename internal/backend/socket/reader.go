@@ -56,7 +56,9 @@ func (d *Device) newReader() (*reader, error) {
 }
 
 func (r *reader) read(s *socket) {
-	r.from, r.count, r.next = s, r.inbox.Receive(s.fd), 0
+	r.from = s
+	r.next = 0
+	r.count = r.inbox.Receive(s.fd)
 	if r.count > 0 {
 		r.recentSize = r.inbox.Len(0)
 	}
@@ -77,9 +79,10 @@ func (r *reader) take(b *backend.Burst) int {
 
 func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 	s := r.from
-	v6, wildcard, port := s.addr.Is6(), !s.specific(), s.port
+	v6, port := s.addr.Is6(), s.port
 	bound := s.addr.As16()
-	arrival := mmsg.Arrival{Dst6: bound, Dst4: le.Uint32(bound[12:])} // unless control messages say more
+	bound4 := le.Uint32(bound[12:])
+	arrival := mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4} // unless control messages say more
 	headSize := uint32(head4Size)
 	if v6 {
 		headSize = head6Size
@@ -87,10 +90,11 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 	onlyFlow, oneFlow := s.onlyFlow(rules)
 	for r.next < r.count && taken < backend.BurstSize {
 		i := r.next
-		if arrival.Segment = 0; r.inbox.HasControl(i) {
+		arrival.Segment = 0
+		if r.inbox.HasControl(i) {
 			r.inbox.Arrival(i, &arrival)
 		}
-		if wildcard && arrival.Dst4 != arrival.Local4 && !r.ownsBroadcast(arrival.Dst4) {
+		if arrival.Dst4 != arrival.Local4 && r.isSpareCopy(&arrival) {
 			r.next, r.offset = i+1, 0
 			continue
 		}
@@ -127,7 +131,8 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 				b.Drops[drop.NoFlow]++
 			}
 			taken++
-			if r.offset += length; r.offset == total {
+			r.offset += length
+			if r.offset == total {
 				r.next, r.offset = i+1, 0
 				break
 			} else if taken == backend.BurstSize {
@@ -149,7 +154,9 @@ func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (
 	if r.from.addr.Is6() {
 		src, dst = netip.AddrFrom16(*from.Addr6()), netip.AddrFrom16(a.Dst6)
 	}
-	d := classify.Datagram{Src: src, Dst: dst, Port: r.from.port, VLAN: r.device.links.Load().vlans[a.Link]}
+	link := r.device.links.Load().arrivals[a.Link]
+	rules = link.rulesOr(rules)
+	d := classify.Datagram{Src: src, Dst: dst, Port: r.from.port, VLAN: link.vlan}
 	if r.last.rules == rules && r.last.datagram == d {
 		return r.last.flow, r.last.found
 	}
@@ -161,15 +168,16 @@ func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (
 // onlyFlow returns the flow that takes all of e's packets, if one does. A
 // datagram with no source and no tag fits only a rule that asks for neither.
 func (e *endpoint) onlyFlow(rules *classify.Table) (flow uint16, found bool) {
-	if s := rules.Quick[0][e.port]; s&classify.AnyAddress != 0 && !e.group {
-		return uint16(s & classify.FlowMask), true
+	if e.byLink.Load() { // after the rules, since Bind sets it before they change
+		return 0, false
 	}
 	return search(rules, classify.Datagram{Dst: e.addr, Port: e.port})
 }
 
 // search is Find, but gives multicast only to a rule that names the group.
 func search(rules *classify.Table, d classify.Datagram) (flow uint16, found bool) {
-	if flow, found = rules.Find(&d); found && d.Dst.IsMulticast() {
+	flow, found = rules.Find(&d)
+	if found && d.Dst.IsMulticast() {
 		// Rules do not overlap, so if a wildcard fits, it was the one found.
 		d.Dst = unspecified(d.Dst.Is6())
 		_, byWildcard := rules.Find(&d)
@@ -178,33 +186,35 @@ func search(rules *classify.Table, d classify.Datagram) (flow uint16, found bool
 	return flow, found
 }
 
-// ownsBroadcast picks one of the copies that the kernel gives to every socket on the port.
-func (r *reader) ownsBroadcast(dst uint32) bool {
-	for _, e := range (*r.device.ports.Load())[r.from.port] {
-		if e.addr == addr4(dst) {
-			return false
-		}
+// isSpareCopy is true for all but one of the copies of a broadcast, which the
+// kernel gives to every socket on the port.
+func (r *reader) isSpareCopy(a *mmsg.Arrival) bool {
+	s := r.from
+	if s.specific() {
+		// A packet that came before askForArrival has neither link nor local address.
+		return !s.first && a.Link != 0
 	}
-	return r.from.first
+	if !s.first {
+		return true
+	}
+	r.device.portsMu.RLock()
+	defer r.device.portsMu.RUnlock()
+	e := s.siblings.specific[addr4(a.Dst4)]
+	return e != nil && e.shadows.Load()
 }
 
 // discard empties a socket that no tile reads, and returns how many packets a
-// tile would have taken from it.
-func (r *reader) discard(s *socket) (packets uint64) {
-	var rules atomic.Pointer[classify.Table]
+// tile would have taken from it. Only for GRE does that depend on the rules.
+func (r *reader) discard(s *socket, rules func() *classify.Table) (packets uint64) {
 	for range r.device.socketCapacity() {
-		if r.read(s); !r.pending() {
+		r.read(s)
+		if !r.pending() {
 			break
 		}
-		if rules.Load() == nil {
-			entries := make([]classify.Entry, len(s.rules))
-			for i, rule := range s.rules {
-				entries[i].Rule = rule
-			}
-			rules.Store(classify.New(entries))
-		}
+		var table atomic.Pointer[classify.Table]
+		table.Store(rules())
 		for r.pending() {
-			packets += uint64(r.take(&backend.Burst{Rules: &rules, Drops: new(drop.Counts)}))
+			packets += uint64(r.take(&backend.Burst{Rules: &table, Drops: new(drop.Counts)}))
 		}
 	}
 	return packets

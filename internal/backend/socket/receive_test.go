@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -67,7 +68,7 @@ func TestDropsAreExact(t *testing.T) {
 		t.Errorf("received %d, where Fill gave %d of %d", received, waiting, size)
 	}
 	before := r.kernelDrops()
-	r.Retire(nil)
+	r.steer()
 	if after := r.kernelDrops(); after != before {
 		t.Errorf("%d drops became %d when the sockets closed", before, after)
 	}
@@ -112,7 +113,7 @@ func TestCoalescedRunsSpanPolls(t *testing.T) {
 	}
 }
 
-func TestSteerStopsArrivalsAndRetireCountsTheRest(t *testing.T) {
+func TestRemoveStopsArrivalsAndReleaseCountsTheRest(t *testing.T) {
 	testutil.NoLeaks(t)
 	r := newRig(t, backend.Config{Tiles: 2}, Options{})
 	to, conn := r.listen(loopback4), bound(t, loopback4)
@@ -122,16 +123,16 @@ func TestSteerStopsArrivalsAndRetireCountsTheRest(t *testing.T) {
 		receive(t, conn)
 	}
 	sendAndSettle(10)
-	testutil.Check(t, r.Steer(nil, nil))
+	testutil.Check(t, r.Remove(r.current))
 	sendAndSettle(7)
 	r.expect(10)
-	r.steer("udp:" + to.String())
+	testutil.Check(t, r.Add(r.current))
 	sendAndSettle(70)
-	testutil.Check(t, r.Steer(nil, nil))
+	testutil.Check(t, r.Remove(r.current))
 	if got := r.kernelDrops(); got != 0 {
 		t.Errorf("%d packets of a stopped flow were counted", got)
 	}
-	r.Retire(nil)
+	r.Release(r.current)
 	if got := r.kernelDrops(); got != 70 || len(r.drain()) != 0 {
 		t.Errorf("%d of 70 left-over packets were counted", got)
 	}
@@ -145,32 +146,35 @@ func TestPortIsALock(t *testing.T) {
 	own, conn := second.listen(loopback4), bound(t, loopback4)
 	for _, taken := range []netip.AddrPort{first.listen(loopback4), nameOf(conn)} {
 		fresh := netip.AddrPortFrom(addr("127.0.0.2"), own.Port())
-		if err := second.Steer(parse("udp:"+fresh.String(), "udp:"+taken.String()), nil); !errors.Is(err, host.ErrInUse) {
+		if err := second.try("udp:"+fresh.String(), "udp:"+taken.String()); !errors.Is(err, host.ErrInUse) {
 			t.Errorf("taking %v: %v", taken, err)
 		}
 	}
 	send(conn, own, 1, nil)
 	if second.expect(1); len(second.endpoints) != 1 {
-		t.Errorf("a failed Steer left %d endpoints", len(second.endpoints))
+		t.Errorf("a failed Bind left %d endpoints", len(second.endpoints))
 	}
 }
 
-func TestReservationLastsUntilTheNextSteer(t *testing.T) {
-	r := newRig(t, backend.Config{}, Options{})
-	testutil.Must(r.Reserve(loopback4))
-	if r.Retire(nil); len(r.endpoints) != 1 {
-		t.Error("Retire freed a reserved port")
+func TestRulesAreCounted(t *testing.T) {
+	r, conn := newRig(t, backend.Config{}, Options{}), bound(t, loopback4)
+	rules := []flow.Rule{testutil.Must(r.BindFree(flow.Rule{Addr: loopback4}))}
+	r.rules.Store(tableOf(rules))
+	if err := r.Add(slices.Repeat(rules, 2)); err == nil || len(r.added) != 0 {
+		t.Errorf("adding a rule more often than it was bound: %v, and %d are left", err, len(r.added))
 	}
-	r.steer()
-	if r.Retire(nil); len(r.endpoints) != 0 {
-		t.Error("a port that nothing adopted is still held")
+	testutil.Check(t, errors.Join(r.Bind(rules), r.Add(rules), r.Add(rules), r.Remove(rules)))
+	r.Release(rules)
+	send(conn, netip.AddrPortFrom(loopback4, rules[0].Port), 1, nil)
+	r.expect(1)
+	testutil.Check(t, r.Remove(rules))
+	r.Release(slices.Repeat(rules, 2))
+	if n := len(r.endpoints) + len(r.ports) + len(r.sockets) + len(r.bound) + len(r.added); n != 0 {
+		t.Errorf("%d records are left", n)
 	}
 }
 
-func TestEveryPortIsForBypassOnly(t *testing.T) {
-	if err := newRig(t, backend.Config{}, Options{}).Steer(parse("udp:*"), nil); err == nil {
-		t.Error("sockets took udp:*")
-	}
+func TestEveryPortNeedsNoSocket(t *testing.T) {
 	r := newRig(t, backend.Config{Tiles: 2}, Options{Companion: true})
 	if r.steer("udp:*"); len(r.endpoints) != 0 || r.Queues(1) != nil || r.Sender(1) == nil {
 		t.Errorf("the companion has %d endpoints, and queues %v on tile 1", len(r.endpoints), r.Queues(1))
@@ -229,9 +233,9 @@ func TestFlowsComeAndGoWhileTilesRun(t *testing.T) {
 		})
 	}
 	for finished.Load() < 2 {
-		testutil.Check(t, r.Steer(rules[:1], nil))
-		r.Retire(rules[:1])
-		testutil.Check(t, r.Steer(rules, nil))
+		testutil.Check(t, r.Remove(rules[1:]))
+		r.Release(rules[1:])
+		testutil.Check(t, errors.Join(r.Bind(rules[1:]), r.Add(rules[1:])))
 	}
 	tiles.Wait()
 	testutil.Eventually(t, "the steady flow's packets", func() bool {

@@ -26,10 +26,12 @@ var (
 // A rig plays the engine. A rule's flow number is its place in the list.
 type rig struct {
 	*Device
-	t     testing.TB
-	rules atomic.Pointer[classify.Table]
-	drops drop.Counts
-	burst backend.Burst
+	t       testing.TB
+	rules   atomic.Pointer[classify.Table]
+	drops   drop.Counts
+	burst   backend.Burst
+	current []flow.Rule
+	events  chan backend.Event
 }
 
 type arrived struct {
@@ -43,10 +45,21 @@ type arrived struct {
 func newRig(t testing.TB, cfg backend.Config, opts Options) *rig {
 	t.Helper()
 	cfg.Tiles, cfg.Spares = max(cfg.Tiles, 1), 4
+	if cfg.Host == nil {
+		cfg.Host = testutil.Monitor(t)
+	}
+	events := make(chan backend.Event, 1000)
+	cfg.Report = func(e backend.Event) {
+		select {
+		case events <- e:
+		default:
+		}
+	}
+	opts.Spread = opts.Spread || !opts.Companion
 	d, err := Open(cfg, opts)
 	testutil.Check(t, err)
 	t.Cleanup(func() { testutil.Check(t, d.Close()) })
-	r := &rig{Device: d, t: t}
+	r := &rig{Device: d, t: t, events: events}
 	r.rules.Store(classify.New(nil))
 	return r
 }
@@ -66,17 +79,36 @@ func tableOf(rules []flow.Rule) *classify.Table {
 	return classify.New(entries)
 }
 
+// change replaces all the rules, as an engine does. Drain runs before the old sockets close.
+func (r *rig) change(rules []flow.Rule, drain func()) error {
+	if err := r.Bind(rules); err != nil {
+		return err
+	}
+	if err := r.Add(rules); err != nil {
+		r.Release(rules)
+		return err
+	}
+	testutil.Check(r.t, r.Remove(r.current))
+	drain()
+	r.rules.Store(tableOf(rules))
+	r.Release(r.current)
+	r.current = rules
+	return nil
+}
+
+func (r *rig) try(texts ...string) error { return r.change(parse(texts...), func() {}) }
+
 func (r *rig) steer(texts ...string) {
 	r.t.Helper()
-	r.rules.Store(tableOf(parse(texts...)))
-	testutil.Check(r.t, r.Steer(parse(texts...), nil))
+	testutil.Check(r.t, r.try(texts...))
 }
 
 // listen steers one flow on a free port.
 func (r *rig) listen(on netip.Addr) netip.AddrPort {
-	at := netip.AddrPortFrom(on, testutil.Must(r.Reserve(on)))
-	r.steer("udp:" + at.String())
-	return at
+	rule := testutil.Must(r.BindFree(flow.Rule{Addr: on}))
+	r.steer(rule.String())
+	r.Release([]flow.Rule{rule})
+	return netip.AddrPortFrom(on, rule.Port)
 }
 
 func (r *rig) poll(q backend.Queue) int {

@@ -37,7 +37,7 @@ type Sender struct {
 	tile    int
 	pending int
 
-	// mu lets Retire send what is queued for a socket before it closes it.
+	// mu lets Release send what is queued for a socket before it closes it.
 	mu sync.Mutex
 	*senderMemory
 	queued       []datagram
@@ -46,6 +46,7 @@ type Sender struct {
 	last         path
 	lastSrc      netip.AddrPort // what last was asked for
 	lastDst      netip.AddrPort
+	lastLinks    *linkTable
 	own          []ownSocket
 	unsegmented  datagram // the last kind for which GSO was refused
 }
@@ -125,12 +126,14 @@ func (s *Sender) add(src, dst netip.AddrPort, data []byte) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if src != s.lastSrc || dst != s.lastDst {
-		p, err := s.pathFor(src, dst)
+	if links := s.device.links.Load(); src != s.lastSrc || dst != s.lastDst || links != s.lastLinks {
+		p, err := s.pathFor(src, dst, links)
 		if err != nil {
 			return err
 		}
-		s.last, s.lastSrc, s.lastDst = p, src, dst
+		s.last = p
+		s.lastSrc, s.lastDst = src, dst
+		s.lastLinks = links
 	}
 	if s.used+len(data) > len(s.data) {
 		s.flush()
@@ -141,23 +144,20 @@ func (s *Sender) add(src, dst netip.AddrPort, data []byte) error {
 	return nil
 }
 
-func (s *Sender) pathFor(src, dst netip.AddrPort) (p path, err error) {
+func (s *Sender) pathFor(src, dst netip.AddrPort, links *linkTable) (p path, err error) {
 	from, to := src.Addr().Unmap().WithZone(""), dst.Addr().Unmap()
-	p.to, p.link = netip.AddrPortFrom(to, dst.Port()), s.device.links.Load().zoneOf(from, to)
+	p.to = netip.AddrPortFrom(to, dst.Port())
+	p.link = links.sendLink(from, to)
 	if from.BitLen() == to.BitLen() && !from.IsUnspecified() && !from.IsMulticast() && from != limitedBroadcast {
 		p.from = from
 	}
-	var best *endpoint
-	for _, e := range (*s.device.ports.Load())[src.Port()] {
-		if e.addr.Is6() == to.Is6() && (best == nil || e.addr == from || !e.specific() && best.addr != from) {
-			best = e
-		}
-	}
-	if best == nil {
+	k := s.device.socketFor(binding{addr: from, port: src.Port()}, to.Is6(), p.link, s.tile)
+	if k == nil {
 		p.fd, err = s.ownSocket(to, dst.Port() == 0)
 		return p, err
 	}
-	if p.fd = best.sockets[s.tile%len(best.sockets)].fd; best.addr == from {
+	p.fd = k.fd
+	if k.addr == from && p.link == 0 {
 		p.from = netip.Addr{} // the binding says it already
 	}
 	return p, nil
@@ -204,8 +204,8 @@ func (s *Sender) flush() {
 	s.sent, s.failed, s.pending = 0, 0, 0
 }
 
-// letGo makes the sender forget every flow's socket. Any goroutine may call it.
-func (s *Sender) letGo() {
+// forgetSockets makes the sender forget every flow's socket. Any goroutine may call it.
+func (s *Sender) forgetSockets() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.transmit()
@@ -213,7 +213,7 @@ func (s *Sender) letGo() {
 }
 
 func (s *Sender) close() (err error) {
-	s.letGo()
+	s.forgetSockets()
 	for _, o := range s.own {
 		if o.err == nil {
 			err = errors.Join(err, unix.Close(o.fd))

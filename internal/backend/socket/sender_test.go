@@ -63,11 +63,11 @@ func TestRefusedDatagramsAreNotCounted(t *testing.T) {
 	}
 }
 
-func TestRetireSendsWhatIsQueued(t *testing.T) {
+func TestReleaseSendsWhatIsQueued(t *testing.T) {
 	r, conn := newRig(t, backend.Config{}, Options{}), bound(t, loopback4)
 	own, s := r.listen(loopback4), r.Sender(0)
 	testutil.Check(t, s.Send(own, nameOf(conn), nil))
-	r.Retire(nil)
+	r.steer()
 	testutil.Check(t, s.Send(own, nameOf(conn), nil))
 	s.Flush()
 	_, first := receive(t, conn)
@@ -83,7 +83,7 @@ func TestSourcesAndSizesOverALink(t *testing.T) {
 	peer := testutil.NewPeer(t, 1)
 	testutil.Sh(t, "ip address add 198.18.0.77/24 dev eth0 && ip address add fd00::77/64 dev eth0 nodad && ip address add fe80::77/64 dev eth0 nodad")
 	peer.Sh("ip address add fe80::1/64 dev wire nodad")
-	r := newRig(t, backend.Config{Interface: testutil.HostLink}, Options{})
+	r := newRig(t, backend.Config{}, Options{Interfaces: []string{testutil.HostLink}})
 	r.steer("udp:9000")
 	s, conn := r.Sender(0), inPeer(t, peer, "::")
 	for _, c := range [][3]string{

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // A datagram that waits for its neighbour's address stays charged to its
@@ -38,12 +39,6 @@ func (d *Device) newSocket(v6 bool, kind int) (int, error) {
 		return -1, fmt.Errorf("setting up a socket: %w", err)
 	}
 	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
-	// Should the interface be gone, the routing table decides.
-	if link := d.links.Load().own; link != 0 && v6 {
-		_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_MULTICAST_IF, link)
-	} else if link != 0 {
-		_ = unix.SetsockoptIPMreqn(fd, unix.SOL_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Ifindex: int32(link)})
-	}
 	return fd, nil
 }
 
@@ -65,7 +60,8 @@ func shut(fd int) error {
 
 // setBuffer gets as near to size as the process's privileges allow.
 func setBuffer(fd, forced, capped, size int) {
-	if size = min(size, maxBuffer); unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, size) != nil {
+	size = min(size, maxBuffer)
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, size) != nil {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, capped, size) // caps rather than fails
 	}
 }
@@ -73,10 +69,12 @@ func setBuffer(fd, forced, capped, size int) {
 // A socket is one tile's share of an endpoint.
 type socket struct {
 	*endpoint
-	fd    int
-	first bool // of its endpoint
-	queue *queue
-	reads uint16 // the tile's own
+	fd     int
+	first  bool         // of its endpoint, in its zone
+	zone   int          // the link of a link-local IPv6 address
+	joined map[int]bool // by link
+	queue  *queue
+	reads  uint16 // the tile's own
 
 	mu        sync.Mutex
 	admitting bool
@@ -122,5 +120,52 @@ func (s *socket) admit(on bool) error {
 		return fmt.Errorf("filtering %v: %w", s.binding, err)
 	}
 	s.admitting = on
+	return nil
+}
+
+// askForArrival has each packet come with its destination and interface.
+func (s *socket) askForArrival() error {
+	level, option := unix.SOL_IP, unix.IP_PKTINFO
+	if s.addr.Is6() {
+		level, option = unix.SOL_IPV6, unix.IPV6_RECVPKTINFO
+	}
+	if err := enable(s.fd, level, option); err != nil {
+		return fmt.Errorf("asking where packets for %v arrive: %w", s.binding, err)
+	}
+	return nil
+}
+
+// bind binds an endpoint's first socket without SO_REUSEPORT, so that it fails
+// if anyone has the port. Only then is the port shared with the other tiles.
+func (s *socket) bind(first *socket, gro bool) error {
+	level, everyGroup := unix.SOL_IP, unix.IP_MULTICAST_ALL
+	var name unix.Sockaddr
+	if s.addr.Is6() {
+		level, everyGroup = unix.SOL_IPV6, unix.IPV6_MULTICAST_ALL
+		name = &unix.SockaddrInet6{Addr: s.addr.As16(), Port: int(s.port), ZoneId: uint32(s.zone)}
+	} else {
+		name = &unix.SockaddrInet4{Addr: s.addr.As4(), Port: int(s.port)}
+	}
+	err := unix.SetsockoptInt(s.fd, level, everyGroup, 0)
+	if s.specific() {
+		err = errors.Join(err, enable(s.fd, unix.SOL_IP, unix.IP_FREEBIND))
+	}
+	if gro {
+		err = errors.Join(err, enable(s.fd, unix.SOL_UDP, unix.UDP_GRO))
+	}
+	if s != first {
+		err = errors.Join(err, enable(first.fd, unix.SOL_SOCKET, unix.SO_REUSEPORT), enable(s.fd, unix.SOL_SOCKET, unix.SO_REUSEPORT))
+	}
+	if err != nil {
+		return fmt.Errorf("setting up a socket: %w", err)
+	}
+	switch err := unix.Bind(s.fd, name); {
+	case err == unix.EADDRINUSE:
+		return fmt.Errorf("%w: %w; ss -ulpn 'sport = %d' shows who has it", host.ErrInUse, err, s.port)
+	case err == unix.EACCES && s.port < 1024:
+		return fmt.Errorf("%w; a port under 1024 needs root or CAP_NET_BIND_SERVICE", err)
+	case err != nil:
+		return fmt.Errorf("binding: %w", err)
+	}
 	return nil
 }

@@ -28,7 +28,8 @@ func (o *Outbox) Reset() { o.messages, o.pieces = 0, 0 }
 func (o *Outbox) Len() int { return o.messages }
 
 // Start adds an empty message. The kernel chooses the source if from is the
-// zero Addr. Link is the zone of a link-local IPv6 address.
+// zero Addr. Link is the zone of a link-local IPv6 address, or the interface for
+// multicast.
 func (o *Outbox) Start(from netip.Addr, to netip.AddrPort, link int) {
 	i := o.messages
 	o.messages++
@@ -37,9 +38,17 @@ func (o *Outbox) Start(from netip.Addr, to netip.AddrPort, link int) {
 		iov: mem.AddrOf(&o.iovecs[o.pieces]), control: mem.AddrOf(&o.controls[i]),
 	}
 	o.controls[i] = control{}
-	if from.Is4() {
-		*(*[4]byte)(o.addControl(unix.SOL_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)[4:]) = from.As4()
-	} else if from.Is6() {
+	multicast := link != 0 && to.Addr().IsMulticast()
+	switch {
+	case !from.IsValid() && !multicast:
+	case to.Addr().Is4():
+		info := o.addControl(unix.SOL_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
+		if multicast {
+			le.PutUint32(info, uint32(link))
+		}
+		source := from.As16()
+		copy(info[4:], source[12:])
+	default:
 		info := o.addControl(unix.SOL_IPV6, unix.IPV6_PKTINFO, unix.SizeofInet6Pktinfo)
 		*(*[16]byte)(info) = from.As16()
 		le.PutUint32(info[16:], uint32(link))
