@@ -1,7 +1,6 @@
 package socket
 
 import (
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/classify"
@@ -33,7 +32,7 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 		if reason := rules.Frame(frame, trust, d); reason == drop.None {
 			d.Stamp, d.Flags = 0, packet.ViaKernel
 			b.Commit()
-		} else if reason != drop.NoFlow && named(rules, frame, reason) {
+		} else if reason != drop.NoFlow && rules.MeantForFlow(frame, reason) {
 			b.Drops[reason]++
 		} else {
 			continue
@@ -41,37 +40,4 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 		taken++
 	}
 	return taken
-}
-
-// named reports whether a frame that was refused was meant for a flow.
-func named(rules *classify.Table, frame []byte, reason drop.Reason) bool {
-	switch reason {
-	case drop.BadIPChecksum, drop.BadUDPChecksum, drop.BadGREChecksum:
-		return true // these are checked only once a flow is found
-	}
-	var h packet.Headers
-	h.Parse(frame)
-	ip := &h.Inner
-	if h.Encap == packet.Plain || ip.At == 0 {
-		return false
-	}
-	// Of a fragmented datagram, only the first piece has the port.
-	udpAt, protocol, offset := ip.Next, ip.Protocol, uint16(0)
-	if !ip.V6 {
-		offset = be.Uint16(frame[ip.At+6:]) & 0x1fff
-	} else if protocol == packet.ProtoFragment && udpAt+8 <= len(frame) {
-		udpAt, protocol, offset = udpAt+8, frame[udpAt], be.Uint16(frame[udpAt+2:])>>3
-	}
-	if protocol != packet.ProtoUDP || offset != 0 || udpAt+4 > len(frame) {
-		return false
-	}
-	d := classify.Datagram{
-		Src: ip.Src(frame), Dst: ip.Dst(frame), Port: be.Uint16(frame[udpAt+2:]),
-		Tunnel: flow.GRE, VLAN: h.VLAN, Key: h.Key, HasKey: h.HasKey,
-	}
-	if h.Encap == packet.ERSPAN {
-		d.Tunnel = flow.ERSPAN
-	}
-	_, found := rules.Find(&d)
-	return found
 }

@@ -48,8 +48,8 @@ func FuzzNamed(f *testing.F) {
 	}
 	some, none := tableOf(parse("gre/udp:9000")), tableOf(parse("udp:9000"))
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		named(some, frame, drop.Fragment)
-		if named(none, frame, drop.Fragment) {
+		some.MeantForFlow(frame, drop.Fragment)
+		if none.MeantForFlow(frame, drop.Fragment) {
 			t.Error("a frame was named with no tunnel rule")
 		}
 	})

@@ -161,29 +161,16 @@ func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (
 		return r.last.flow, r.last.found
 	}
 	r.last.rules, r.last.datagram = rules, d
-	r.last.flow, r.last.found = search(rules, d)
+	r.last.flow, r.last.found = rules.FindOnSocket(&d)
 	return r.last.flow, r.last.found
 }
 
-// onlyFlow returns the flow that takes all of e's packets, if one does. A
-// datagram with no source and no tag fits only a rule that asks for neither.
+// onlyFlow returns the flow that takes all of e's packets, if one does.
 func (e *endpoint) onlyFlow(rules *classify.Table) (flow uint16, found bool) {
 	if e.byLink.Load() { // after the rules, since Bind sets it before they change
 		return 0, false
 	}
-	return search(rules, classify.Datagram{Dst: e.addr, Port: e.port})
-}
-
-// search is Find, but gives multicast only to a rule that names the group.
-func search(rules *classify.Table, d classify.Datagram) (flow uint16, found bool) {
-	flow, found = rules.Find(&d)
-	if found && d.Dst.IsMulticast() {
-		// Rules do not overlap, so if a wildcard fits, it was the one found.
-		d.Dst = unspecified(d.Dst.Is6())
-		_, byWildcard := rules.Find(&d)
-		found = !byWildcard
-	}
-	return flow, found
+	return rules.OnlyFlow(e.addr, e.port)
 }
 
 // isSpareCopy is true for all but one of the copies of a broadcast, which the

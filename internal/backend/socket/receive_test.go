@@ -248,6 +248,8 @@ func TestNoAllocation(t *testing.T) {
 	r := newRig(t, backend.Config{}, Options{})
 	to, other, s, payload := r.listen(loopback4), nameOf(bound(t, loopback4)), r.Sender(0), pattern(64, 0)
 	r.steer("udp:" + to.String() + ",src=127.0.0.0/8")
+	r.unfollow() // every goroutine's allocations count
+	testutil.Check(t, r.cfg.Host.Close())
 	if n := testing.AllocsPerRun(50, func() {
 		for range 10 {
 			_, _ = s.Send(to, other, payload), s.Send(anySource, to, payload)
