@@ -7,7 +7,7 @@ import (
 )
 
 func (a *app) doctorCommand() *cobra.Command {
-	var name string
+	var names []string
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "doctor", Short: "Say which back end each interface would get, and what to fix", Args: cobra.NoArgs,
@@ -19,14 +19,14 @@ func (a *app) doctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			report, err := doctor.Examine(host, name)
+			report, err := doctor.Examine(host, names...)
 			if err != nil {
 				return err
 			}
 			return a.writeReport(asJSON, report)
 		},
 	}
-	cmd.Flags().StringVar(&name, "interface", "", "examine only this `interface`")
+	cmd.Flags().StringArrayVar(&names, "interface", nil, "examine only this `interface`; repeat it for each port")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "write the report as JSON")
 	return cmd
 }

@@ -52,7 +52,7 @@ func (Linux) Watch(topic Topic, notify func(Change)) (io.Closer, error) {
 		switch {
 		case err == nil:
 			w.start(ethtool, false)
-		case !unavailable(err): // where it is unavailable, polling finds the same changes
+		case !rtnl.Unavailable(err): // where it is unavailable, polling finds the same changes
 			return nil, errors.Join(fmt.Errorf("joining ethtool's monitor: %w", err), conn.Close())
 		}
 	}
@@ -74,12 +74,6 @@ func dialEthtoolMonitor() (*netlink.Conn, error) {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn, nil
-}
-
-// unavailable reports whether the kernel, an emulator or a security policy rules something out.
-func unavailable(err error) bool {
-	return errors.Is(err, rtnl.ErrNoFamily) || errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported) ||
-		errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EPFNOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT)
 }
 
 func (w *watcher) start(conn *netlink.Conn, poll bool) {

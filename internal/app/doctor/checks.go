@@ -103,6 +103,10 @@ func (x *exam) checkBuffers() Check {
 // checkMemlock takes the bytes that a back end would pin.
 func (x *exam) checkMemlock(backend string, need int) Check {
 	needs := fmt.Sprintf("%s locks about %s for one tile", backend, size(uint64(need)))
+	if x.lockedBytes > 0 {
+		needs += ", besides " + size(uint64(x.lockedBytes)) + " for the interfaces before this one"
+		need += x.lockedBytes
+	}
 	switch {
 	case x.can(unix.CAP_IPC_LOCK) || x.Memlock == unix.RLIM_INFINITY:
 		return Check{"memlock", OK, needs + ", and there is no limit", ""}

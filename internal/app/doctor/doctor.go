@@ -59,6 +59,8 @@ type Interface struct {
 	Counters map[string]uint64 `json:"counters,omitempty"`
 	Card     *Card             `json:"card,omitempty"`
 	Checks   []Check           `json:"checks"`
+
+	lockedBytes int // what the back end would pin
 }
 
 // An exam is the state of one call of Examine.
@@ -67,26 +69,34 @@ type exam struct {
 	kernel sys.Kernel
 	found  *discover.Host
 	process
+	lockedBytes int // by the named interfaces so far, which share one limit
 }
 
-// Examine reports on one interface, or on all if name is empty.
-func Examine(h *Host, name string) (*Report, error) {
+// Examine reports on the named interfaces, as the ports of one engine. With no
+// name it reports on every interface, each by itself. It ignores an empty name.
+func Examine(h *Host, names ...string) (*Report, error) {
 	x := &exam{Host: h, kernel: gentleKernel{h.Kernel}, process: readProcess(h.Proc)}
 	var err error
 	if x.found, err = discover.Scan(x.kernel); err != nil {
 		return nil, err
 	}
-	links := x.found.Links
-	if name != "" {
-		link, err := host.LinkByName(links, name)
+	r := &Report{Kernel: x.release, Checks: x.checkHost(), Interfaces: []Interface{}}
+	for n, name := range names {
+		if name == "" || slices.Contains(names[:n], name) {
+			continue
+		}
+		link, err := host.LinkByName(x.found.Links, name)
 		if err != nil {
 			return nil, err
 		}
-		links = []host.Link{link}
+		port := x.examine(link)
+		x.lockedBytes += port.lockedBytes
+		r.Interfaces = append(r.Interfaces, port)
 	}
-	r := &Report{Kernel: x.release, Checks: x.checkHost(), Interfaces: []Interface{}}
-	for _, link := range links {
-		r.Interfaces = append(r.Interfaces, x.examine(link))
+	if len(r.Interfaces) == 0 {
+		for _, link := range x.found.Links {
+			r.Interfaces = append(r.Interfaces, x.examine(link))
+		}
 	}
 	return r, nil
 }

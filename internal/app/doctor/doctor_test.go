@@ -17,6 +17,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/seam"
+	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 // A machine is a made-up host. It starts as root, with one fit interface.
@@ -41,7 +42,7 @@ func file(text string) *fstest.MapFile { return &fstest.MapFile{Data: []byte(tex
 
 func newMachine() *machine {
 	m := &machine{
-		links: []host.Link{{Index: 1, Name: "eth0", MTU: 1500, Up: true, Carrier: true, Ethernet: true}},
+		links: []host.Link{{Index: 1, Name: "eth0", MTU: 1500, Up: true, Carrier: true, Ethernet: true, RXQueues: 1}},
 		eth0:  Netdev{XDPFeatures: xdpRedirect | xdpZeroCopy, KnowsXDPFeatures: true},
 		sysfs: fstest.MapFS{"kernel/mm/transparent_hugepage/enabled": file("always [madvise] never")},
 		proc: fstest.MapFS{
@@ -100,7 +101,7 @@ func TestMadeUpHosts(t *testing.T) {
 		"user namespace": {func(m *machine) { m.proc["self/uid_map"] = file("0 1000 1") }, "socket", "privileges socket_buffers memlock", []string{"outside its user namespace"}},
 		"memlock":        {func(m *machine) { m.grant(withoutIPCLock) }, "socket", "memlock", []string{"about 14 MiB", "limit of 8 MiB", "ulimit -l unlimited"}},
 		"enough memlock": {func(m *machine) { m.grant(withoutIPCLock); m.Memlock = 64 << 20 }, "afxdp", "", []string{"within the limit of 64 MiB"}},
-		"many queues":    {func(m *machine) { m.grant(withoutIPCLock); m.Memlock, m.eth0.Queues = 64<<20, 8 }, "socket", "memlock", []string{"about 98 MiB"}},
+		"many queues":    {func(m *machine) { m.grant(withoutIPCLock); m.Memlock, m.links[0].RXQueues = 64<<20, 8 }, "socket", "memlock", []string{"about 98 MiB"}},
 		"old kernel":     {func(m *machine) { m.proc["sys/kernel/osrelease"] = file("5.4.0") }, "socket", "", []string{"needs Linux 5.9"}},
 		"no AF_XDP":      {func(m *machine) { m.XDP = unix.EAFNOSUPPORT }, "socket", "", []string{"address family not supported"}},
 		"no sockets":     {func(m *machine) { m.UDP = unix.EPERM }, "none", "sockets", []string{"allow AF_INET"}},
@@ -143,6 +144,24 @@ func TestMadeUpHosts(t *testing.T) {
 func TestAnUnknownInterface(t *testing.T) {
 	if _, err := Examine(&newMachine().Host, "eth1"); !errors.Is(err, host.ErrNoLink) || !strings.Contains(err.Error(), "this host has eth0") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestNamedPortsShareTheMemlockLimit(t *testing.T) {
+	m := newMachine()
+	m.grant(withoutIPCLock)
+	m.links = append(m.links, m.links[0])
+	m.links[1].Index, m.links[1].Name = 2, "eth1"
+	m.Memlock = 64 << 20
+	m.Memlock = uint64(examine(t, &m.Host, "eth0").Interfaces[0].lockedBytes) * 3 / 2
+	for names, want := range map[string]string{"": "eth0=afxdp eth1=afxdp", "eth1 eth0 eth1": "eth1=afxdp eth0=socket"} {
+		var got []string
+		for _, i := range testutil.Must(Examine(&m.Host, strings.Fields(names)...)).Interfaces {
+			got = append(got, i.Name+"="+i.Backend)
+		}
+		if strings.Join(got, " ") != want {
+			t.Errorf("for %q: %v", names, got)
+		}
 	}
 }
 

@@ -6,12 +6,12 @@ import (
 	"os"
 
 	"github.com/cilium/ebpf"
-	"github.com/jsimonetti/rtnetlink/v2"
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/host/rtnl"
 )
 
 // A Host is everything that Examine looks at.
@@ -53,7 +53,10 @@ func ThisHost() (*Host, error) {
 	if err != nil {
 		program = os.Args[0]
 	}
-	features := listXDPFeatures()
+	features, err := listXDPFeatures()
+	if err != nil && !rtnl.Unavailable(err) { // as it is before Linux 6.3
+		return nil, fmt.Errorf("listing the drivers' XDP features: %w", err)
+	}
 	return &Host{
 		Kernel: sys.Linux{}, Proc: os.DirFS("/proc"), Program: program, Memlock: memlock.Cur,
 		UDP: trySocket(unix.AF_INET, unix.SOCK_DGRAM), XDP: tryXDP(),
@@ -84,30 +87,4 @@ func tryXDP() error {
 		return fmt.Errorf("making a BPF map: %w", err)
 	}
 	return m.Close()
-}
-
-func listNetdevs() (map[int]Netdev, error) {
-	conn, err := rtnetlink.Dial(nil)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	links, err := conn.Link.List()
-	netdevs := map[int]Netdev{}
-	for _, l := range links {
-		var n Netdev
-		if a := l.Attributes; a != nil && a.XDP != nil {
-			const attachedToSKB = 2
-			n.HasProgram, n.IsGeneric, n.ProgramID = a.XDP.Attached != 0, a.XDP.Attached == attachedToSKB, a.XDP.ProgID
-		}
-		if a := l.Attributes; a != nil && a.Stats64 != nil {
-			s := a.Stats64
-			n.Counters = map[string]uint64{
-				"rx_packets": s.RXPackets, "rx_dropped": s.RXDropped, "rx_errors": s.RXErrors, "rx_missed_errors": s.RXMissedErrors,
-				"tx_packets": s.TXPackets, "tx_dropped": s.TXDropped, "tx_errors": s.TXErrors,
-			}
-		}
-		netdevs[int(l.Index)] = n
-	}
-	return netdevs, err
 }

@@ -38,6 +38,7 @@ func predict(t *testing.T, name string, want engine.Backend) *engine.Engine {
 }
 
 func TestPredictionsOnVeth(t *testing.T) {
+	testutil.NeedTool(t, "ethtool")
 	if !testutil.Isolate(t) {
 		return
 	}
@@ -54,6 +55,12 @@ func TestPredictionsOnVeth(t *testing.T) {
 	if after := testutil.Sh(t, settings); after != before {
 		t.Errorf("the host changed from\n%sto\n%s", before, after)
 	}
+
+	testutil.Sh(t, "ethtool -L eth0 rx 2")
+	if i := examineThisHost(t, "eth0").Interfaces[0]; i.Queues != 2 {
+		t.Errorf("%d queues, with 2 of 4 in use", i.Queues)
+	}
+	testutil.Sh(t, "ethtool -L eth0 rx 4")
 
 	predict(t, "lo", engine.Socket)
 	predict(t, "br0", engine.AFXDP)
@@ -85,6 +92,11 @@ func TestTheCommand(t *testing.T) {
 	}
 	if page := testutil.Sh(t, nobody+millrace+" doctor"); !strings.Contains(page, "\nlo: ") || !strings.Contains(page, "fix: setcap") {
 		t.Error(page)
+	}
+	var both Report
+	testutil.Check(t, json.Unmarshal([]byte(testutil.Sh(t, millrace+" doctor --json --interface eth0 --interface lo")), &both))
+	if len(both.Interfaces) != 2 || both.Interfaces[0].Backend != "afxdp" || both.Interfaces[1].Backend != "socket" {
+		t.Errorf("for two interfaces: %+v", both)
 	}
 	out, err := exec.Command(millrace, "doctor", "--interface", "eth7").CombinedOutput()
 	if fmt.Sprint(err) != "exit status 1" || !strings.Contains(string(out), `"eth7"; this host has lo`) {

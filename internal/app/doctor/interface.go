@@ -31,9 +31,9 @@ type Card struct {
 
 // examine tries the back ends in the engine's order.
 func (x *exam) examine(link host.Link) Interface {
-	netdev := x.netdev(link)
+	netdev := x.Netdev(link)
 	i := Interface{
-		Name: link.Name, Kind: link.Kind, Driver: netdev.Driver, MTU: link.MTU, Queues: netdev.Queues, NUMANode: -1,
+		Name: link.Name, Kind: link.Kind, Driver: netdev.Driver, MTU: link.MTU, Queues: link.RXQueues, NUMANode: -1,
 		Counters: netdev.Counters, Backend: "socket", WhyNot: map[string]string{}, Checks: []Check{checkLink(link)},
 	}
 	if ports := x.found.Physical(link); len(ports) > 0 {
@@ -46,6 +46,8 @@ func (x *exam) examine(link host.Link) Interface {
 		i.Backend = "mlx5"
 	} else if i.WhyNot["afxdp"] = x.tryXDP(&i, link); i.WhyNot["afxdp"] == "" {
 		i.Backend = "afxdp"
+	} else {
+		i.lockedBytes = 0
 	}
 	maps.DeleteFunc(i.WhyNot, func(_, obstacle string) bool { return obstacle == "" })
 	if !slices.ContainsFunc(i.Checks, func(c Check) bool { return c.Name == "mtu" }) {
@@ -58,15 +60,6 @@ func (x *exam) examine(link host.Link) Interface {
 	return i
 }
 
-func (x *exam) netdev(link host.Link) Netdev {
-	n := x.Netdev(link)
-	if n.Queues == 0 {
-		queues, _ := fs.ReadDir(x.kernel.Sysfs(), "class/net/"+link.Name+"/queues")
-		n.Queues = max(1, len(slices.DeleteFunc(queues, func(e fs.DirEntry) bool { return e.Name()[0] != 'r' })))
-	}
-	return n
-}
-
 // tryMLX5 adds what it finds to i, and returns the obstacle if there is one.
 func (x *exam) tryMLX5(i *Interface, link host.Link) string {
 	card, err := x.found.Find(link.Name)
@@ -75,7 +68,8 @@ func (x *exam) tryMLX5(i *Interface, link host.Link) string {
 	}
 	const hugePage, queueEntries = 2 << 20, 1 << 20
 	frames := defaultFrames * backend.FrameStride(backend.FrameRoom(card.Physical.MTU))
-	memlock := x.checkMemlock("mlx5", mem.RoundUp(frames, hugePage)+queueEntries)
+	i.lockedBytes = mem.RoundUp(frames, hugePage) + queueEntries
+	memlock := x.checkMemlock("mlx5", i.lockedBytes)
 	i.Checks = append(i.Checks, memlock)
 	i.Card = &Card{Device: card.Port.Device, Port: int(card.Port.Number), Counters: x.portCounters(card)}
 

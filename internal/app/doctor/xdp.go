@@ -24,7 +24,9 @@ func (x *exam) tryXDP(i *Interface, link host.Link) string {
 		return obstacle
 	}
 	i.XDPMode = p.mode()
-	program, memlock := p.checkProgram(), x.checkMemlock("afxdp", p.lockedBytes())
+	i.lockedBytes = p.lockedBytes()
+	program := p.checkProgram()
+	memlock := x.checkMemlock("afxdp", i.lockedBytes)
 	i.Checks = append(i.Checks, program, memlock, p.checkTags())
 	if multiBuffer := i.XDPMode == afxdp.Generic || p.XDPFeatures&xdpMultiBuffer != 0; !multiBuffer || x.olderThan(6, 6) {
 		i.Checks = append(i.Checks, p.checkSingleBuffer()...)
@@ -50,12 +52,14 @@ func (x *exam) findXDPPort(named host.Link) (p xdpPort, obstacle string) {
 	if !p.Ethernet {
 		return p, p.Name + " is not an Ethernet interface"
 	}
-	p.Netdev, p.aggregate = x.netdev(p.Link), p.Kind == "bond" || p.Kind == "bridge"
+	p.Netdev = x.Netdev(p.Link)
+	p.aggregate = p.Kind == "bond" || p.Kind == "bridge"
 	for _, member := range x.found.Links {
 		if member.Master != p.Index {
 			continue
 		}
-		if p.aggregate = true; x.netdev(member).Queues > p.Queues {
+		p.aggregate = true
+		if member.RXQueues > p.RXQueues {
 			return p, fmt.Sprintf("%s has fewer receive queues than its member %s; name the member", p.Name, member.Name)
 		}
 	}
@@ -81,9 +85,9 @@ func (p *xdpPort) mode() string {
 func (p *xdpPort) lockedBytes() int {
 	const headroom, perQueue, driverFrames = 256, 4096 + 1024, 1024
 	cfg := xsk.Config{Room: backend.FrameRoom(p.MTU)}
-	frames := defaultFrames + (p.Queues-1)*perQueue
+	frames := defaultFrames + (p.RXQueues-1)*perQueue
 	if !p.aggregate { // zero-copy is tried first
-		frames += p.Queues * driverFrames
+		frames += p.RXQueues * driverFrames
 	}
 	return frames * (cfg.MaxFrame() + headroom)
 }

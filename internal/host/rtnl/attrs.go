@@ -47,6 +47,9 @@ func (a Attrs) U16(t uint16) uint16 { return native.Uint16(a.Bytes(t, 0, 2)) }
 // U32 reads a number in the host's byte order.
 func (a Attrs) U32(t uint16) uint32 { return native.Uint32(a.Bytes(t, 0, 4)) }
 
+// U64 reads a number in the host's byte order, from an offset.
+func (a Attrs) U64(t uint16, offset int) uint64 { return native.Uint64(a.Bytes(t, offset, 8)) }
+
 // Bytes returns n bytes of an attribute, from an offset.
 func (a Attrs) Bytes(t uint16, offset, n int) []byte {
 	if len(a[t]) < offset+n {

@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/mdlayher/netlink"
@@ -91,4 +92,10 @@ func FindFamily(conn Conn, name string) (Family, error) {
 		return f, nil
 	}
 	return Family{}, fmt.Errorf("%w: %s", ErrNoFamily, name)
+}
+
+// Unavailable reports whether the kernel, an emulator or a security policy rules something out.
+func Unavailable(err error) bool {
+	return errors.Is(err, ErrNoFamily) || errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported) ||
+		errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EPFNOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT)
 }
