@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
@@ -44,6 +45,26 @@ func TestTheKernelIsFollowedWithoutPrivileges(t *testing.T) {
 	routes.hears("the route", host.Routes, nil)
 	want := host.Neighbour{Link: testutil.Must(host.LinkByName(m.Links(), "eth0")).Index, Addr: netip.MustParseAddr("198.18.0.9")}
 	l.hears("the neighbour", host.Neighbours, func(c host.Change) bool { return slices.Contains(c.Neighbours, want) })
+}
+
+func TestLinkToFollowsAMulticastRoute(t *testing.T) {
+	if !testutil.Isolate(t) {
+		return
+	}
+	testutil.NewPeer(t, 1)
+	m := testutil.Monitor(t)
+	routes := listen(t, m, host.Routes)
+	if _, err := host.LinkTo(netip.MustParseAddr("239.1.1.1")); !errors.Is(err, host.ErrNoRoute) {
+		t.Errorf("with no route: %v", err)
+	}
+	testutil.Sh(t, "ip route add multicast 224.0.0.0/4 dev eth0")
+	routes.hears("the route", host.Routes, nil)
+	want := testutil.Must(host.LinkByName(m.Links(), "eth0")).Index
+	for _, group := range []string{"239.1.1.1", "ff05::1"} {
+		if got, err := host.LinkTo(netip.MustParseAddr(group)); got != want {
+			t.Errorf("%s: link %d, %v; want %d", group, got, err, want)
+		}
+	}
 }
 
 // dropCapabilities leaves the test's commands alone: they are root's, and so regain them.

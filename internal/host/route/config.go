@@ -97,13 +97,6 @@ func multipathMayHashPorts(sysctls fs.FS) bool {
 
 func running(l *host.Link) bool { return l.Up && l.Carrier }
 
-func familyOf(a netip.Addr) uint8 {
-	if a.Is4() {
-		return unix.AF_INET
-	}
-	return unix.AF_INET6
-}
-
 func (c *config) loadRules(conn host.Netlink) error {
 	// A rule's fixed header has the layout of a route's.
 	messages, err := rtnl.Dump(conn, unix.RTM_GETRULE, &rtnetlink.RouteMessage{}, nil)

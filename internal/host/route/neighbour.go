@@ -44,7 +44,7 @@ func (r *Router) neighbourAt(hop host.Neighbour) *neighbour {
 }
 
 func neighbourRequest(h host.Neighbour, flags uint8) (*rtnetlink.NeighMessage, rtnl.Attrs) {
-	return &rtnetlink.NeighMessage{Family: uint16(familyOf(h.Addr)), Index: uint32(h.Link), Flags: flags}, rtnl.Attrs{unix.NDA_DST: h.Addr.AsSlice()}
+	return &rtnetlink.NeighMessage{Family: uint16(rtnl.FamilyOf(h.Addr)), Index: uint32(h.Link), Flags: flags}, rtnl.Attrs{unix.NDA_DST: h.Addr.AsSlice()}
 }
 
 // readNeighbour updates a mirror, and returns the entry's state.
@@ -112,7 +112,7 @@ func (r *Router) neighboursChanged(changed []host.Neighbour) {
 // empty datagram to its discard port.
 func solicit(h host.Neighbour) error {
 	const discardPort = 9
-	fd, err := unix.Socket(int(familyOf(h.Addr)), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	fd, err := unix.Socket(int(rtnl.FamilyOf(h.Addr)), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}

@@ -102,7 +102,7 @@ func (c *config) addLinkLayer(p *path, h hop) (err error) {
 }
 
 func (c *config) findHop(conn host.Netlink, src, dst netip.Addr, tos uint8, query rtnl.Attrs) (hop, error) {
-	head := &rtnetlink.RouteMessage{Family: familyOf(dst), DstLength: uint8(dst.BitLen()), Tos: tos}
+	head := &rtnetlink.RouteMessage{Family: rtnl.FamilyOf(dst), DstLength: uint8(dst.BitLen()), Tos: tos}
 	query[unix.RTA_DST] = dst.AsSlice()
 	if src.IsValid() {
 		query[unix.RTA_SRC] = src.AsSlice()

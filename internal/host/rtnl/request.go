@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 
@@ -98,4 +99,12 @@ func FindFamily(conn Conn, name string) (Family, error) {
 func Unavailable(err error) bool {
 	return errors.Is(err, ErrNoFamily) || errors.Is(err, os.ErrPermission) || errors.Is(err, errors.ErrUnsupported) ||
 		errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EPFNOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT)
+}
+
+// FamilyOf returns AF_INET or AF_INET6.
+func FamilyOf(a netip.Addr) uint8 {
+	if a.Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
 }
