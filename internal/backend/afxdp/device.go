@@ -5,13 +5,12 @@
 package afxdp
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"slices"
 	"strconv"
-	"sync"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
@@ -43,7 +42,8 @@ type Device struct {
 	filter       *filter.Filter
 	sockets      []*xsk.Socket // by queue
 	steered      []flow.Rule
-	watcher      io.Closer
+	unsubscribe  func()
+	counterAlarm backend.CounterAlarm
 	dropped      uint64 // the last count, which outlasts the sockets
 }
 
@@ -54,35 +54,34 @@ var _ backend.Device = (*Device)(nil)
 // several drivers cannot send in zero-copy mode without one. After an error
 // nothing is left behind.
 func Open(cfg backend.Config, opts Options) (*Device, error) {
-	p, err := findPort(host.Linux{}, cfg.Interface)
+	links, err := cfg.Host.Refresh()
+	if err != nil {
+		return nil, err
+	}
+	p, err := findPort(links, cfg.Interface)
 	if err != nil {
 		return nil, err
 	}
 	d := &Device{cfg: cfg, opts: opts, port: p, info: backend.Info{Device: p.Name, Netdev: p.Name, Features: map[string]string{}}}
-	for _, step := range []func() error{d.openBest, d.watch} {
-		if err := step(); err != nil {
-			return nil, errors.Join(fmt.Errorf("AF_XDP on %s: %w", p.Name, err), d.Close())
-		}
+	if err := d.openBest(); err != nil {
+		return nil, errors.Join(fmt.Errorf("AF_XDP on %s: %w", p.Name, err), d.Close())
 	}
+	d.watch()
 	d.describe()
 	return d, nil
 }
 
 // watch reports the interface's removal, which wakes nobody who polls a socket.
-func (d *Device) watch() (err error) {
-	report := sync.OnceFunc(func() {
-		d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: fmt.Errorf("%s was removed", d.port.Name)})
-	})
+func (d *Device) watch() {
 	first := d.sockets[0]
+	removed := fmt.Errorf("%s was removed", d.port.Name)
 	check := func() {
 		if first.Orphaned() {
-			report()
+			d.cfg.Report(backend.Event{Kind: backend.DeviceLost, Tile: -1, Err: removed})
 		}
 	}
-	if d.watcher, err = (host.Linux{}).WatchLinks(check); err == nil {
-		check()
-	}
-	return err
+	d.unsubscribe = d.cfg.Host.Subscribe(host.Links, func(host.Change) { check() })
+	check()
 }
 
 func (d *Device) describe() {
@@ -91,6 +90,10 @@ func (d *Device) describe() {
 		"mode": d.mode, "driver": p.Driver, "pages": string(d.sockets[0].Pages),
 		"max_frame": strconv.Itoa(maxFrame), "multi_buffer": strconv.FormatBool(d.attached.multiBuffer), "busy_poll": strconv.FormatBool(d.opts.BusyPoll),
 	})
+	d.info.Features["quick_path"] = strconv.FormatBool(d.filter.NoQuickPath == nil)
+	if err := d.filter.NoQuickPath; err != nil {
+		d.info.Features["why_not_quick_path"] = err.Error()
+	}
 	if maxFrame < d.socketConfig.Room {
 		d.warn(fmt.Sprintf("frames over %d bytes go through the kernel, or are dropped as xdp_ring if meant for another host or an any-port flow; lower the MTU, or use Linux 6.6 or later and a driver with multi-buffer XDP", maxFrame))
 	}
@@ -126,7 +129,7 @@ func (d *Device) Queues(tile int) (queues []backend.Queue) {
 	return queues
 }
 
-// SendRing implements [backend.Device]. A tile without a queue has none.
+// SendRing implements [backend.Device]. A tile without a queue that sends has none.
 func (d *Device) SendRing(tile int) *sendring.Ring {
 	if tile >= len(d.sockets) {
 		return nil
@@ -156,6 +159,8 @@ func (d *Device) Add(rules []flow.Rule) error {
 		return err
 	}
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
+		d.port.refresh(d.cfg.Host.Links())
+		d.port.Hardware = xsk.Inspect(d.port.Name) // ethtool -K may have changed it
 		d.warn(d.port.tagWarning())
 	}
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.AnyPort || r.Tunnel != flow.NoTunnel }) {
@@ -182,27 +187,30 @@ func (d *Device) warnOfBatches() {
 // Drops implements [backend.Device].
 func (d *Device) Drops(total *drop.Counts) {
 	var sum uint64
+	var unreadable error
 	for _, s := range d.sockets {
-		if n, err := s.Dropped(); err == nil {
-			sum += n
-		}
+		n, err := s.Dropped()
+		sum += n
+		unreadable = cmp.Or(unreadable, err)
 	}
+	d.counterAlarm.Note(unreadable, d.cfg.Report)
 	d.dropped = max(d.dropped, sum)
 	total[drop.XDPRing] += d.dropped
 }
 
 // Close implements [backend.Device]. It can be repeated.
 func (d *Device) Close() error {
-	var err error
-	if d.watcher != nil {
-		err, d.watcher = d.watcher.Close(), nil
+	if d.unsubscribe != nil {
+		d.unsubscribe()
+		d.unsubscribe = nil
 	}
-	return errors.Join(err, d.closeFilter(), d.closeSockets())
+	return errors.Join(d.closeFilter(), d.closeSockets())
 }
 
 func (d *Device) closeFilter() (err error) {
 	if d.filter != nil {
-		err, d.filter = d.filter.Close(), nil
+		err = d.filter.Close()
+		d.filter = nil
 	}
 	return err
 }

@@ -120,7 +120,7 @@ func (d *Device) open(s setup) error {
 	if err := d.attach(attachment{s.mode == Generic, s.multiBuffer}); err != nil {
 		return err
 	}
-	return d.addSockets(d.port.Queues, queueTimeout)
+	return d.addSockets(d.port.RXQueues, queueTimeout)
 }
 
 // An attachment is what of a setup concerns the program.
@@ -144,7 +144,8 @@ func (d *Device) attach(want attachment) error {
 		err = f.Attach(d.port.Index, want.generic)
 		switch taken := errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST); {
 		case err == nil:
-			d.filter, d.attached = f, want
+			d.filter = f
+			d.attached = want
 			return nil
 		case !taken:
 			return errors.Join(fmt.Errorf("attaching the XDP program at MTU %d: %w", d.port.MTU, err), f.Close())

@@ -16,6 +16,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 )
@@ -28,9 +29,11 @@ func TestMain(m *testing.M) {
 	if os.Getenv(holderVariable) == "" {
 		os.Exit(m.Run())
 	}
-	d, err := Open(new(rig).config(1), Options{})
+	r := &rig{host: host.NewMonitor(host.Linux{}), scope: &backend.Scope{Promiscuous: true}}
+	var err error
+	r.Device, err = Open(r.config(1), Options{})
 	if err == nil {
-		err = d.Steer([]flow.Rule{{Port: 9000}}, &backend.Scope{Promiscuous: true})
+		err = r.replace([]flow.Rule{{Port: 9000}})
 	}
 	fmt.Println(err)
 	_, _ = io.Copy(io.Discard, os.Stdin)
@@ -69,6 +72,9 @@ func TestRestartAfterKill(t *testing.T) {
 	testutil.Eventually(t, "the port to return to the kernel", func() bool { return len(kernel()) == 1 })
 	r.open(r.config(1), Options{}, "udp:9000")
 	r.wantMode(Copy)
+	if features := r.Info().Features; features["quick_path"] != "true" || features["why_not_quick_path"] != "" {
+		t.Errorf("features: %v", features)
+	}
 	r.inject(numbered(1))
 	r.await(1)
 }
@@ -138,6 +144,9 @@ func TestChoiceOfMode(t *testing.T) {
 	r.open(r.config(1), Options{}, "udp:9000,vlan=5")
 	r.wantMode(Generic)
 	r.wantWarning("txvlan off")
+	if features := r.Info().Features; features["quick_path"] != "false" || features["why_not_quick_path"] == "" {
+		t.Errorf("features: %v", features)
+	}
 	r.inject(testframe.Spec{VLANs: []uint16{5}}.Build())
 	r.await(1)
 	testutil.Check(t, r.Close())

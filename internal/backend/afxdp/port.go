@@ -2,8 +2,6 @@ package afxdp
 
 import (
 	"fmt"
-	"io/fs"
-	"os"
 	"slices"
 
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
@@ -21,11 +19,7 @@ type port struct {
 	aggregate bool
 }
 
-func findPort(kernel host.Source, name string) (*port, error) {
-	links, err := kernel.Links()
-	if err != nil {
-		return nil, err
-	}
+func findPort(links []host.Link, name string) (*port, error) {
 	link, err := host.LinkByName(links, name)
 	if err != nil {
 		return nil, err
@@ -41,7 +35,7 @@ func findPort(kernel host.Source, name string) (*port, error) {
 	if !p.Ethernet {
 		return nil, fmt.Errorf("%s is not an Ethernet interface; name one that is, or use the socket back end", p.Name)
 	}
-	p.Hardware = inspect(p.Name)
+	p.Hardware = xsk.Inspect(p.Name)
 	p.aggregate = p.Kind == "bond" || p.Kind == "bridge"
 	for _, member := range links {
 		if member.Master != p.Index {
@@ -49,8 +43,8 @@ func findPort(kernel host.Source, name string) (*port, error) {
 		}
 		p.aggregate = true
 		// The kernel would log a warning with a stack trace (netif_get_rxqueue).
-		if queues := inspect(member.Name).Queues; queues > p.Queues {
-			return nil, fmt.Errorf("%s has %d receive queues but its member %s has %d; name the member, or use the socket back end", p.Name, p.Queues, member.Name, queues)
+		if member.RXQueues > p.RXQueues {
+			return nil, fmt.Errorf("%s has %d receive queues but its member %s has %d; name the member, or use the socket back end", p.Name, p.RXQueues, member.Name, member.RXQueues)
 		}
 	}
 	if p.aggregate && p.underVLAN {
@@ -59,13 +53,12 @@ func findPort(kernel host.Source, name string) (*port, error) {
 	return p, nil
 }
 
-func inspect(name string) xsk.Hardware {
-	h := xsk.Inspect(name)
-	if h.Queues == 0 {
-		entries, _ := os.ReadDir("/sys/class/net/" + name + "/queues")
-		h.Queues = max(1, len(slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name()[0] != 'r' })))
+// refresh takes on the link's present name and queue counts. The removal of
+// a link is left to Device.watch.
+func (p *port) refresh(links []host.Link) {
+	if link, exists := host.LinkByIndex(links, p.Index); exists {
+		p.Link = link
 	}
-	return h
 }
 
 // virtual reports whether frames can come from a kernel with no card between.

@@ -227,7 +227,7 @@ func TestSteeringLosesNothing(t *testing.T) {
 	go func() {
 		defer close(steered)
 		for _, n := range []int{5000, 0, 3000} {
-			if err := r.Steer(many(n), r.scope); err != nil {
+			if err := r.replace(many(n)); err != nil {
 				steered <- err
 				return
 			}
@@ -245,7 +245,7 @@ func TestSteeringLosesNothing(t *testing.T) {
 		break
 	}
 
-	wantError(t, r.Steer(many(70000), r.scope), "BPF map")
+	wantError(t, r.replace(many(70000)), "BPF map")
 	stayOnOneProcessor(t)
 	for port := 12990; port < 13020; port += 3 {
 		frame := testframe.Spec{Dst: netip.AddrPortFrom(r.scope.Addrs[port%2], uint16(port+1))}.Build()

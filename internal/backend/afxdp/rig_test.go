@@ -3,6 +3,7 @@ package afxdp
 import (
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -26,6 +28,8 @@ type rig struct {
 	peer   *testutil.Peer
 	wire   int // an AF_PACKET socket in the peer
 	scope  *backend.Scope
+	host   *host.Monitor
+	rules  []flow.Rule
 	events chan backend.Event
 
 	table     atomic.Pointer[classify.Table]
@@ -38,6 +42,7 @@ type rig struct {
 func newRig(t *testing.T, queues int) *rig {
 	testutil.NoLeaks(t)
 	r := &rig{t: t, peer: testutil.NewPeer(t, queues), events: make(chan backend.Event, 16)}
+	r.host = testutil.Monitor(t)
 	r.scope = &backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{netip.MustParseAddr(testutil.HostIP4), netip.MustParseAddr(testutil.HostIP6)}}
 	r.peer.Do(func() error {
 		link, err := net.InterfaceByName(testutil.PeerLink)
@@ -55,7 +60,7 @@ func newRig(t *testing.T, queues int) *rig {
 
 func (r *rig) config(tiles int) backend.Config {
 	return backend.Config{
-		Interface: testutil.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
+		Host: r.host, Interface: testutil.HostLink, Tiles: tiles, RingSize: ringSize, SendSize: sendSize, Spares: spares,
 		Report: func(e backend.Event) { r.events <- e },
 	}
 }
@@ -66,6 +71,7 @@ func (r *rig) open(cfg backend.Config, opts Options, rules ...string) {
 	testutil.Check(r.t, err)
 	r.t.Cleanup(func() { testutil.Check(r.t, d.Close()) })
 	r.Device, r.drops, r.received, r.delivered = d, drop.Counts{}, 0, nil
+	r.rules = nil
 	r.steer(parse(r.t, rules...))
 }
 
@@ -85,7 +91,19 @@ func (r *rig) steer(rules []flow.Rule) {
 		entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
 	}
 	r.table.Store(classify.New(entries))
-	testutil.Check(r.t, r.Steer(rules, r.scope))
+	testutil.Check(r.t, r.replace(rules))
+}
+
+func (r *rig) replace(rules []flow.Rule) error {
+	if err := r.SetScope(r.scope); err != nil {
+		return err
+	}
+	if err := r.Add(rules); err != nil {
+		return err
+	}
+	old := r.rules
+	r.rules = slices.Clone(rules)
+	return r.Remove(old)
 }
 
 // inject sends a frame. It tries again while the veth's own ring is full.

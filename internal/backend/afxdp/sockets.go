@@ -21,7 +21,8 @@ func (d *Device) Grow() (grew bool, err error) {
 	if d.filter == nil {
 		return false, errClosed
 	}
-	queues := inspect(d.port.Name).Queues
+	d.port.refresh(d.cfg.Host.Links())
+	queues := d.port.RXQueues
 	if queues <= len(d.sockets) {
 		return false, nil
 	}
@@ -58,8 +59,9 @@ func (d *Device) addSockets(queues int, timeout time.Duration) error {
 func (d *Device) openSocket(queue int, timeout time.Duration) (*xsk.Socket, error) {
 	cfg := d.socketConfig
 	cfg.Queue = queue
-	if queue >= cfg.Tiles {
-		cfg.SendSize = 0 // a tile sends on its first queue
+	// A tile sends on its first queue, and a card can have fewer that send than that receive.
+	if queue >= min(cfg.Tiles, d.port.TXQueues) {
+		cfg.SendSize = 0
 	}
 	for start := time.Now(); ; time.Sleep(retryInterval) {
 		s, err := xsk.Open(cfg)

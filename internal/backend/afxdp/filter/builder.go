@@ -15,7 +15,8 @@ type builder struct {
 
 func (b *builder) emit(code ...asm.Instruction) {
 	if b.pending != "" {
-		code[0], b.pending = code[0].WithSymbol(b.pending), ""
+		code[0] = code[0].WithSymbol(b.pending)
+		b.pending = ""
 	}
 	b.code = append(b.code, code...)
 }

@@ -2,7 +2,7 @@
 // sockets and passes all others to the kernel.
 //
 // The program never changes. Rules are entries of a longest-prefix trie, which
-// it searches once for each shape of rule in use: at most 20 times, however many
+// it searches once for each mask of rule in use: at most 20 times, however many
 // flows there are. An array by port settles the commonest datagrams before that.
 package filter
 
@@ -42,6 +42,10 @@ type Config struct {
 
 // A Filter is a loaded program and its maps. It starts with no rules.
 type Filter struct {
+	// NoQuickPath says why every packet is looked up in the trie. It is nil if the
+	// program has its quick path.
+	NoQuickPath error
+
 	table
 	steering       *backend.Steering[entry]
 	cfg            Config
@@ -90,23 +94,38 @@ func bare(err error) error {
 	return err
 }
 
-func (f *Filter) loadProgram() (err error) {
-	spec := &ebpf.ProgramSpec{Name: "millrace", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "Apache-2.0"}
+var errQuickPathUnsafe = errors.New("it cannot tell a local sender's UDP GSO batches from datagrams")
+
+// loadProgram does without the quick path if it must: without CAP_PERFMON,
+// Linux 6.1 finds the program too complex with it.
+func (f *Filter) loadProgram() error {
+	f.NoQuickPath = errQuickPathUnsafe
+	if !f.cfg.PassUnfinished {
+		err := f.load(true)
+		if err == nil {
+			f.NoQuickPath = nil
+			return nil
+		}
+		f.NoQuickPath = fmt.Errorf("the kernel refused it (%w); Linux 6.1 needs CAP_PERFMON for it", err)
+	}
+	if err := f.load(false); err != nil {
+		return fmt.Errorf("loading the XDP program, which needs Linux 5.18 or later: %w", err)
+	}
+	return nil
+}
+
+func (f *Filter) load(quick bool) (err error) {
+	spec := &ebpf.ProgramSpec{Name: "millrace", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "Apache-2.0", Instructions: f.assemble(quick)}
 	if f.cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS
 	}
-	// Without CAP_PERFMON, Linux 6.1 finds the program with the quick path too
-	// complex. A log of that attempt would take the verifier many more.
-	for quick := !f.cfg.PassUnfinished; ; quick = false {
-		spec.Instructions = f.assemble(quick)
-		if f.program, err = ebpf.NewProgramWithOptions(spec, ebpf.ProgramOptions{LogDisabled: quick}); err == nil {
-			f.undo.Push(f.program.Close)
-			return nil
-		}
-		if !quick {
-			return fmt.Errorf("loading the XDP program, which needs Linux 5.18 or later: %w", bare(err))
-		}
+	// To log a program that is too complex, the library would load it many more times.
+	f.program, err = ebpf.NewProgramWithOptions(spec, ebpf.ProgramOptions{LogDisabled: quick})
+	if err != nil {
+		return bare(err)
 	}
+	f.undo.Push(f.program.Close)
+	return nil
 }
 
 // Attach puts the program on an interface until Close or the end of the

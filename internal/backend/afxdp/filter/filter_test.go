@@ -1,9 +1,14 @@
 package filter
 
 import (
+	"math/bits"
+	"net/netip"
+	"slices"
 	"testing"
 	"unsafe"
 
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -14,11 +19,57 @@ func TestEveryVariantLoads(t *testing.T) {
 	testutil.NoLeaks(t)
 	for variant := range 4 {
 		cfg := Config{MaxFrame: 1792, MultiBuffer: variant&1 != 0, PassUnfinished: variant&2 != 0}
-		if f, err := Load(cfg); err != nil {
-			t.Errorf("%+v: %v", cfg, err)
-		} else if err := f.Close(); err != nil {
-			t.Error(err)
+		f, err := Load(cfg)
+		if err != nil {
+			t.Fatalf("%+v: %v", cfg, err)
 		}
+		// Root has CAP_PERFMON, so only a fault in the quick path could lose it.
+		if (f.NoQuickPath != nil) != cfg.PassUnfinished {
+			t.Errorf("%+v: the quick path: %v", cfg, f.NoQuickPath)
+		}
+		testutil.Check(t, f.Close())
+	}
+}
+
+func TestEveryTunnelHasItsKinds(t *testing.T) {
+	for i := 1; i < 256; i++ {
+		tunnel := flow.Tunnel(i)
+		exists := flow.Rule{Tunnel: tunnel, Port: 1}.Validate() == nil
+		if exists != slices.Contains(tunnels, tunnel) || exists && i >= maxTunnels {
+			t.Errorf("tunnel %d: rules can name it: %v; the program parses %v, and has room for %d", i, exists, tunnels, maxTunnels)
+		}
+	}
+}
+
+// The rules overlap, so they share a slot of the quick path and a kindHost key.
+func TestSharedSlotsAndKeysFollowTheirUsers(t *testing.T) {
+	testutil.NeedRoot(t)
+	f := testutil.Must(Load(Config{MaxFrame: 1792}))
+	defer f.Close()
+	own, other := netip.MustParseAddr("198.18.0.2"), netip.MustParseAddr("198.18.0.9")
+	scope := &backend.Scope{MAC: [6]byte{2}, Addrs: []netip.Addr{own}}
+	testutil.Check(t, f.SetScope(scope))
+	rules := []flow.Rule{{Port: 9000}, {Addr: own, Port: 9000}, {Addr: other, Port: 9000}}
+	testutil.Check(t, f.Add(rules))
+	slot := &f.settings.ports[bits.ReverseBytes16(9000)]
+	otherWord, _ := quickAddr(other, scope)
+	for _, step := range []struct {
+		removed []flow.Rule
+		want    uint32
+	}{{nil, anyLocal}, {rules[1:2], anyLocal}, {rules[:1], otherWord}, {rules[2:], 0}} {
+		testutil.Check(t, f.Remove(step.removed))
+		if *slot != step.want {
+			t.Errorf("without %v the slot has %#x, want %#x", step.removed, *slot, step.want)
+		}
+	}
+	var k [keySize]byte
+	var value uint32
+	var values []uint32
+	for entries := f.trie.Iterate(); entries.Next(&k, &value); {
+		values = append(values, value)
+	}
+	if !slices.Equal(values, []uint32{hostLocal | hostHasSocket}) || f.settings.masks != [numKinds]uint32{} {
+		t.Errorf("left: values %v, masks %v", values, f.settings.masks)
 	}
 }
 
@@ -27,14 +78,14 @@ func TestLayoutsMatchTheProgram(t *testing.T) {
 	var s settings
 	const fields = keyFields - keyHead
 	got := [...]uintptr{
-		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.v6), unsafe.Offsetof(k.shape), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
+		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.v6), unsafe.Offsetof(k.mask), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
 		unsafe.Offsetof(k.tunnelKey), unsafe.Offsetof(k.dst), unsafe.Offsetof(k.src), unsafe.Sizeof(k),
-		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.shapes), unsafe.Offsetof(s.local), unsafe.Offsetof(s.ports), unsafe.Sizeof(s),
+		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.masks), unsafe.Offsetof(s.local), unsafe.Offsetof(s.ports), unsafe.Sizeof(s),
 	}
 	want := [...]uintptr{
-		kindAt, v6At, shapeAt, fields + portAt, fields + vlanAt,
+		kindAt, v6At, maskAt, fields + portAt, fields + vlanAt,
 		fields + tunnelKeyAt, keyDst - keyHead, keySrc - keyHead, keySize,
-		settingsMAC, settingsPromiscuous, settingsShapes, settingsLocal, settingsPorts, settingsSize,
+		settingsMAC, settingsPromiscuous, settingsMasks, settingsLocal, settingsPorts, settingsSize,
 	}
 	if got != want {
 		t.Errorf("Go has %v, the program %v", got, want)

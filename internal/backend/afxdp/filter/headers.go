@@ -127,7 +127,7 @@ func (b *builder) gre() {
 
 	b.place(erspan)
 	b.set(frameTunnel, int32(flow.ERSPAN))
-	b.set(frameShapes, int32(allShapes&^shapesWith(byKey)))
+	b.set(frameMasks, int32(allMasks&^masksWith(byKey)))
 	b.unless(next, asm.JNE, packet.TypeERSPANIII, func() {
 		b.erspan3()
 		b.emit(asm.Ja.Label(done))
@@ -161,7 +161,7 @@ func (b *builder) session(headerSize int32) {
 // noteKey takes the tunnel's key from R1.
 func (b *builder) noteKey() {
 	b.emit(put(frameKey, asm.R1))
-	b.set(frameShapes, int32(allShapes))
+	b.set(frameMasks, int32(allMasks))
 }
 
 // carried goes from the end of a tunnel's headers to the end of the inner IP header.

@@ -2,25 +2,25 @@ package filter
 
 import "github.com/millrace-io/millrace/flow"
 
-// A shape is the set of fields that a rule names, other than its source.
-type shape uint8
+// A mask is the set of fields that a rule names, other than its source.
+type mask uint8
 
 const (
-	byVLAN shape = 1 << iota
+	byVLAN mask = 1 << iota
 	byKey
 	byPort
 	byDst
 
-	numShapes = 1 << iota
+	numMasks = 1 << iota
 )
 
-// shapes has a bit for each shape.
-type shapes uint32
+// A maskSet has a bit for each mask.
+type maskSet uint32
 
-const allShapes shapes = 1<<numShapes - 1
+const allMasks maskSet = 1<<numMasks - 1
 
-func shapesWith(field shape) (set shapes) {
-	for s := range shape(numShapes) {
+func masksWith(field mask) (set maskSet) {
+	for s := range mask(numMasks) {
 		if s&field != 0 {
 			set |= 1 << s
 		}
@@ -31,10 +31,15 @@ func shapesWith(field shape) (set shapes) {
 // An entry's kind is the tunnel of its datagrams, that plus kindWhole for a
 // whole tunnel, or kindHost.
 const (
-	kindWhole = 4
-	kindHost  = 7
-	numKinds  = 8
+	maxTunnels = 16 // values of flow.Tunnel, NoTunnel included
+	kindWhole  = maxTunnels
+	numKinds   = 2 * maxTunnels // of rules
+	kindHost   = numKinds
 )
+
+// tunnels are those that the program can parse. A new one is listed here, and
+// its parser sets frameTunnel; see builder.gre.
+var tunnels = []flow.Tunnel{flow.GRE, flow.ERSPAN}
 
 func kindOf(r flow.Rule) uint8 {
 	if r.Everything {
@@ -43,14 +48,14 @@ func kindOf(r flow.Rule) uint8 {
 	return uint8(r.Tunnel)
 }
 
-// A key is an entry of the trie. Fields outside its shape are zero, and only
+// A key is an entry of the trie. Fields outside its mask are zero, and only
 // src is matched by prefix. A kindHost entry is a destination that frames may
 // have, with its Ethernet address in place of port, vlan and tunnelKey.
 type key struct {
 	bits      uint32 // of what follows
 	kind      uint8
 	v6        uint8
-	shape     shape
+	mask      mask
 	_         uint8
 	port      uint16
 	vlan      uint16
@@ -75,7 +80,7 @@ type settings struct {
 	mac         uint64
 	promiscuous uint32
 	_           uint32
-	shapes      [numKinds]uint32 // those in use, by kind
+	masks       [numKinds]uint32 // those in use, by kind
 
 	// The quick path's addresses, as a little-endian load reads them; 0 for
 	// none. It takes nothing that the trie would not.
@@ -89,15 +94,15 @@ const anyLocal = 1<<32 - 1
 const (
 	settingsMAC         = 0
 	settingsPromiscuous = 8
-	settingsShapes      = 16
-	settingsLocal       = settingsShapes + 4*numKinds
+	settingsMasks       = 16
+	settingsLocal       = settingsMasks + 4*numKinds
 	settingsPorts       = settingsLocal + 4*256
 	settingsSize        = settingsPorts + 4<<16
 )
 
 // Offsets of the fields in a key's first two words.
 const (
-	kindAt, v6At, shapeAt       = 4, 5, 6
+	kindAt, v6At, maskAt        = 4, 5, 6
 	portAt, vlanAt, tunnelKeyAt = 0, 2, 4
 )
 
@@ -105,7 +110,7 @@ const (
 const (
 	header = -40
 
-	keyHead   = header - keySize // bits to shape
+	keyHead   = header - keySize // bits to mask
 	keyFields = keyHead + 8      // port to tunnelKey
 	keyDst    = keyHead + 16
 	keySrc    = keyHead + 32
@@ -114,8 +119,8 @@ const (
 	frameV6      = frameDst - 8
 	frameMAC     = frameV6 - 8
 	frameKey     = frameMAC - 8
-	frameShapes  = frameKey - 8 // those that it could match
-	framePort    = frameShapes - 8
+	frameMasks   = frameKey - 8 // those that it could match
+	framePort    = frameMasks - 8
 	frameVLAN    = framePort - 8
 	frameTunnel  = frameVLAN - 8
 	frameCarried = frameTunnel - 8 // the type of what its tunnel carries

@@ -5,7 +5,6 @@ import (
 
 	"github.com/cilium/ebpf/asm"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -13,7 +12,7 @@ import (
 const (
 	context = asm.R6
 	offset  = asm.R7
-	next    = asm.R8 // while matching, the shapes to try
+	next    = asm.R8 // while matching, the masks to try
 	host    = asm.R9 // the value of the frame's kindHost entry
 )
 
@@ -47,7 +46,7 @@ func (f *Filter) assemble(quick bool) asm.Instructions {
 	for at := int16(stackEnd); at < 0; at += 8 {
 		p.emit(put(at, offset))
 	}
-	p.set(frameShapes, int32(allShapes&^shapesWith(byKey)))
+	p.set(frameMasks, int32(allMasks&^masksWith(byKey)))
 	p.ethernet(true)
 	p.ip()
 	p.unless(next, asm.JEq, packet.ProtoUDP, func() { p.emit(asm.JNE.Imm(next, packet.ProtoGRE, pass)) })
@@ -114,9 +113,9 @@ func (p *program) quickPath() {
 
 func swapped(field uint16) int32 { return int32(bits.ReverseBytes16(field)) }
 
-// search completes the key with the kind in R1 and a shape, and looks it up.
-func (p *program) search(s shape) {
-	p.emit(asm.LSh.Imm(asm.R1, 8*kindAt), asm.LoadImm(asm.R2, int64(s)<<(8*shapeAt)|(bitsBeforeSrc+128), asm.DWord), asm.Or.Reg(asm.R1, asm.R2))
+// search completes the key with the kind in R1 and a mask, and looks it up.
+func (p *program) search(s mask) {
+	p.emit(asm.LSh.Imm(asm.R1, 8*kindAt), asm.LoadImm(asm.R2, int64(s)<<(8*maskAt)|(bitsBeforeSrc+128), asm.DWord), asm.Or.Reg(asm.R1, asm.R2))
 	p.pack(frameV6, v6At)
 	p.emit(put(keyHead, asm.R1), asm.LoadMapPtr(asm.R1, p.trie.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, keyHead), asm.FnMapLookupElem.Call())
 }
@@ -148,21 +147,21 @@ func (p *program) datagram() {
 	p.field16(asm.R1, 2)
 	p.emit(put(framePort, asm.R1))
 	p.unless(host, asm.JSet, hostLocal, func() {
-		p.set(frameShapes, int32(shapesWith(byDst)&^shapesWith(byKey)))
+		p.set(frameMasks, int32(masksWith(byDst)&^masksWith(byKey)))
 	})
-	p.match(0, numShapes-1)
+	p.match(0, numMasks-1)
 	p.emit(asm.Ja.Label(pass))
 }
 
-// match searches the trie once for each shape in use, up to last.
-func (p *program) match(kind int32, last shape) {
+// match searches the trie once for each mask in use, up to last.
+func (p *program) match(kind int32, last mask) {
 	done := p.newLabel()
 	// Without CAP_PERFMON, Linux 6.1 refuses an index that is a different constant on each path.
-	p.emit(p.setting(asm.R0, uint32(settingsShapes+4*kind)), get(asm.R2, frameTunnel, asm.DWord), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
-	for _, tunnel := range []flow.Tunnel{flow.GRE, flow.ERSPAN} {
+	p.emit(p.setting(asm.R0, uint32(settingsMasks+4*kind)), get(asm.R2, frameTunnel, asm.DWord), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
+	for _, tunnel := range tunnels {
 		p.unless(asm.R2, asm.JNE, int32(tunnel), func() { p.emit(asm.LoadMem(asm.R1, asm.R0, 4*int16(tunnel), asm.Word)) })
 	}
-	p.emit(get(next, frameShapes, asm.DWord), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
+	p.emit(get(next, frameMasks, asm.DWord), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
 	for s := range last + 1 {
 		// Testing a copy teaches the verifier nothing, so its paths join again.
 		p.emit(asm.Mov.Reg(asm.R1, next), asm.And.Imm(asm.R1, 1<<s))
@@ -171,7 +170,7 @@ func (p *program) match(kind int32, last shape) {
 	p.place(done)
 }
 
-func (p *program) try(kind int32, s shape) {
+func (p *program) try(kind int32, s mask) {
 	p.emit(asm.Mov.Imm(asm.R1, 0))
 	if s&byPort != 0 {
 		p.pack(framePort, portAt)
@@ -200,7 +199,7 @@ func (p *program) leaveToSocket() {
 	const tunnel = next
 	p.emit(get(tunnel, frameTunnel, asm.DWord))
 	p.unless(tunnel, asm.JNE, 0, func() { // no socket listens on every port
-		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*shapeAt), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
+		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*maskAt), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
 	})
 	p.emit(
 		asm.And.Imm(host, hostHasSocket), asm.JEq.Imm(host, 0, take),

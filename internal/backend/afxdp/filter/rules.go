@@ -109,7 +109,7 @@ func (t *table) RuleEntries(r flow.Rule, scope *backend.Scope) (entries []entry)
 	}
 	for i, named := range [...]bool{r.VLAN != 0, r.HasKey, r.Port != 0, dst.IsValid()} {
 		if named {
-			k.shape |= byVLAN << i
+			k.mask |= byVLAN << i
 		}
 	}
 	for k.v6 = 0; k.v6 <= 1; k.v6++ {

@@ -14,8 +14,8 @@ type table struct {
 	trie     *ebpf.Map
 	settings *settings
 
-	roles     map[key]hostRole
-	shapeKeys [numKinds][numShapes]int // how many keys of each are in the trie
+	roles    map[key]hostRole
+	maskKeys [numKinds][numMasks]int // how many keys of each are in the trie
 	// words holds the values that each slot of the quick path may have. A slot
 	// has room for one, and the trie takes the packets of the others.
 	words map[*uint32]map[uint32]bool
@@ -91,14 +91,14 @@ func (t *table) setRoles(k key, roles hostRole) error {
 	return err
 }
 
-// countKey has the program search for a shape only while the trie has a key of it.
+// countKey has the program search for a mask only while the trie has a key of it.
 func (t *table) countKey(k key, change int) {
-	t.shapeKeys[k.kind][k.shape] += change
-	inUse := &t.settings.shapes[k.kind]
-	if t.shapeKeys[k.kind][k.shape] > 0 {
-		atomic.OrUint32(inUse, 1<<k.shape)
+	t.maskKeys[k.kind][k.mask] += change
+	inUse := &t.settings.masks[k.kind]
+	if t.maskKeys[k.kind][k.mask] > 0 {
+		atomic.OrUint32(inUse, 1<<k.mask)
 	} else {
-		atomic.AndUint32(inUse, ^uint32(1<<k.shape))
+		atomic.AndUint32(inUse, ^uint32(1<<k.mask))
 	}
 }
 

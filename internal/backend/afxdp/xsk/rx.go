@@ -58,7 +58,8 @@ func (q *RX) Poll(b *backend.Burst) int {
 			return 0
 		}
 		kick(unix.SYS_RECVFROM, q.fd)
-		if ready = atomic.LoadUint32(q.rx.producer) - q.consumed; ready == 0 {
+		ready = atomic.LoadUint32(q.rx.producer) - q.consumed
+		if ready == 0 {
 			return 0
 		}
 	}
@@ -72,7 +73,8 @@ func (q *RX) Poll(b *backend.Burst) int {
 	for ; packets < backend.BurstSize && q.taken < ready; packets++ {
 		frame, more := q.next()
 		if more {
-			if frame = q.join(frame, q.joined.frames[packets]); frame == nil {
+			frame = q.join(frame, q.joined.frames[packets])
+			if frame == nil {
 				b.Drops[drop.TooLong]++
 				continue
 			}
@@ -146,7 +148,8 @@ func (q *RX) Keep(h *backend.Held) bool {
 }
 
 func exchange(pool *mem.Pool, h *backend.Held) (spare uintptr, ok bool) {
-	if spare, ok = pool.Spare(); ok {
+	spare, ok = pool.Spare()
+	if ok {
 		h.Pool, h.Ticket = pool, pool.Hold(h.Desc.Frame)
 	}
 	return spare, ok
