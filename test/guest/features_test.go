@@ -202,7 +202,8 @@ func TestVMDropCounters(t *testing.T) {
 	t.Run("bound to a queue pair", func(t *testing.T) {
 		d, before := openBare(t, mlx5.Options{NoDEVX: true}), portDrops(t)
 		scope := backend.Scope{MAC: [6]byte{2, 0, 0, 0, 0, 2}, Addrs: []netip.Addr{featuresAddr.Addr()}}
-		succeed(t, d.Steer([]flow.Rule{{Port: featuresPort}}, &scope))
+		succeed(t, d.SetScope(&scope))
+		succeed(t, d.Add([]flow.Rule{{Port: featuresPort}}))
 		set, err := d.BindCounters(0)
 		succeed(t, err)
 		s.ask(t, 0, smallRing+25, 18)

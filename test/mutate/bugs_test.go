@@ -6,6 +6,9 @@ var (
 	send   = []string{"internal/backend/mlx5 Send|ErrorCompletion"}
 	verbs  = []string{"internal/backend/mlx5/uverbs"}
 	rules  = []string{"internal/backend/mlx5 Rule"}
+	xdp    = []string{"internal/backend/afxdp/filter"}
+	counts = []string{"internal/backend Steering"}
+	repair = []string{"internal/backend/mlx5 Restart|Reset"}
 	mmio   = []string{"internal/hw/mmio"}
 	mem    = []string{"internal/hw/mem"}
 	loop   = []string{"internal/datapath/loop", "engine Order|Handler", "test/conformance TestSoftwareNIC"}
@@ -58,6 +61,13 @@ var bugs = []bug{
 	{"send index not cut to 16 bits", "backend/mlx5/ring/tx.go", "uint32(uint16(q.blocks))<<8", "q.blocks<<8", ring},
 	{"drop counter not widened", "backend/mlx5/counters.go", "uint64(now - c.last)", "uint64(now) - uint64(c.last)", driver},
 	{"clock not masked", "backend/mlx5/uverbs/clock.go", "(ticks - cycles) & mask", "ticks - cycles", verbs},
+
+	// Rules and repairs.
+	{"quick path reads past its bounds check", "backend/afxdp/filter/program.go", "asm.Add.Imm(asm.R1, udp+packet.UDPSize)", "asm.Add.Imm(asm.R1, udp)", xdp},
+	{"shared entry deleted", "backend/steering.go", "return n == 1", "return n >= 1", counts},
+	{"refused entry forgotten", "backend/steering.go", "s.stale[entry] = true", "", counts},
+	{"overrun forgotten by a reset", "backend/mlx5/repair.go", "if kind == rebuild {", "if kind != noRepair {", repair},
+	{"unpolled packets not counted", "backend/mlx5/repair.go", "t.discarded += uint64(n)", "", repair},
 
 	// Trust and counts.
 	{"one checksum bit is enough", "backend/mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},

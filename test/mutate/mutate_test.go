@@ -40,13 +40,48 @@ func (b bug) planted(t *testing.T) string {
 }
 
 func (b bug) runsHere() bool {
-	return (!strings.Contains(b.file, "_amd64") || runtime.GOARCH == "amd64") && (!strings.Contains(b.file, "vector") || simd.AVX512) // which brings AVX2
+	switch {
+	case strings.Contains(b.file, "vector"):
+		return simd.AVX512 // which brings AVX2
+	case strings.Contains(b.file, "_amd64"):
+		return runtime.GOARCH == "amd64"
+	case strings.Contains(b.file, "afxdp"):
+		return os.Geteuid() == 0
+	}
+	return true
 }
 
 func TestEveryBugStillApplies(t *testing.T) {
 	for _, b := range bugs {
 		t.Run(b.name, func(t *testing.T) { b.planted(t) })
 	}
+}
+
+var testFunction = regexp.MustCompile(`(?m)^func (Test\w+)\(`)
+
+func TestEveryJudgeHasTests(t *testing.T) {
+	checked := map[string]bool{}
+	for _, b := range bugs {
+		for _, judge := range b.judges {
+			if !checked[judge] && !hasTests(judge) {
+				t.Errorf("%q names no test", judge)
+			}
+			checked[judge] = true
+		}
+	}
+}
+
+func hasTests(judge string) bool {
+	pkg, pattern, _ := strings.Cut(judge, " ")
+	wanted := regexp.MustCompile(pattern)
+	for _, file := range testutil.Must(filepath.Glob(filepath.Join(testutil.Root(), pkg, "*_test.go"))) {
+		for _, name := range testFunction.FindAllSubmatch(testutil.Must(os.ReadFile(file)), -1) {
+			if wanted.Match(name[1]) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func TestEveryBugIsCaught(t *testing.T) {
@@ -58,7 +93,7 @@ func TestEveryBugIsCaught(t *testing.T) {
 	for _, b := range planted {
 		t.Run(b.name, func(t *testing.T) {
 			if !b.runsHere() {
-				t.Skip("this processor does not run " + b.file)
+				t.Skip("this processor or user cannot run " + b.file)
 			}
 			overlay := b.overlay(t)
 			for _, judge := range b.judges {

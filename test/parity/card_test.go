@@ -71,7 +71,8 @@ func openPort(t *testing.T, k sys.Kernel, rule string) *port {
 		}
 		t.Logf("events:\n%s", &p.events)
 	})
-	testutil.Check(t, p.Steer([]flow.Rule{r}, &hostScope))
+	testutil.Check(t, p.SetScope(&hostScope))
+	testutil.Check(t, p.Add([]flow.Rule{r}))
 	return p
 }
 

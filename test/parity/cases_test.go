@@ -3,6 +3,7 @@
 package parity
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -35,7 +36,7 @@ func wholeDriver(s *side) {
 		rules = append(rules, testutil.Must(flow.Parse(text)))
 	}
 	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testutil.HostIP6)}, hostScope.Addrs...)}
-	s.note("driver steers", d.Steer(rules, &scope))
+	s.note("driver steers", errors.Join(d.SetScope(&scope), d.Add(rules), d.Remove(rules[:1])))
 	s.record("driver counts drops by", d.Info().Features["drop_counter"])
 	s.note("driver closes", d.Close())
 	s.record("driver hears", strings.Join(heard, "\n"))
@@ -50,13 +51,13 @@ func capabilities(x *fixture) {
 }
 
 func objectsInUse(x *fixture) {
-	rule := testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))
+	rule := testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1))
 	steps := []struct {
 		name    string
 		destroy func() error
 	}{
 		{"rule", func() error { return x.DestroyFlow(rule) }},
-		{"RSS queue pair", func() error { return x.DestroyQP(x.hasher) }},
+		{"RSS queue pair", func() error { return x.DestroyQP(x.rssQP) }},
 		{"table", func() error { return x.DestroyTable(x.table) }},
 		{"receive queue", func() error { return x.DestroyWQ(x.wq) }},
 		{"completion queue", func() error { return x.DestroyCQ(x.cq) }},
@@ -116,33 +117,33 @@ func rules(x *fixture) {
 	v4 := func(m uverbs.Match, protocol uint8) uverbs.Match {
 		return m.IP(false, netip.Prefix{}, netip.Addr{}, protocol)
 	}
-	other, many := testutil.Must(x.newHasher()), toUs
-	testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))
-	try("equal", x.hasher, udpRule, 0, 1)
-	try("equal, with another tag", x.hasher, udpRule, 0, 2)
+	other, many := testutil.Must(x.newRSSQP()), toUs
+	testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1))
+	try("equal", x.rssQP, udpRule, 0, 1)
+	try("equal, with another tag", x.rssQP, udpRule, 0, 2)
 	try("equal, to another queue pair", other, udpRule, 0, 1)
 	try("equal, with another tag, to another queue pair", other, udpRule, 0, 2)
 	try("equal, with tag 0", other, udpRule, 0, 0)
-	try("equal, at another priority", x.hasher, udpRule, 1, 2)
-	try("priority 15", x.hasher, udpRule, 15, 1)
-	try("priority 16", x.hasher, udpRule, 16, 1)
-	try("a tag of 25 bits", x.hasher, udpRule, 1, 1<<24)
-	try("only a tag", x.hasher, uverbs.Match{}, 0, 1)
-	try("multicast", x.hasher, uverbs.Match{}.Ethernet([6]byte{1, 0, 0x5e, 0, 0, 1}, 0).UDP(9000), 0, 1)
-	try("UDP under protocol 6", x.hasher, v4(toUs, 6).UDP(9000), 0, 1)
-	try("GRE under protocol 17", x.hasher, v4(toUs, 17).GRE(0, 0, false), 0, 1)
-	try("UDP and GRE", x.hasher, v4(toUs, 0).UDP(1).GRE(0, 0, false), 0, 1)
-	try("GRE in GRE", x.hasher, v4(v4(toUs, 0).GRE(0, 0, false), 0).GRE(0, 0, false), 0, 1)
-	try("both families", x.hasher, v4(toUs, 0).IP(true, netip.Prefix{}, netip.Addr{}, 0), 0, 1)
-	try("bits outside the mask", x.hasher, toUs.IP(false, netip.MustParsePrefix("198.18.1.1/24"), netip.Addr{}, 0), 0, 1)
+	try("equal, at another priority", x.rssQP, udpRule, 1, 2)
+	try("priority 15", x.rssQP, udpRule, 15, 1)
+	try("priority 16", x.rssQP, udpRule, 16, 1)
+	try("a tag of 25 bits", x.rssQP, udpRule, 1, 1<<24)
+	try("only a tag", x.rssQP, uverbs.Match{}, 0, 1)
+	try("multicast", x.rssQP, uverbs.Match{}.Ethernet([6]byte{1, 0, 0x5e, 0, 0, 1}, 0).UDP(9000), 0, 1)
+	try("UDP under protocol 6", x.rssQP, v4(toUs, 6).UDP(9000), 0, 1)
+	try("GRE under protocol 17", x.rssQP, v4(toUs, 17).GRE(0, 0, false), 0, 1)
+	try("UDP and GRE", x.rssQP, v4(toUs, 0).UDP(1).GRE(0, 0, false), 0, 1)
+	try("GRE in GRE", x.rssQP, v4(v4(toUs, 0).GRE(0, 0, false), 0).GRE(0, 0, false), 0, 1)
+	try("both families", x.rssQP, v4(toUs, 0).IP(true, netip.Prefix{}, netip.Addr{}, 0), 0, 1)
+	try("bits outside the mask", x.rssQP, toUs.IP(false, netip.MustParsePrefix("198.18.1.1/24"), netip.Addr{}, 0), 0, 1)
 	try("to a send queue", testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)), udpRule, 1, 1)
 	for n := 3; n <= 11; n++ {
 		if many = many.UDP(1); n >= 10 {
-			try(fmt.Sprint(n, " specifications"), x.hasher, many, 0, 1)
+			try(fmt.Sprint(n, " specifications"), x.rssQP, many, 0, 1)
 		}
 	}
 	x.withQueues(func(y *fixture) {
-		x.note("rule: equal, from another context", errorOf(y.CreateFlow(y.hasher, udpRule, 0, 2)))
+		x.note("rule: equal, from another context", errorOf(y.CreateFlow(y.rssQP, udpRule, 0, 2)))
 	})
 }
 
@@ -192,7 +193,7 @@ func privileges(s *side) {
 		s.withContext(func(x *fixture) {
 			x.makeTable()
 			s.note("no CAP_NET_RAW: send queue", errorOf(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)))
-			s.note("no CAP_NET_RAW: RSS", errorOf(x.newHasher()))
+			s.note("no CAP_NET_RAW: RSS", errorOf(x.newRSSQP()))
 			s.note("no CAP_NET_RAW: rule", errorOf(x.CreateFlow(uverbs.Queue{}, udpRule, 0, 1)))
 		})
 		statistics(s, "no CAP_NET_ADMIN", 1)
@@ -212,7 +213,7 @@ func privileges(s *side) {
 
 // removal is last, as it leaves no device.
 func removal(x *fixture) {
-	rule, uar := testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1)), testutil.Must(x.AllocUAR())
+	rule, uar := testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1)), testutil.Must(x.AllocUAR())
 	if x.card != nil {
 		x.card.Remove()
 	} else {
@@ -226,7 +227,7 @@ func removal(x *fixture) {
 	x.note("removed: mapping", errorOf(x.MapClock()))
 	x.note("removed: destroying a rule", x.DestroyFlow(rule))
 	x.note("removed: destroying it again", x.DestroyFlow(rule))
-	x.note("removed: destroying a queue pair", x.DestroyQP(x.hasher))
+	x.note("removed: destroying a queue pair", x.DestroyQP(x.rssQP))
 	x.note("removed: destroying a table", x.DestroyTable(x.table))
 	x.note("removed: destroying a receive queue", x.DestroyWQ(x.wq))
 	x.note("removed: destroying a completion queue", x.DestroyCQ(x.cq))

@@ -75,8 +75,8 @@ var scenes = map[string]func(*fixture){
 	"rss": func(x *fixture) {
 		_ = x.DestroyQP(testutil.Must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false)))
 	},
-	"udp": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.hasher, udpRule, 0, 1))) },
-	"gre": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.hasher, greRule, 0, 1))) },
+	"udp": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1))) },
+	"gre": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.rssQP, greRule, 0, 1))) },
 }
 
 // A mutation changes one of a scene's requests.
@@ -173,7 +173,7 @@ func mutate(s *side, scene string) {
 	mutations := mutationsOf(s, scene)
 	s.withQueues(func(x *fixture) {
 		// This keeps the kernel from making and destroying its flow table each time.
-		testutil.Must(x.CreateFlow(x.hasher, toUs.UDP(1), 0, 1))
+		testutil.Must(x.CreateFlow(x.rssQP, toUs.UDP(1), 0, 1))
 		for _, m := range mutations {
 			step := -1
 			s.intercept = func(fd int, arg []byte) error {

@@ -109,7 +109,7 @@ type fixture struct {
 	uar    *uverbs.UAR
 	cq, wq uverbs.Queue
 	table  uverbs.Handle
-	hasher uverbs.Queue
+	rssQP  uverbs.Queue
 }
 
 // withContext gives f a fixture that has only its domain and its UAR.
@@ -131,7 +131,7 @@ func (s *side) withContext(f func(*fixture)) {
 func (s *side) withQueues(f func(*fixture)) {
 	s.withContext(func(x *fixture) {
 		x.makeTable()
-		x.hasher = testutil.Must(x.newHasher())
+		x.rssQP = testutil.Must(x.newRSSQP())
 		f(x)
 	})
 }
@@ -142,7 +142,7 @@ func (x *fixture) makeTable() {
 	x.table = testutil.Must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle}))
 }
 
-func (x *fixture) newHasher() (uverbs.Queue, error) {
+func (x *fixture) newRSSQP() (uverbs.Queue, error) {
 	return x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4|uverbs.HashUDP, false)
 }
 

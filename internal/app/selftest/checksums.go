@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"github.com/millrace-io/millrace/internal/hw/sendring"
-	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/packet"
+	"github.com/millrace-io/millrace/internal/wire/reference"
 )
 
 const errNoChecksums = untried("the card offers no checksum offload")
@@ -16,17 +16,17 @@ func checksumChecks() (checks []check) {
 	for _, depth := range []struct {
 		suffix string
 		steer  func(*rig) error
-		shapes []shape
+		specs  []frameSpec
 	}{
-		{"", func(*rig) error { return nil }, []shape{plain4, plain6}},
-		{"_inner", (*rig).steerInsideGRE, []shape{gre4, gre6, gre4in6, gre6in6}},
+		{"", func(*rig) error { return nil }, []frameSpec{plain4, plain6}},
+		{"_inner", (*rig).steerInsideGRE, []frameSpec{gre4, gre6, gre4in6, gre6in6}},
 	} {
-		add := func(name, detail string, test func(*rig, shape) error) {
-			checks = append(checks, check{name: name + depth.suffix, setup: spread, run: func(r *rig) (string, error) {
+		add := func(name, detail string, test func(*rig, frameSpec) error) {
+			checks = append(checks, check{name: name + depth.suffix, setup: threeTiles, run: func(r *rig) (string, error) {
 				if err := depth.steer(r); err != nil {
 					return "", err
 				}
-				for _, s := range depth.shapes {
+				for _, s := range depth.specs {
 					if err := test(r, s); errors.Is(err, errNoChecksums) {
 						return "", err
 					} else if err != nil {
@@ -44,25 +44,25 @@ func checksumChecks() (checks []check) {
 		observation("checksum_zero", observeZeroSum(plain4)),
 		observation("checksum_zero6", observeZeroSum(plain6)),
 		observation("checksum_outer_ip", observeOuterSum(gre4, packet.EthernetSize+ipChecksumAt)),
-		observation("checksum_gre", observeOuterSum(shape{tunnel: testframe.GRE, greChecksum: true}, packet.EthernetSize+packet.IPv4Size+packet.GRESize)),
+		observation("checksum_gre", observeOuterSum(frameSpec{tunnel: reference.GRE, greChecksum: true}, packet.EthernetSize+packet.IPv4Size+packet.GRESize)),
 		observation("checksum_pseudo_header", observePseudoHeader),
 	)
 }
 
 func observation(name string, run func(*rig) (string, error)) check {
-	return check{name: name, setup: spread, run: run, observes: true}
+	return check{name: name, setup: threeTiles, run: run, observes: true}
 }
 
-// vouched reports whether the driver would take the card's word for a frame of this shape.
-func (a arrival) vouched(s shape) bool {
-	return a.L3OK && a.L4OK && a.Tunnelled == (s.tunnel != testframe.None)
+// vouched reports whether the driver would take the card's word for such a frame.
+func (a arrival) vouched(s frameSpec) bool {
+	return a.L3OK && a.L4OK && a.Tunnelled == (s.tunnel != reference.None)
 }
 
 func (a arrival) bits() string {
 	return fmt.Sprintf("l3_ok=%t l4_ok=%t tunnelled=%t", a.L3OK, a.L4OK, a.Tunnelled)
 }
 
-func checkGoodSums(r *rig, s shape) error {
+func checkGoodSums(r *rig, s frameSpec) error {
 	if !r.Caps().Checksums {
 		return errNoChecksums
 	}
@@ -74,7 +74,7 @@ func checkGoodSums(r *rig, s shape) error {
 	return fmt.Errorf("right checksums gave %s, so every packet would take the slow path", a.bits())
 }
 
-func checkBadSums(r *rig, s shape) error {
+func checkBadSums(r *rig, s frameSpec) error {
 	for _, layer := range []string{"UDP", "IP"} {
 		frame := r.frame(s)
 		if layer == "UDP" {
@@ -95,7 +95,7 @@ func checkBadSums(r *rig, s shape) error {
 	return nil
 }
 
-func checkSendSums(r *rig, s shape) error {
+func checkSendSums(r *rig, s frameSpec) error {
 	for _, size := range []int{payloadSize, payloadSize + 1, 400} {
 		frame, finished := r.engineFrame(s, size, r.SendRing(0).Offloads)
 		if frame.offload == sendring.NoOffload {
@@ -110,7 +110,7 @@ func checkSendSums(r *rig, s shape) error {
 
 const neverCame = "the frame did not come back"
 
-func observeZeroSum(s shape) func(*rig) (string, error) {
+func observeZeroSum(s frameSpec) func(*rig) (string, error) {
 	return func(r *rig) (string, error) {
 		frame := r.frame(s)
 		be.PutUint16(frame.udp()[udpChecksumAt:], 0)
@@ -127,7 +127,7 @@ func observeZeroSum(s shape) func(*rig) (string, error) {
 	}
 }
 
-func observeOuterSum(s shape, fieldAt int) func(*rig) (string, error) {
+func observeOuterSum(s frameSpec, fieldAt int) func(*rig) (string, error) {
 	return func(r *rig) (string, error) {
 		if err := r.steerInsideGRE(); err != nil {
 			return "", err

@@ -9,7 +9,7 @@ import (
 )
 
 func clockChecks() []check {
-	return []check{{name: "timestamps", setup: single, run: checkTimestamps}, {name: "wake_up", setup: single, run: checkWakeUp}}
+	return []check{{name: "timestamps", setup: oneTile, run: checkTimestamps}, {name: "wake_up", setup: oneTile, run: checkWakeUp}}
 }
 
 // checkTimestamps compares intervals, as the card's clock need not be set.

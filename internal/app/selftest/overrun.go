@@ -19,14 +19,14 @@ const (
 func overrunChecks() []check {
 	return []check{
 		{name: "overrun_port", setup: setup{1, mlx5.Options{NoDEVX: true}}, run: (*rig).overrun},
-		{name: "devx_on_verbs_queue", setup: single, observes: true, run: observeDEVX},
-		{name: "overrun_devx", setup: single, run: func(r *rig) (string, error) {
+		{name: "devx_on_verbs_queue", setup: oneTile, observes: true, run: observeDEVX},
+		{name: "overrun_devx", setup: oneTile, run: func(r *rig) (string, error) {
 			if !r.countsByTile() {
 				return "", untried("the queue has no DEVX counter")
 			}
 			return r.overrun()
 		}},
-		{name: "overrun_after_repair", setup: single, spends: true, run: func(r *rig) (string, error) {
+		{name: "overrun_after_repair", setup: oneTile, spends: true, run: func(r *rig) (string, error) {
 			if _, err := r.breakAndRepair(r.breakReceiver); err != nil {
 				return "", untried(err.Error()) // recover_receive judges that
 			}

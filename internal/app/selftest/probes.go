@@ -10,9 +10,9 @@ import (
 
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
-	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
+	"github.com/millrace-io/millrace/internal/wire/reference"
 )
 
 var be = binary.BigEndian
@@ -64,35 +64,37 @@ func newProbes(mac [6]byte, links []host.Link) probes {
 
 func (p *probes) addr(v6 bool, r role) netip.Addr {
 	a4, a6 := p.net4, p.net6
-	if a4[3], a6[15] = byte(r), byte(r); v6 {
+	a4[3] = byte(r)
+	a6[15] = byte(r)
+	if v6 {
 		return netip.AddrFrom16(a6)
 	}
 	return netip.AddrFrom4(a4)
 }
 
-// A shape describes a frame. The zero one is a plain IPv4 datagram from sender to target.
-type shape struct {
+// A frameSpec describes a frame. The zero one is a plain IPv4 datagram from sender to target.
+type frameSpec struct {
 	v6, outerV6       bool
 	from, to, outerTo role
 	srcPort, dstPort  uint16
 	vlans             []uint16
 	options           bool // IPv4 options, or IPv6 extension headers
 
-	tunnel                   testframe.Tunnel
+	tunnel                   reference.Tunnel
 	key                      uint32
 	greChecksum, greSequence bool
 }
 
 var (
-	plain4, plain6 = shape{}, shape{v6: true}
-	gre4, gre6     = shape{tunnel: testframe.GRE}, shape{tunnel: testframe.GRE, v6: true}
-	gre4in6        = shape{tunnel: testframe.GRE, outerV6: true}
-	gre6in6        = shape{tunnel: testframe.GRE, v6: true, outerV6: true}
+	plain4, plain6 = frameSpec{}, frameSpec{v6: true}
+	gre4, gre6     = frameSpec{tunnel: reference.GRE}, frameSpec{tunnel: reference.GRE, v6: true}
+	gre4in6        = frameSpec{tunnel: reference.GRE, outerV6: true}
+	gre6in6        = frameSpec{tunnel: reference.GRE, v6: true, outerV6: true}
 )
 
-func (s shape) String() string {
+func (s frameSpec) String() string {
 	family := map[bool]string{false: "IPv4", true: "IPv6"}
-	if s.tunnel == testframe.None {
+	if s.tunnel == reference.None {
 		return family[s.v6]
 	}
 	return family[s.v6] + " in GRE over " + family[s.outerV6]
@@ -107,7 +109,7 @@ type probe struct {
 	offload  sendring.Offload
 }
 
-func (p *probes) start(s shape, size int) probe {
+func (p *probes) start(s frameSpec, size int) probe {
 	p.serial++
 	payload := be.AppendUint32(append(make([]byte, 0, size), p.mark[:]...), p.serial)
 	for len(payload) < size {
@@ -128,25 +130,25 @@ func (p *probes) serialOf(frame []byte) uint32 {
 	return 0
 }
 
-// frame builds any shape. The inner addresses of a tunnel differ from the outer
+// frame builds a frame without the engine's header writer.
+// The inner addresses of a tunnel differ from the outer
 // ones, so that a hash shows which the card read.
-func (p *probes) frame(s shape) probe {
+func (p *probes) frame(s frameSpec) probe {
 	f := p.start(s, payloadSize)
-	f.bytes = testframe.Spec{
-		Src: f.src, Dst: f.dst, Payload: f.payload, Options: s.options, DstMAC: p.mac[:], VLANs: s.vlans,
+	f.bytes = reference.Spec{
+		Src: f.src, Dst: f.dst, Payload: f.payload, Options: s.options, SrcMAC: p.mac[:], DstMAC: p.mac[:], VLANs: s.vlans,
 		Tunnel: s.tunnel, OuterSrc: p.addr(s.outerV6, otherSender), OuterDst: p.addr(s.outerV6, cmp.Or(s.outerTo, target)),
 		Key: s.key, Checksum: s.greChecksum, Sequence: s.greSequence,
 	}.Build()
-	copy(f.bytes[len(p.mac):], p.mac[:])
 	return f
 }
 
 // engineFrame builds a frame as the engine's senders do, and also returns the
 // bytes that the card should make of it. It knows no VLAN, option or GRE field.
-func (p *probes) engineFrame(s shape, size int, can sendring.Offload) (f probe, finished []byte) {
+func (p *probes) engineFrame(s frameSpec, size int, can sendring.Offload) (f probe, finished []byte) {
 	f = p.start(s, size)
 	spec := header.Spec{SrcMAC: p.mac, DstMAC: p.mac, Src: f.src, Dst: f.dst}
-	if s.tunnel != testframe.None {
+	if s.tunnel != reference.None {
 		spec.Tunnel = header.Tunnel{Local: p.addr(s.outerV6, otherSender), Remote: p.addr(s.outerV6, target)}
 	}
 	var template header.Template

@@ -9,9 +9,9 @@ import (
 
 func recoveryChecks() []check {
 	return []check{
-		{name: "recover_receive", setup: single, spends: true, run: func(r *rig) (string, error) { return r.checkRecovery(r.breakReceiver) }},
-		{name: "recover_send", setup: single, spends: true, run: func(r *rig) (string, error) { return r.checkRecovery(r.breakSender) }},
-		{name: "stale_send_state", setup: single, spends: true, observes: true, run: observeStaleState},
+		{name: "recover_receive", setup: oneTile, spends: true, run: func(r *rig) (string, error) { return r.checkRecovery(r.breakReceiver) }},
+		{name: "recover_send", setup: oneTile, spends: true, run: func(r *rig) (string, error) { return r.checkRecovery(r.breakSender) }},
+		{name: "stale_send_state", setup: oneTile, spends: true, observes: true, run: observeStaleState},
 	}
 }
 
@@ -55,7 +55,12 @@ func (r *rig) breakAndRepair(breakQueue func() error) (reported string, err erro
 		return "", err
 	}
 	reported = r.failure.Load().Err.Error()
-	if err := r.Repair(0, r.poll); err != nil {
+	err = r.Halt(0)
+	if err == nil {
+		r.poll()
+		err = r.Restart(0)
+	}
+	if err != nil {
 		return "", fmt.Errorf("%s; the repair: %w", reported, err)
 	}
 	r.failure.Store(nil)

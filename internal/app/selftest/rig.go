@@ -92,7 +92,7 @@ func (r *rig) steer(text string) (err error) {
 
 // await reports whether done came true in time.
 func (r *rig) await(done func() bool) bool {
-	for deadline := time.Now().Add(r.Patience); ; time.Sleep(pollInterval) {
+	for deadline := time.Now().Add(r.Timeout); ; time.Sleep(pollInterval) {
 		late := time.Now().After(deadline) || r.ctx.Err() != nil
 		if done() {
 			return true

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/millrace-io/millrace/internal/testutil/testframe"
+	"github.com/millrace-io/millrace/internal/wire/reference"
 	"github.com/millrace-io/millrace/rss"
 )
 
@@ -12,15 +12,15 @@ const errNoGRE = untried("the card does not look inside GRE")
 
 func rssChecks() []check {
 	return []check{
-		{name: "rss_outer", setup: spread, run: func(r *rig) (string, error) { return r.checkHashes(plain4, plain6) }},
-		{name: "rss_inner", setup: spread, run: func(r *rig) (string, error) {
+		{name: "rss_outer", setup: threeTiles, run: func(r *rig) (string, error) { return r.checkHashes(plain4, plain6) }},
+		{name: "rss_inner", setup: threeTiles, run: func(r *rig) (string, error) {
 			if err := r.steerInsideGRE(); err != nil {
 				return "", err
 			}
 			return r.checkHashes(gre4, gre6, gre4in6, gre6in6)
 		}},
-		{name: "rss_erspan", setup: spread, run: checkTunnelHash},
-		{name: "rss_table", setup: spread, run: checkTable},
+		{name: "rss_erspan", setup: threeTiles, run: checkTunnelHash},
+		{name: "rss_table", setup: threeTiles, run: checkTable},
 	}
 }
 
@@ -32,7 +32,7 @@ func (r *rig) steerInsideGRE() error {
 }
 
 // flows returns a batch whose frames differ in their source port.
-func (r *rig) flows(s shape) (batch []probe) {
+func (r *rig) flows(s frameSpec) (batch []probe) {
 	for i := range uint16(batchSize) {
 		s.srcPort = srcPort + i*997
 		batch = append(batch, r.frame(s))
@@ -40,8 +40,8 @@ func (r *rig) flows(s shape) (batch []probe) {
 	return batch
 }
 
-func (r *rig) checkHashes(shapes ...shape) (string, error) {
-	for _, s := range shapes {
+func (r *rig) checkHashes(specs ...frameSpec) (string, error) {
+	for _, s := range specs {
 		batch := r.flows(s)
 		for i, a := range r.loop(batch...) {
 			if err := r.delivered(a, batch[i]); err != nil {
@@ -52,14 +52,14 @@ func (r *rig) checkHashes(shapes ...shape) (string, error) {
 			}
 		}
 	}
-	return fmt.Sprintf("%d hashes equal package rss's", len(shapes)*batchSize), nil
+	return fmt.Sprintf("%d hashes equal package rss's", len(specs)*batchSize), nil
 }
 
 func checkTunnelHash(r *rig) (string, error) {
 	if err := r.steer("erspan"); err != nil {
 		return "", err
 	}
-	for _, s := range []shape{{tunnel: testframe.ERSPAN2}, {tunnel: testframe.ERSPAN2, outerV6: true}} {
+	for _, s := range []frameSpec{{tunnel: reference.ERSPAN2}, {tunnel: reference.ERSPAN2, outerV6: true}} {
 		frame := r.frame(s)
 		a := r.one(frame)
 		if err := r.delivered(a, frame); err != nil {
@@ -94,12 +94,12 @@ func (r *rig) addressHash(src, dst netip.Addr) uint32 {
 	return r.key.Hash(netip.AddrPortFrom(src, 0), netip.AddrPortFrom(dst, 0))
 }
 
-func (r *rig) outerHash(s shape) uint32 {
+func (r *rig) outerHash(s frameSpec) uint32 {
 	return r.addressHash(r.addr(s.outerV6, otherSender), r.addr(s.outerV6, target))
 }
 
 // hashed names the fields that give an arrival's hash.
-func (r *rig) hashed(a arrival, s shape, f probe) string {
+func (r *rig) hashed(a arrival, s frameSpec, f probe) string {
 	fields := "something else"
 	switch a.Hash {
 	case 0:

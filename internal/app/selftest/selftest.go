@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	timeLimit       = 2 * time.Minute
-	defaultPatience = 2 * time.Second
+	timeLimit      = 2 * time.Minute
+	defaultTimeout = 2 * time.Second
 
 	emulatedBoard = "EMULATED" // the card of test/vm
 )
@@ -34,7 +34,7 @@ type Config struct {
 	Simulation sys.Kernel
 	Interface  string
 	Version    string        // of the program, for the report
-	Patience   time.Duration // how long to wait for a frame; 0 for the default
+	Timeout    time.Duration // how long to wait for a frame; 0 for the default
 }
 
 // A check returns what it found. Its error is a failure, unless it is untried.
@@ -56,8 +56,8 @@ type setup struct {
 
 var (
 	// With three tiles, a wrong index into the table cannot pass for the right one.
-	spread = setup{tiles: 3}
-	single = setup{tiles: 1}
+	threeTiles = setup{tiles: 3}
+	oneTile    = setup{tiles: 1}
 )
 
 // untried says why a check could not be made.
@@ -84,7 +84,7 @@ type tester struct {
 func Run(ctx context.Context, cfg Config) (*Report, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeLimit, fmt.Errorf("the limit of %v has passed", timeLimit))
 	defer cancel()
-	cfg.Patience = cmp.Or(cfg.Patience, defaultPatience)
+	cfg.Timeout = cmp.Or(cfg.Timeout, defaultTimeout)
 	var kernel sys.Kernel = sys.Linux{}
 	if cfg.Simulation != nil {
 		kernel = cfg.Simulation
@@ -98,12 +98,12 @@ func Run(ctx context.Context, cfg Config) (*Report, error) {
 		return nil, err
 	}
 	t.probes = newProbes(t.card.Physical.MAC, host.Links)
-	if t.rig, err = t.open(spread); err != nil {
+	if t.rig, err = t.open(threeTiles); err != nil {
 		return nil, err
 	}
 	t.describe()
 	t.runAll(slices.Concat(
-		[]check{{name: "loopback", setup: spread, run: checkLoopback}},
+		[]check{{name: "loopback", setup: threeTiles, run: checkLoopback}},
 		steeringChecks(), rssChecks(), checksumChecks(), parsingChecks(), clockChecks(), fastPathChecks(), recoveryChecks(), overrunChecks(),
 	))
 	return t.report, nil
@@ -177,7 +177,8 @@ func (t *tester) prepare(s setup) (err error) {
 	if err := t.rig.steer("udp:9000"); err != nil || t.rig.heard {
 		return err
 	}
-	if t.rig.heard = t.rig.one(t.frame(plain4)).came; !t.rig.heard {
+	t.rig.heard = t.rig.one(t.frame(plain4)).came
+	if !t.rig.heard {
 		return errNoLoopback
 	}
 	return nil

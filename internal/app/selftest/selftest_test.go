@@ -43,9 +43,9 @@ func newCard(t *testing.T, cfg softnic.Config) *softnic.Card {
 	return card
 }
 
-func run(t *testing.T, card sys.Kernel, patience time.Duration) *Report {
+func run(t *testing.T, card sys.Kernel, timeout time.Duration) *Report {
 	t.Helper()
-	report, err := Run(t.Context(), Config{Interface: testutil.Must(card.Links())[0].Name, Simulation: card, Version: "test", Patience: patience})
+	report, err := Run(t.Context(), Config{Interface: testutil.Must(card.Links())[0].Name, Simulation: card, Version: "test", Timeout: timeout})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -217,5 +217,5 @@ func TestStuckCounter(t *testing.T) {
 	card = newCard(t, softnic.Config{NoLoopback: true, Transmit: func(frame []byte) {
 		card.Offer(frame, time.Now()) // which does not count a full ring
 	}})
-	expect(t, run(t, card.Kernel(), defaultPatience), Fail, "overrun_(port|after_repair)")
+	expect(t, run(t, card.Kernel(), defaultTimeout), Fail, "overrun_(port|after_repair)")
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/testutil/testframe"
+	"github.com/millrace-io/millrace/internal/wire/reference"
 )
 
 const otherPort = dstPort + 1
@@ -13,33 +13,33 @@ const otherPort = dstPort + 1
 // A form is a rule, frames that it must take, and frames that it must leave.
 type form struct {
 	name, rule   string
-	takes, skips []shape
+	takes, skips []frameSpec
 }
 
 func steeringChecks() (checks []check) {
-	const gre, bridged, erspan = testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2
+	const gre, bridged, erspan = reference.GRE, reference.GREEthernet, reference.ERSPAN2
 	for _, f := range []form{
-		{"port", "udp:9000", []shape{plain4, plain6, {vlans: []uint16{7}}},
-			[]shape{{dstPort: otherPort}, {v6: true, dstPort: otherPort}, {to: otherTarget}, {v6: true, to: otherTarget}, gre4}},
-		{"any_port", "udp:*", []shape{plain4, {v6: true, dstPort: otherPort}}, []shape{{to: otherTarget}, gre4}},
-		{"address", "udp:TARGET:9000", []shape{plain4}, []shape{{to: otherTarget}, plain6}},
-		{"address6", "udp:[TARGET6]:9000", []shape{plain6}, []shape{{v6: true, to: otherTarget}, plain4}},
-		{"source", "udp:9000,src=SENDER/32", []shape{plain4}, []shape{{from: otherSender}}},
-		{"source6", "udp:9000,src=SENDER6/128", []shape{plain6}, []shape{{v6: true, from: otherSender}}},
-		{"vlan", "udp:9000,vlan=7", []shape{{vlans: []uint16{7}}}, []shape{{vlans: []uint16{8}}, plain4}},
-		{"gre_udp", "gre/udp:9000", []shape{gre4, gre6, gre4in6, gre6in6, {tunnel: gre, key: 7}},
-			[]shape{{tunnel: gre, dstPort: otherPort}, {tunnel: gre, outerTo: otherTarget}, plain4}},
-		{"gre_ethernet", "gre/udp:9000", []shape{{tunnel: bridged}, {tunnel: bridged, v6: true}}, []shape{{tunnel: bridged, dstPort: otherPort}}},
-		{"gre_key", "gre/udp:9000,key=7", []shape{{tunnel: gre, key: 7}}, []shape{{tunnel: gre, key: 8}, {tunnel: gre, key: 0x107}, gre4}},
-		{"gre_addresses", "gre/udp:TARGET:9000,src=SENDER/32", []shape{gre4, gre4in6},
-			[]shape{{tunnel: gre, to: otherTarget}, {tunnel: gre, from: otherSender}, gre6}},
-		{"gre_whole", "gre", []shape{gre4, gre6in6, {tunnel: bridged, dstPort: otherPort}}, []shape{{tunnel: gre, outerTo: otherTarget}, plain4}},
-		{"erspan_udp", "erspan/udp:9000", []shape{{tunnel: erspan}}, []shape{{tunnel: erspan, dstPort: otherPort}, gre4}},
-		{"erspan_whole", "erspan", []shape{{tunnel: testframe.ERSPAN1}, {tunnel: erspan}, {tunnel: testframe.ERSPAN3, outerV6: true}}, []shape{gre4, plain4}},
+		{"port", "udp:9000", []frameSpec{plain4, plain6, {vlans: []uint16{7}}},
+			[]frameSpec{{dstPort: otherPort}, {v6: true, dstPort: otherPort}, {to: otherTarget}, {v6: true, to: otherTarget}, gre4}},
+		{"any_port", "udp:*", []frameSpec{plain4, {v6: true, dstPort: otherPort}}, []frameSpec{{to: otherTarget}, gre4}},
+		{"address", "udp:TARGET:9000", []frameSpec{plain4}, []frameSpec{{to: otherTarget}, plain6}},
+		{"address6", "udp:[TARGET6]:9000", []frameSpec{plain6}, []frameSpec{{v6: true, to: otherTarget}, plain4}},
+		{"source", "udp:9000,src=SENDER/32", []frameSpec{plain4}, []frameSpec{{from: otherSender}}},
+		{"source6", "udp:9000,src=SENDER6/128", []frameSpec{plain6}, []frameSpec{{v6: true, from: otherSender}}},
+		{"vlan", "udp:9000,vlan=7", []frameSpec{{vlans: []uint16{7}}}, []frameSpec{{vlans: []uint16{8}}, plain4}},
+		{"gre_udp", "gre/udp:9000", []frameSpec{gre4, gre6, gre4in6, gre6in6, {tunnel: gre, key: 7}},
+			[]frameSpec{{tunnel: gre, dstPort: otherPort}, {tunnel: gre, outerTo: otherTarget}, plain4}},
+		{"gre_ethernet", "gre/udp:9000", []frameSpec{{tunnel: bridged}, {tunnel: bridged, v6: true}}, []frameSpec{{tunnel: bridged, dstPort: otherPort}}},
+		{"gre_key", "gre/udp:9000,key=7", []frameSpec{{tunnel: gre, key: 7}}, []frameSpec{{tunnel: gre, key: 8}, {tunnel: gre, key: 0x107}, gre4}},
+		{"gre_addresses", "gre/udp:TARGET:9000,src=SENDER/32", []frameSpec{gre4, gre4in6},
+			[]frameSpec{{tunnel: gre, to: otherTarget}, {tunnel: gre, from: otherSender}, gre6}},
+		{"gre_whole", "gre", []frameSpec{gre4, gre6in6, {tunnel: bridged, dstPort: otherPort}}, []frameSpec{{tunnel: gre, outerTo: otherTarget}, plain4}},
+		{"erspan_udp", "erspan/udp:9000", []frameSpec{{tunnel: erspan}}, []frameSpec{{tunnel: erspan, dstPort: otherPort}, gre4}},
+		{"erspan_whole", "erspan", []frameSpec{{tunnel: reference.ERSPAN1}, {tunnel: erspan}, {tunnel: reference.ERSPAN3, outerV6: true}}, []frameSpec{gre4, plain4}},
 	} {
-		checks = append(checks, check{name: "steer_" + f.name, setup: spread, run: f.check})
+		checks = append(checks, check{name: "steer_" + f.name, setup: threeTiles, run: f.check})
 	}
-	return append(checks, check{name: "steer_mac", setup: spread, run: checkMAC})
+	return append(checks, check{name: "steer_mac", setup: threeTiles, run: checkMAC})
 }
 
 func (f form) check(r *rig) (string, error) {
@@ -74,11 +74,11 @@ func (f form) check(r *rig) (string, error) {
 }
 
 // steersWidely reports whether the card cannot see what sets s apart from the rule.
-func (r *rig) steersWidely(s shape) bool {
-	if r.rule.Tunnel == flow.NoTunnel || s.tunnel == testframe.None || s.outerTo == otherTarget {
+func (r *rig) steersWidely(s frameSpec) bool {
+	if r.rule.Tunnel == flow.NoTunnel || s.tunnel == reference.None || s.outerTo == otherTarget {
 		return false
 	}
-	return !r.has("gre_offload") || r.rule.Tunnel == flow.ERSPAN && s.tunnel >= testframe.ERSPAN1
+	return !r.has("gre_offload") || r.rule.Tunnel == flow.ERSPAN && s.tunnel >= reference.ERSPAN1
 }
 
 // checkMAC changes the rule's address, as no frame may go to another.

@@ -68,7 +68,8 @@ func (q *completionQueue) commitReceived(e *[cqeSize]byte, counter uint16) {
 	if sizes := q.context.card.cfg.BlockSizes; len(sizes) > 0 {
 		want = sizes[q.blocks%len(sizes)]
 	}
-	if q.minis = append(q.minis, mini); len(q.minis) >= min(want, cap(q.minis)) {
+	q.minis = append(q.minis, mini)
+	if len(q.minis) >= min(want, cap(q.minis)) {
 		q.closeBlock()
 	}
 }

@@ -131,7 +131,8 @@ func (q *workQueue) countOn(set *counterSet) {
 	if q.counters != nil {
 		q.counters.users--
 	}
-	if q.counters = set; set != nil {
+	q.counters = set
+	if set != nil {
 		set.users++
 	}
 }

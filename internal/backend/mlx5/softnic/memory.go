@@ -103,7 +103,8 @@ func (c *Card) Munmap(b []byte) error {
 			ctx.release()
 		}
 	}
-	if m.unmapped = true; m.pins > 0 {
+	m.unmapped = true
+	if m.pins > 0 {
 		c.fault("munmap: %d bytes are still registered with the card", len(b))
 		return nil
 	}

@@ -78,7 +78,8 @@ func isTag(etherType uint16) bool {
 // ethernet returns the type and offset of what follows the header and its tags.
 func (p *parsed) ethernet(frame []byte, at, depth int) (etherType uint16, next int) {
 	key := p.key[depth*layerSize:]
-	if next = at + ethernetSize; next > len(frame) {
+	next = at + ethernetSize
+	if next > len(frame) {
 		return 0, 0
 	}
 	copy(key[keyDstMAC:][:12], frame[at:])
@@ -110,7 +111,8 @@ func (p *parsed) ip(frame []byte, at int, etherType uint16, depth int) {
 		return
 	}
 	key[keyVersion], key[keyProtocol] = l.version, l.protocol
-	if l.hasUDP = l.protocol == protocolUDP && !l.fragment && l.next+udpSize <= len(frame); l.hasUDP {
+	l.hasUDP = l.protocol == protocolUDP && !l.fragment && l.next+udpSize <= len(frame)
+	if l.hasUDP {
 		key[keyHasL4] = 1
 		copy(key[keySrcPort:][:4], frame[l.next:][:4])
 	}

@@ -108,7 +108,8 @@ func (h *rssQP) hash(p *parsed) (hash uint32, hashType uint8) {
 	}
 	l, key := &p.layers[depth], p.key[depth*layerSize:][:layerSize]
 	size, addresses, ports := 4, h.fields&hashIPv4, h.fields&hashUDP>>6
-	if hashType = 1 << 2; l.version == 6 {
+	hashType = 1 << 2
+	if l.version == 6 {
 		size, addresses, hashType = 16, h.fields&hashIPv6>>2, 2<<2
 	}
 	if l.version == 0 || addresses == 0 {

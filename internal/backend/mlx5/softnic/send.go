@@ -32,7 +32,8 @@ func (q *sendQueue) run(w *wire) (sent bool) {
 	for ; q.head != q.fetchTo && !c.holdSends; sent = true {
 		index := q.head
 		blocks, syndrome := q.fetch(w)
-		if q.head += blocks; syndrome != 0 {
+		q.head += blocks
+		if syndrome != 0 {
 			q.fail(syndrome)
 			q.cq.commitError(opcodeSendError, syndrome, q.number, 0, index)
 			q.syndrome = syndromeFlushed
@@ -94,7 +95,8 @@ func (q *sendQueue) fetch(w *wire) (blocks uint16, syndrome uint8) {
 	for i := range blocks {
 		w.entry = append(w.entry, q.block(q.head+i)...)
 	}
-	if w.entry = w.entry[:segments*segmentSize]; control[3] == opNop {
+	w.entry = w.entry[:segments*segmentSize]
+	if control[3] == opNop {
 		return blocks, 0
 	}
 	return blocks, q.gather(w)
@@ -126,7 +128,8 @@ func (q *sendQueue) gather(w *wire) (syndrome uint8) {
 	for rest := e[roundUp(inlineAt+inline):]; len(rest) > 0; {
 		data, size := []byte(nil), segmentSize
 		if count := be.Uint32(rest); count&inlineSegment != 0 {
-			if count &^= inlineSegment; count == 0 || 4+int(count) > len(rest) {
+			count &^= inlineSegment
+			if count == 0 || 4+int(count) > len(rest) {
 				return q.invalid("has an inline segment of %d bytes in %d", count, len(rest))
 			}
 			data, size = rest[4:][:count], roundUp(4+int(count))
@@ -134,7 +137,9 @@ func (q *sendQueue) gather(w *wire) (syndrome uint8) {
 		} else if data = q.resolve(q.cq.context.card, rest, false); data == nil {
 			return syndromeProtection
 		}
-		if w.bytes, rest = append(w.bytes, data...), rest[size:]; multi {
+		w.bytes = append(w.bytes, data...)
+		rest = rest[size:]
+		if multi {
 			if syndrome := q.endFrame(w, 0, sums); syndrome != 0 {
 				return syndrome
 			}

@@ -39,7 +39,9 @@ func (s *specs) parse(b fields, count int) error {
 			return refuse(unix.EINVAL, "a specification of type %#x and %d bytes", kind, size)
 		}
 		if kind == specTag {
-			if s.tag, s.hasTag = b.u32(header), true; s.tag >= 1<<24 {
+			s.tag = b.u32(header)
+			s.hasTag = true
+			if s.tag >= 1<<24 {
 				return refuse(unix.EINVAL, "tag %#x", s.tag)
 			}
 		} else if err := s.add(kind, b[header:header+(size-header)/2], b[header+(size-header)/2:size]); err != nil {

@@ -69,7 +69,8 @@ func (q *workQueue) completeStrides(e *[cqeSize]byte, strides int, rest uint32) 
 	be.PutUint16(e[2:], q.head)
 	be.PutUint32(e[44:], uint32(strides)<<16|rest)
 	q.cq.commitReceived(e, uint16(q.used))
-	if q.used += strides; q.used == q.strides {
+	q.used += strides
+	if q.used == q.strides {
 		q.advance()
 	}
 }

@@ -95,7 +95,9 @@ func (r *request) modifyWQ() error {
 	case from == stateReset && q.word(0) != 0:
 		return refuse(unix.EINVAL, "the doorbell record is not 0")
 	}
-	if q.state, q.kernelState = to, to; to == stateReset {
+	q.state = to
+	q.kernelState = to
+	if to == stateReset {
 		q.cq.closeBlock()
 		q.head, q.posted, q.used = 0, 0, 0
 	} else if from == stateReset {
