@@ -10,15 +10,13 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"sync"
-	"time"
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
-	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -45,7 +43,7 @@ type Generator struct {
 	nextPort int
 	// listening says that every source port takes replies.
 	listening bool
-	replies   stamp.Ledger
+	replies   stamp.Tracker
 }
 
 // Open starts an engine and finds the way to the target. The generator must be closed.
@@ -79,12 +77,16 @@ func (g *Generator) Flows() int { return g.cfg.Flows }
 func (g *Generator) outerSource() netip.Addr { return cmp.Or(g.spec.Tunnel.Local, g.spec.Src.Addr()) }
 
 func (g *Generator) prepare(ctx context.Context) error {
-	port, err := g.meetTiles()
+	if err := g.startWorkers(); err != nil {
+		return err
+	}
+	port, err := g.listen()
 	if err != nil {
 		return err
 	}
 	bypass, maxPayload := g.Engine.Info().Backend != engine.Socket, g.spec.MaxPayload(maxIPPacket)
-	if g.senders = g.workers; bypass {
+	g.senders = g.workers
+	if bypass {
 		if maxPayload, err = g.resolve(ctx, port); err != nil {
 			return err
 		}
@@ -118,7 +120,7 @@ func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
 	firstID := rand.Uint32()
 	for i := range g.cfg.Flows {
 		if i > 0 && g.listening {
-			port, err = g.listen(engine.FlowConfig{NewHandler: func(id int) tile.Handler { return g.workers[id].receive }})
+			port, err = g.listen()
 		} else if i > 0 {
 			port = g.takePort()
 		}
@@ -132,32 +134,16 @@ func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
 	return nil
 }
 
-// meetTiles listens on the first port. That flow's periodic empty batch is the
-// way from an engine to its tiles.
-func (g *Generator) meetTiles() (port uint16, err error) {
-	var met sync.WaitGroup
-	for range g.Engine.Info().Tiles {
-		g.workers = append(g.workers, &worker{clock: g.clock, clerk: stamp.Clerk{Ledger: &g.replies}})
-		met.Add(1)
-	}
+// startWorkers puts a worker on each tile.
+func (g *Generator) startWorkers() error {
 	if err := g.Engine.Start(); err != nil {
-		return 0, err
+		return err
 	}
-	port, err = g.listen(engine.FlowConfig{FlushInterval: 10 * time.Millisecond, NewHandler: func(id int) tile.Handler {
-		w := g.workers[id]
-		return func(b *tile.Batch) {
-			if w.tile == nil {
-				w.tile = (*loop.Batch)(b).Owner()
-				w.tile.SetProducer(w)
-				met.Done()
-			}
-			w.receive(b)
-		}
-	}})
-	if err == nil {
-		met.Wait()
+	for _, t := range seam.Tiles(g.Engine) {
+		g.workers = append(g.workers, &worker{tile: t, clock: g.clock, recorder: stamp.Recorder{Tracker: &g.replies}})
 	}
-	return port, err
+	onTiles(g.workers, func(_ int, w *worker) { w.tile.SetProducer(w) })
+	return nil
 }
 
 func (g *Generator) takePort() uint16 {
@@ -169,9 +155,11 @@ func (g *Generator) takePort() uint16 {
 }
 
 // listen takes the next source port that is free.
-func (g *Generator) listen(cfg engine.FlowConfig) (port uint16, err error) {
+func (g *Generator) listen() (port uint16, err error) {
 	const attempts = 100
-	if cfg.Rule.Addr = g.spec.Src.Addr(); g.cfg.GRE.IsValid() {
+	cfg := engine.FlowConfig{NewHandler: func(id int) tile.Handler { return g.workers[id].receive }}
+	cfg.Rule.Addr = g.spec.Src.Addr()
+	if g.cfg.GRE.IsValid() {
 		cfg.Rule.Tunnel = flow.GRE
 	}
 	for range attempts {

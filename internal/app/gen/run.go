@@ -12,8 +12,8 @@ import (
 const (
 	// overtime lets a paced run send what was due just before its end.
 	overtime = 50 * time.Millisecond
-	// replyPatience is the silence after which the missing replies are lost.
-	replyPatience = 500 * time.Millisecond
+	// replyTimeout is the silence after which the missing replies are lost.
+	replyTimeout = 500 * time.Millisecond
 )
 
 // A Plan is the pace and the length of a run. Zero means no limit.
@@ -131,7 +131,7 @@ func (g *Generator) answered() (n uint64) {
 }
 
 func (g *Generator) collect(sent uint64, before stamp.Counts) *Echo {
-	for seen, since := uint64(0), g.clock.now(); seen < sent && g.clock.now()-since < replyPatience; time.Sleep(2 * time.Millisecond) {
+	for seen, since := uint64(0), g.clock.now(); seen < sent && g.clock.now()-since < replyTimeout; time.Sleep(2 * time.Millisecond) {
 		if n := g.answered(); n > seen {
 			seen, since = n, g.clock.now()
 		}

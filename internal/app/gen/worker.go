@@ -38,7 +38,7 @@ type worker struct {
 	deadline, progress time.Duration
 	ended              chan<- error // nil between runs
 
-	clerk      stamp.Clerk
+	recorder   stamp.Recorder
 	runStart   time.Duration
 	roundTrips histogram
 }
@@ -59,7 +59,8 @@ func (w *worker) Produce(s *send.Sender) (idle time.Duration) {
 		return min(wait, w.deadline-now)
 	}
 	n := w.write(s, int(min(due, w.quota-w.made, batchSize)), w.clock.unixNano+int64(now))
-	if w.made += uint64(n); n > 0 {
+	w.made += uint64(n)
+	if n > 0 {
 		w.progress = now
 	} else if now-w.progress > stallLimit {
 		w.end(errStalled)
@@ -76,10 +77,10 @@ func (w *worker) end(err error) {
 func (w *worker) receive(b *tile.Batch) {
 	now, packets := w.clock.now(), b.Packets()
 	for i := range packets {
-		s, fresh := w.clerk.Enter(packets[i].Payload())
+		s, fresh := w.recorder.Record(packets[i].Payload())
 		if age := s.Age(w.clock.unixNano + int64(now)); fresh && age <= now-w.runStart {
 			w.roundTrips.add(age)
 		}
 	}
-	w.clerk.Done()
+	w.recorder.Done()
 }

@@ -2,7 +2,6 @@ package gen
 
 import (
 	"encoding/binary"
-	"math/bits"
 	"net/netip"
 	"slices"
 
@@ -16,18 +15,12 @@ import (
 // batchSize is the most packets made between two polls.
 const batchSize = 128
 
-// shortHead holds the headers of plain IPv4, and is copied without a call.
-const shortHead = 48
-
-// A head is the finished headers of one stream's packets of one size, as if their
-// payload were all zeros. A packet differs from that only by its stamp, so its
-// cost does not grow with its size.
+// A head is the finished headers of one stream's packets of one size. A packet's
+// payload is its stamp and then zeros.
 type head struct {
-	bytes   []byte // padded to shortHead
-	frame   sendring.Outgoing
+	header.Fixed
 	stream  uint32
 	port    uint16
-	sum     uint16 // what the UDP checksum is the complement of
 	stamped bool
 }
 
@@ -69,20 +62,19 @@ func (w *writer) addStream(id uint32, port uint16) {
 	t.Set(&spec)
 	w.payloadAt = t.Size()
 	for _, size := range w.sizes {
-		n, used := t.Write(w.scratch, w.scratch[w.payloadAt:][:size], w.offloads)
-		w.heads = append(w.heads, head{
-			bytes: slices.Clone(w.scratch[:max(w.payloadAt, shortHead)]), frame: sendring.Outgoing{Len: uint32(n), Offload: used},
-			stream: id, port: port, sum: ^binary.BigEndian.Uint16(w.scratch[w.payloadAt-2:]), stamped: size >= stamp.Size,
-		})
+		w.heads = append(w.heads, head{Fixed: t.Fix(size, w.offloads), stream: id, port: port, stamped: size >= stamp.Size})
 	}
 }
 
 func (w *writer) advance(c cursor) cursor {
-	if c.inPattern++; c.inPattern == len(w.pattern) {
+	c.inPattern++
+	if c.inPattern == len(w.pattern) {
 		c.inPattern = 0
 	}
-	if c.firstHead += len(w.sizes); c.firstHead == len(w.heads) {
-		c.firstHead, c.sequence = 0, c.sequence+1
+	c.firstHead += len(w.sizes)
+	if c.firstHead == len(w.heads) {
+		c.firstHead = 0
+		c.sequence++
 	}
 	return c
 }
@@ -90,37 +82,18 @@ func (w *writer) advance(c cursor) cursor {
 func (w *writer) headAt(c cursor) *head { return &w.heads[c.firstHead+w.pattern[c.inPattern]] }
 
 // fill builds a packet in a frame that only this writer has written to, so that
-// all after the stamp is still zero. A GRE checksum needs no change: a datagram
-// and its checksum always have the same sum.
+// all after the stamp is still zero.
 func (h *head) fill(frame []byte, payloadAt int, sequence uint64, unixNano int64) {
-	if from := h.bytes; len(from) == shortHead {
-		to := (*[shortHead]byte)(frame)
-		*(*[16]byte)(to[:]) = [16]byte(from)
-		*(*[16]byte)(to[16:]) = [16]byte(from[16:])
-		*(*[16]byte)(to[32:]) = [16]byte(from[32:])
-	} else {
-		copy(frame, from)
-	}
+	h.Put(frame)
 	if !h.stamped {
 		return
 	}
 	tail := (*[2 + stamp.Size]byte)(frame[payloadAt-2:])
 	words := stamp.Stamp{Stream: h.stream, Sequence: sequence, Time: unixNano}.Words()
 	words.Put((*[stamp.Size]byte)(tail[2:]))
-	if h.frame.Offload == sendring.NoOffload {
-		binary.BigEndian.PutUint16(tail[:], checksum(h.sum, words))
+	if h.Frame.Offload == sendring.NoOffload {
+		binary.BigEndian.PutUint16(tail[:], h.Checksum(words.First, words.Second, words.Last))
 	}
-}
-
-// checksum works from registers: reading the stamp back would stall the processor.
-func checksum(headers uint16, w stamp.Words) uint16 {
-	sum, carry := bits.Add64(w.First, w.Second, 0)
-	sum = sum>>32 + sum&0xffffffff + carry + uint64(w.Last) + uint64(headers)
-	half := uint32((sum + bits.RotateLeft64(sum, 32)) >> 32)
-	if field := ^uint16((half + bits.RotateLeft32(half, 16)) >> 16); field != 0 {
-		return field
-	}
-	return 0xffff // 0 means that there is none
 }
 
 // write queues up to n packets, and returns how many there was room for.
@@ -140,11 +113,12 @@ func (w *writer) toRing(r *sendring.Ring, n int, unixNano int64) int {
 	c, end := w.next, r.Posted+uint32(n)
 	for at := r.Posted; at != end; at++ {
 		h := w.headAt(c)
-		r.Frames[r.Slot(at)] = h.frame
+		r.Frames[r.Slot(at)] = h.Frame
 		h.fill(mem.Slice[byte](r.Addr(at), r.Room), w.payloadAt, c.sequence, unixNano)
 		c = w.advance(c)
 	}
-	w.next, r.Posted = c, end
+	w.next = c
+	r.Posted = end
 	return n
 }
 
@@ -154,9 +128,9 @@ func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 		h := w.headAt(w.next)
 		h.fill(w.scratch, w.payloadAt, w.next.sequence, unixNano)
 		if tunnel := &w.spec.Tunnel; tunnel.Remote.IsValid() {
-			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):h.frame.Len])
+			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):h.Frame.Len])
 		} else {
-			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, [][]byte{w.scratch[w.payloadAt:h.frame.Len]})
+			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, [][]byte{w.scratch[w.payloadAt:h.Frame.Len]})
 		}
 		w.next = w.advance(w.next)
 	}
@@ -165,6 +139,6 @@ func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 // pack lets a ring that can do so keep small frames close together.
 func (w *writer) pack(r *sendring.Ring) {
 	if p, ok := r.Transmitter.(interface{ Pack(longest int) }); ok {
-		p.Pack(max(w.payloadAt+slices.Max(w.sizes), shortHead))
+		p.Pack(max(w.payloadAt+slices.Max(w.sizes), header.FixedRoom))
 	}
 }

@@ -146,7 +146,7 @@ func (d *Device) probe() error {
 	if _, _, err := mmsg.Memory(fd); err != nil {
 		d.warn("this kernel does not tell what a socket drops (SO_MEMINFO: %v); use Linux 4.12 or later", err)
 	}
-	d.gso = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil
+	d.gso = mmsg.CanSegment(fd)
 	if d.opts.GRO {
 		if err := enable(fd, unix.SOL_UDP, unix.UDP_GRO); err != nil {
 			d.opts.GRO = false

@@ -5,6 +5,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -25,9 +26,9 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 		ipAt, etherType := headroom, uint16(packet.TypeIPv4)
 		if r.from.addr.Is6() { // only an IPv4 raw socket passes the IP header on
 			ipAt, etherType = headroom-packet.IPv6Size, packet.TypeIPv6
-			putIPv6((*[packet.IPv6Size]byte)(slot[ipAt:]), r.inbox.From(r.next).Addr6(), &arrival.Dst6, packet.ProtoGRE, uint16(size))
+			header.PutIPv6((*[packet.IPv6Size]byte)(slot[ipAt:]), r.inbox.From(r.next).Addr6(), &arrival.Dst6, packet.ProtoGRE, uint16(size))
 		}
-		frame := slot[ipAt-putEthernet(slot[:ipAt], link.vlan, etherType) : headroom+size]
+		frame := slot[ipAt-header.PutEthernet(slot[:ipAt], link.vlan, etherType) : headroom+size]
 		d := &b.Descs[b.N]
 		if reason := rules.Frame(frame, trust, d); reason == drop.None {
 			d.Stamp, d.Flags = 0, packet.ViaKernel

@@ -261,3 +261,16 @@ func TestPrivileges(t *testing.T) {
 		t.Errorf("warnings: %q", w)
 	}
 }
+
+func FuzzMeantForFlow(f *testing.F) {
+	for _, dst := range []string{"198.18.0.2:9000", "[fd00::2]:9000"} {
+		f.Add(testframe.Spec{Tunnel: testframe.GRE, Dst: addrPort(dst), Options: true}.Build())
+	}
+	some, none := tableOf(parse("gre/udp:9000")), tableOf(parse("udp:9000"))
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		some.MeantForFlow(frame, drop.Fragment)
+		if none.MeantForFlow(frame, drop.Fragment) {
+			t.Error("a frame was named with no tunnel rule")
+		}
+	})
+}

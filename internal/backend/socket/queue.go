@@ -11,6 +11,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -186,7 +187,7 @@ func (q *queue) Keep(h *backend.Held) bool {
 	copy(room[head:], d.Tail())
 	d.Frame, d.PayloadAt = frame, uint32(head)
 	if d.Encap == packet.Plain {
-		setLengths(room[:head], int(d.PayloadLen)) // the last of a coalesced run may be shorter
+		header.ResizeReceived(room[:head], int(d.PayloadLen)) // the last of a coalesced run may be shorter
 	}
 	h.Pool, h.Ticket = q.pool, q.pool.Hold(frame)
 	return true

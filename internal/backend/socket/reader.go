@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"encoding/binary"
 	"net/netip"
 	"sync/atomic"
 
@@ -9,8 +10,11 @@ import (
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
+
+var le, be = binary.LittleEndian, binary.BigEndian
 
 // A slot is room for made-up headers and then the largest message. Its size is
 // an odd number of cache lines and of pages, which spreads the slots over the
@@ -83,9 +87,9 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 	bound := s.addr.As16()
 	bound4 := le.Uint32(bound[12:])
 	arrival := mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4} // unless control messages say more
-	headSize := uint32(head4Size)
+	headSize := uint32(header.Received4Size)
 	if v6 {
-		headSize = head6Size
+		headSize = header.Received6Size
 	}
 	onlyFlow, oneFlow := s.onlyFlow(rules)
 	for r.next < r.count && taken < backend.BurstSize {
@@ -110,9 +114,9 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 			size = min(total, int(arrival.Segment))
 		}
 		if v6 {
-			putHead6((*[head6Size]byte)(slot[headroom-head6Size:]), from.Addr6(), &arrival.Dst6, from.Port(), port, size)
+			header.PutReceived6((*[header.Received6Size]byte)(slot[headroom-header.Received6Size:]), from.Addr6(), &arrival.Dst6, from.Port(), port, size)
 		} else {
-			putHead4((*[head4Size]byte)(slot[headroom-head4Size:]), from.Addr4(), arrival.Dst4, from.Port(), port, size)
+			header.PutReceived4((*[header.Received4Size]byte)(slot[headroom-header.Received4Size:]), from.Addr4(), arrival.Dst4, from.Port(), port, size)
 		}
 		flow, found := onlyFlow, true
 		if !oneFlow {

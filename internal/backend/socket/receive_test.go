@@ -18,6 +18,7 @@ import (
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -101,7 +102,7 @@ func TestCoalescedRunsSpanPolls(t *testing.T) {
 			h := backend.Held{Desc: d}
 			q.Keep(&h)
 			var headers packet.Headers
-			if reason := headers.Parse(h.Desc.Bytes()); reason != drop.None || headers.PayloadLen != 30 || d.PayloadAt != head4Size+4900 {
+			if reason := headers.Parse(h.Desc.Bytes()); reason != drop.None || headers.PayloadLen != 30 || d.PayloadAt != header.Received4Size+4900 {
 				t.Errorf("a run ends with %d bytes at %d: %v", headers.PayloadLen, d.PayloadAt, reason)
 			}
 			h.Pool.Release(1, func(int) mem.Ticket { return h.Ticket })

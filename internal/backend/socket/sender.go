@@ -21,8 +21,8 @@ var (
 )
 
 type senderMemory struct {
-	data   [256 << 10]byte
-	outbox mmsg.Outbox
+	data  [256 << 10]byte
+	batch mmsg.Batch
 }
 
 // A Sender sends one tile's datagrams in batches. Only that tile calls it.
@@ -48,7 +48,6 @@ type Sender struct {
 	lastDst      netip.AddrPort
 	lastLinks    *linkTable
 	own          []ownSocket
-	unsegmented  datagram // the last kind for which GSO was refused
 }
 
 // A path is how a datagram leaves.
@@ -82,7 +81,9 @@ func (d *Device) openSender() error {
 		return err
 	}
 	s := &Sender{device: d, tile: len(d.senders), senderMemory: m}
-	s.queued, s.own = make([]datagram, 0, mmsg.OutboxSize), make([]ownSocket, 0, maxDedicated+4)
+	s.batch.GSO = d.gso
+	s.queued = make([]datagram, 0, mmsg.BatchSize)
+	s.own = make([]ownSocket, 0, maxDedicated+4)
 	d.senders = append(d.senders, s)
 	d.resources.Push(s.close)
 	return nil
@@ -121,7 +122,7 @@ func maxContent(dst netip.Addr) int {
 
 // add takes a destination port of 0 to mean GRE.
 func (s *Sender) add(src, dst netip.AddrPort, data []byte) error {
-	if s.pending == mmsg.OutboxSize {
+	if s.pending == mmsg.BatchSize {
 		s.Flush()
 	}
 	s.mu.Lock()
@@ -200,7 +201,8 @@ func (s *Sender) Flush() {
 
 func (s *Sender) flush() {
 	s.transmit()
-	s.Sent, s.Failed = s.Sent+s.sent, s.Failed+s.failed
+	s.Sent += s.sent
+	s.Failed += s.failed
 	s.sent, s.failed, s.pending = 0, 0, 0
 }
 

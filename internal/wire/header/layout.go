@@ -76,25 +76,22 @@ func add(a, b uint16) uint16 {
 	return uint16(sum + sum>>16)
 }
 
-// udpChecksum takes the sum of the pseudo-header and the ports.
-func udpChecksum(headers, length uint16, payload []byte) uint16 {
-	sum := ^packet.Fold(packet.Sum(payload, packet.SumOf(add(headers, length))))
-	if sum == 0 {
-		return 0xffff // 0 means that there is none
-	}
-	return sum
+// ipv6Words returns the first bytes of an IPv6 header, for a big-endian store.
+func ipv6Words(tos uint8, length uint16, protocol, ttl uint8) uint64 {
+	return 6<<60 | uint64(tos)<<52 | uint64(length)<<16 | uint64(protocol)<<8 | uint64(ttl)
 }
 
 // putIP appends an IP header to the layout's bytes in b.
 func (l *layout) putIP(b []byte, src, dst netip.Addr, protocol, ttl, tos uint8) ipHeader {
 	h := ipHeader{at: l.size}
-	if b = b[l.size:]; dst.Is4() {
+	b = b[l.size:]
+	if dst.Is4() {
 		be.PutUint64(b, 0x45<<56|uint64(tos)<<48|dontFragment)
 		be.PutUint32(b[8:], uint32(ttl)<<24|uint32(protocol)<<16)
 		*(*[4]byte)(b[12:]), *(*[4]byte)(b[16:]) = src.As4(), dst.As4()
 		h.version, h.sum = 4, packet.Fold(packet.Sum(b[:packet.IPv4Size], 0))
 	} else {
-		be.PutUint64(b, 6<<60|uint64(tos)<<52|uint64(protocol)<<8|uint64(ttl))
+		be.PutUint64(b, ipv6Words(tos, 0, protocol, ttl))
 		*(*[16]byte)(b[8:]), *(*[16]byte)(b[24:]) = src.As16(), dst.As16()
 		h.version = 6
 	}
@@ -108,7 +105,7 @@ func (l *layout) putDatagram(b []byte, src, dst netip.AddrPort, ttl, tos uint8) 
 	addresses := b[l.size-dst.Addr().BitLen()/4 : l.size]
 	l.pseudoSum = packet.Fold(packet.Sum(addresses, packet.SumOf(packet.ProtoUDP)))
 	l.portSum = add(src.Port(), dst.Port())
-	be.PutUint64(b[l.size:], uint64(src.Port())<<48|uint64(dst.Port())<<32)
+	be.PutUint64(b[l.size:], udpHeader(src.Port(), dst.Port(), 0))
 	l.size += packet.UDPSize
 }
 

@@ -64,14 +64,14 @@ func replyIPv6(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendr
 	*(*[8]byte)(h[:]) = [8]byte(in[6:])
 	*(*[8]byte)(h[6:]) = [8]byte(in[:])
 	be.PutUint16(h[macsSize:], packet.TypeIPv6)
-	be.PutUint64(h[bareIPAt:], 6<<60|uint64(length)<<16|packet.ProtoUDP<<8|DefaultTTL)
+	be.PutUint64(h[bareIPAt:], ipv6Words(0, length, packet.ProtoUDP, DefaultTTL))
 	move16(h[srcAt:], in[dstAt:])
 	move16(h[dstAt:], in[srcAt:])
 	sum := add(packet.Fold(packet.Sum(in[srcAt:udpAt], packet.SumOf(packet.ProtoUDP))), length)
 	if can == sendring.NoOffload {
 		sum = udpChecksum(add(sum, add(peerPort, localPort)), length, payload)
 	}
-	be.PutUint64(h[udpAt:], uint64(localPort)<<48|uint64(peerPort)<<32|uint64(length)<<16|uint64(sum))
+	be.PutUint64(h[udpAt:], udpHeader(localPort, peerPort, length)|uint64(sum))
 	copy(frame[size:], payload)
 	return n, min(can, sendring.OffloadPlain), nil
 }

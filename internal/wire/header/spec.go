@@ -1,4 +1,5 @@
-// Package header writes outgoing frames, and allocates nothing.
+// Package header writes packets' headers: those of outgoing frames, and those
+// that sockets do not pass on. It allocates nothing for a packet.
 package header
 
 import (

@@ -47,9 +47,9 @@ func FuzzParse(f *testing.F) {
 }
 
 // The model remembers every number, so it needs no window to tell a duplicate.
-func TestLedgerAgreesWithAModel(t *testing.T) {
+func TestTrackerAgreesWithAModel(t *testing.T) {
 	for seed := range uint64(50) {
-		random, clerk := rand.New(rand.NewPCG(seed, 0)), Clerk{Ledger: new(Ledger)}
+		random, recorder := rand.New(rand.NewPCG(seed, 0)), Recorder{Tracker: new(Tracker)}
 		want, seen, next := Counts{Streams: 1}, map[uint64]bool{}, uint64(0)
 		for range 5000 {
 			reach := []uint64{1, 1, 3, 70, Window - 1, Window + 2, 3 * Window}[random.IntN(3+int(seed%5))]
@@ -69,27 +69,27 @@ func TestLedgerAgreesWithAModel(t *testing.T) {
 			default:
 				seen[n], next, fresh = true, max(next, n+1), true
 			}
-			if _, got := clerk.Enter(payload(1, n)); got != fresh {
+			if _, got := recorder.Record(payload(1, n)); got != fresh {
 				t.Fatalf("seed %d: %d is fresh: %v, want %v", seed, n, got, fresh)
 			}
 		}
-		clerk.Done()
+		recorder.Done()
 		want.Unique, want.Lost = uint64(len(seen)), next-uint64(len(seen))
-		if got := clerk.Ledger.Counts(); got != want {
+		if got := recorder.Tracker.Counts(); got != want {
 			t.Fatalf("seed %d: got %+v, want %+v", seed, got, want)
 		}
 	}
 }
 
 func TestStreamsSpreadOverGoroutines(t *testing.T) {
-	var l Ledger
+	var l Tracker
 	var all sync.WaitGroup
 	for part := range uint64(4) {
 		all.Go(func() {
-			for n, clerk := part, (Clerk{Ledger: &l}); n < Window; n += 4 {
-				clerk.Enter(payload(uint32(part%2), n))
-				clerk.Enter(payload(uint32(1-part%2), n))
-				clerk.Done()
+			for n, recorder := part, (Recorder{Tracker: &l}); n < Window; n += 4 {
+				recorder.Record(payload(uint32(part%2), n))
+				recorder.Record(payload(uint32(1-part%2), n))
+				recorder.Done()
 			}
 		})
 	}
@@ -100,19 +100,19 @@ func TestStreamsSpreadOverGoroutines(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	clerk := Clerk{Ledger: new(Ledger)}
+	recorder := Recorder{Tracker: new(Tracker)}
 	for id := range uint32(MaxStreams + 3) {
-		clerk.Enter(payload(id, 0))
+		recorder.Record(payload(id, 0))
 	}
-	clerk.Enter(payload(0, 1<<48-1))
-	clerk.Enter(payload(0, 1)[:Size-1])
-	clerk.Done()
+	recorder.Record(payload(0, 1<<48-1))
+	recorder.Record(payload(0, 1)[:Size-1])
+	recorder.Done()
 	want := Counts{Streams: MaxStreams, Unique: MaxStreams + 1, Lost: 1<<48 - 2, Untracked: 3, Unstamped: 1}
-	if got := clerk.Ledger.Counts(); got != want {
+	if got := recorder.Tracker.Counts(); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 	known, strange := payload(1000, 1), payload(MaxStreams+9, 0)
-	if n := testing.AllocsPerRun(100, func() { clerk.Enter(known); clerk.Enter(strange); clerk.Done() }); n != 0 {
+	if n := testing.AllocsPerRun(100, func() { recorder.Record(known); recorder.Record(strange); recorder.Done() }); n != 0 {
 		t.Errorf("%v allocations a batch", n)
 	}
 }

@@ -1,6 +1,6 @@
 // Package mmsg holds the layouts and raw system calls with which batches of
-// messages move through sockets. An Inbox or Outbox points into itself, so it
-// must lie in mapped memory.
+// messages move through sockets. An Inbox or a Batch points into itself, so it
+// must be mapped or pinned.
 package mmsg
 
 import (

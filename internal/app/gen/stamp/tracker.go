@@ -2,7 +2,7 @@ package stamp
 
 import "sync"
 
-// The limits of a Ledger, which together hold it under 48 MiB.
+// The limits of a Tracker, which together hold it under 48 MiB.
 const (
 	MaxStreams = 1 << 16
 	// Window is how far behind its stream's newest a packet can still be placed.
@@ -32,9 +32,9 @@ func (c *Counts) Verdicts() map[string]uint64 {
 	return map[string]uint64{"unique": c.Unique, "duplicate": c.Duplicates, "late": c.Late, "untracked": c.Untracked, "unstamped": c.Unstamped}
 }
 
-// A Ledger follows streams that any number of goroutines receive. The zero
+// A Tracker follows the sequence numbers of streams that any number of goroutines receive. The zero
 // value is ready.
-type Ledger struct {
+type Tracker struct {
 	streams sync.Map // uint32 to *stream
 
 	mu                   sync.Mutex
@@ -81,77 +81,83 @@ func (s *stream) forgetUpTo(end uint64) {
 }
 
 // find returns nil if the stream is new and there is no room for it.
-func (l *Ledger) find(id uint32) *stream {
-	if s, ok := l.streams.Load(id); ok {
+func (t *Tracker) find(id uint32) *stream {
+	if s, ok := t.streams.Load(id); ok {
 		return s.(*stream)
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if s, ok := l.streams.Load(id); ok {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if s, ok := t.streams.Load(id); ok {
 		return s.(*stream)
 	}
-	if len(l.all) == MaxStreams {
-		l.untracked++
+	if len(t.all) == MaxStreams {
+		t.untracked++
 		return nil
 	}
 	s := &stream{id: id}
-	l.all = append(l.all, s)
-	l.streams.Store(id, s)
+	t.all = append(t.all, s)
+	t.streams.Store(id, s)
 	return s
 }
 
 // Counts returns the totals of all streams.
-func (l *Ledger) Counts() Counts {
-	l.mu.Lock()
-	all, c := l.all, Counts{Streams: uint64(len(l.all)), Untracked: l.untracked, Unstamped: l.unstamped}
-	l.mu.Unlock()
+func (t *Tracker) Counts() Counts {
+	t.mu.Lock()
+	all, c := t.all, Counts{Streams: uint64(len(t.all)), Untracked: t.untracked, Unstamped: t.unstamped}
+	t.mu.Unlock()
 	for _, s := range all {
 		s.mu.Lock()
-		c.Unique, c.Lost = c.Unique+s.unique, c.Lost+s.next-s.unique
-		c.Duplicates, c.Reordered, c.Late = c.Duplicates+s.duplicates, c.Reordered+s.reordered, c.Late+s.late
+		c.Unique += s.unique
+		c.Lost += s.next - s.unique
+		c.Duplicates += s.duplicates
+		c.Reordered += s.reordered
+		c.Late += s.late
 		s.mu.Unlock()
 	}
 	return c
 }
 
-// A Clerk enters one goroutine's packets in a Ledger. It keeps a stream's lock
+// A Recorder records one goroutine's packets in a Tracker. It keeps a stream's lock
 // for a run of its packets, so each batch must end with Done.
-type Clerk struct {
-	Ledger *Ledger
+type Recorder struct {
+	Tracker *Tracker
 
 	held      *stream
 	unstamped uint64
 }
 
-// Enter records a payload, and reports whether it has a stamp not seen before.
-func (c *Clerk) Enter(payload []byte) (s Stamp, fresh bool) {
+// Record records a payload, and reports whether it has a stamp not seen before.
+func (r *Recorder) Record(payload []byte) (s Stamp, fresh bool) {
 	s, ok := Parse(payload)
 	if !ok {
-		c.unstamped++
+		r.unstamped++
 		return s, false
 	}
-	if c.held == nil || c.held.id != s.Stream {
-		c.release()
-		if c.held = c.Ledger.find(s.Stream); c.held == nil {
+	if r.held == nil || r.held.id != s.Stream {
+		r.release()
+		r.held = r.Tracker.find(s.Stream)
+		if r.held == nil {
 			return s, false
 		}
-		c.held.mu.Lock()
+		r.held.mu.Lock()
 	}
-	return s, c.held.record(s.Sequence)
+	return s, r.held.record(s.Sequence)
 }
 
-func (c *Clerk) release() {
-	if c.held != nil {
-		c.held.mu.Unlock()
-		c.held = nil
+func (r *Recorder) release() {
+	if r.held != nil {
+		r.held.mu.Unlock()
+		r.held = nil
 	}
 }
 
 // Done ends a batch.
-func (c *Clerk) Done() {
-	if c.release(); c.unstamped > 0 {
-		c.Ledger.mu.Lock()
-		c.Ledger.unstamped, c.unstamped = c.Ledger.unstamped+c.unstamped, 0
-		c.Ledger.mu.Unlock()
+func (r *Recorder) Done() {
+	r.release()
+	if r.unstamped > 0 {
+		r.Tracker.mu.Lock()
+		r.Tracker.unstamped += r.unstamped
+		r.unstamped = 0
+		r.Tracker.mu.Unlock()
 	}
 }
