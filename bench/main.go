@@ -19,6 +19,7 @@ var benchmarks = slices.Concat(
 	crossCoreBenchmarks,
 	[]benchmark{{"memory", false, memory}},
 	networkBenchmarks,
+	changeBenchmarks,
 )
 
 func main() {

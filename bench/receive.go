@@ -172,7 +172,7 @@ func newReceiver(j receiveJob) *receiver {
 		copy(mem.Slice[byte](r.pool.Frame(j.ring+i), frameRoom), r.frames[0])
 	}
 	cfg := ring.RXConfig{WQ: r.ring(j.ring, ring.SegmentSize), CQ: cq, Pool: r.pool, Room: frameRoom, Channel: uverbs.NoChannel}
-	r.tile.SetQueues([]backend.Queue{ring.NewRX(cfg, j.ring+spares)}, nil)
+	r.tile.SetQueues(0, []backend.Queue{ring.NewRX(cfg, j.ring+spares)})
 	return r
 }
 

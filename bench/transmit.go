@@ -78,7 +78,7 @@ func newTransmitter(j sendJob) *transmitter {
 	cq, uar := ring.NewCQ(t.cardMemory.ring(sendRingSize, ring.CQESize), 0), t.pages(4096)
 	ring.NewTX(ring.TXConfig{SQ: t.cardMemory.ring(sendRingSize, ring.BlockSize), CQ: cq, Number: 1, UAR: uar, LKey: 2, MultiPacketSize: 1024}, t.ring)
 	t.cqes, t.doorbell = mem.Slice[[ring.CQESize]byte](cq.Entries, sendRingSize), mem.At[[8]byte](uar+0x800)
-	t.sender.SetRing(t.ring, t)
+	t.sender.SetRing(0, t.ring, t)
 	data := make([]byte, backend.BurstSize*j.payload)
 	for i := range data {
 		data[i] = byte(i / j.payload)

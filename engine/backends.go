@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
+	"io"
 	"slices"
 	"strings"
 
@@ -12,165 +12,123 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/afxdp"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
-	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/route"
-	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/rss"
 )
 
-// Info says how an engine moves packets.
-type Info struct {
-	// Backend is the one in use, never Auto.
-	Backend Backend
-	// Reason says why, and what stood in the way of each faster one.
-	Reason    string
-	Interface string
-	// Device is the RDMA device, such as "mlx5_0", on the mlx5 back end.
-	Device string
-	// Simulated is set if the card is millrace's software model of one.
-	Simulated bool
-
-	Tiles int
-	// CPUs holds each tile's CPU, or nothing if they are not pinned.
-	CPUs []int
-	// ReceiveBuffer is the bytes that the kernel granted each socket.
-	ReceiveBuffer int
-	// Features holds what the back end negotiated. It is meant for people: the
-	// keys differ between back ends and may change.
-	Features map[string]string
-	// Warnings say what works less well than it could, and the fix.
-	Warnings []string
+// A bypassBackend takes packets before the kernel's network stack does.
+type bypassBackend struct {
+	name Backend
+	open func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error)
 }
 
-// Info returns the engine's back end and what it negotiated.
-func (e *Engine) Info() Info {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	info := e.info
-	info.CPUs, info.Features, info.Warnings = slices.Clone(info.CPUs), maps.Clone(info.Features), slices.Clone(info.Warnings)
-	return info
+// bypassBackends are in the order in which Auto tries them. Sockets come last,
+// and accompany each of these.
+var bypassBackends = []bypassBackend{
+	{MLX5, func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
+		return mlx5.Open(kernel, cfg, mlx5.Options(user.MLX5))
+	}},
+	{AFXDP, func(_ sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
+		return afxdp.Open(cfg, afxdp.Options(user.XDP))
+	}},
 }
 
-func (e *Engine) openBackend() error {
-	c := &e.cfg
-	e.info = Info{Interface: c.Interface, Tiles: c.Tiles, Features: map[string]string{}}
-	e.devices = backend.Config{
-		Interface: c.Interface, Tiles: c.Tiles, RingSize: c.RingSize, SendSize: c.SendRingSize, Spares: c.KeepLimit,
+func (e *Engine) openBackends() error {
+	shared := backend.Config{
+		Tiles: e.cfg.Tiles, RingSize: e.cfg.RingSize, SendSize: e.cfg.SendRingSize, Spares: e.cfg.KeepLimit,
 		Key: rss.RandomKey(), Report: e.events.report,
 	}
-	e.system = sys.Linux{}
-	if cards := seam.OptionsOf(c).Cards; len(cards) > 0 {
-		e.system, e.info.Simulated = cards[0].Kernel(), true
+	if e.cfg.RSSKey != nil {
+		shared.Key = *e.cfg.RSSKey
 	}
-	e.devices.Host = host.NewMonitor(e.system)
-	e.resources.Push(e.devices.Host.Close)
-	if c.RSSKey != nil {
-		e.devices.Key = *c.RSSKey
+	if e.cfg.IgnoreChecksums {
+		shared.Trust = packet.TrustAll
 	}
-	if c.IgnoreChecksums {
-		e.devices.Trust = packet.TrustAll
-	}
-	if c.Interface != "" { // a misspelt name is no reason to fall back
-		if _, _, err := e.findInterface(); err != nil {
+	for port, name := range e.cfg.interfaces() {
+		d := newDevice(e, port, name, shared)
+		e.devices = append(e.devices, d)
+		if err := d.open(); err != nil {
 			return err
 		}
 	}
-	if err := e.choose(); err != nil {
-		return err
-	}
-	if e.info.Simulated {
-		e.info.Reason = "the card is simulated"
-		return nil
-	}
-	kernel, err := socket.Open(e.devices, socket.Options{Companion: e.bypass != nil, ReceiveBuffer: c.ReceiveBuffer, GRO: c.GRO})
-	if err != nil {
-		return fmt.Errorf("socket: %w", err)
-	}
-	_, e.info.ReceiveBuffer = kernel.Buffer()
-	if e.kernel = kernel; e.bypass == nil {
-		e.describe(kernel)
-	}
-	return nil
+	return e.openSockets(shared)
 }
 
-func (e *Engine) choose() (err error) {
-	asked := e.cfg.Backend
-	if e.info.Simulated {
-		asked = MLX5
+// choose opens the best back end that was allowed. For sockets it returns no bypass.
+func (d *device) choose() (*bypass, error) {
+	asked, reason := d.engine.platform.backend(d.engine.cfg.Backend)
+	d.backend, d.reason = asked, reason
+	switch asked {
+	case Socket:
+		return nil, nil
+	case Auto:
+	default:
+		return d.openBypass(asked)
 	}
-	if asked != Auto {
-		e.info.Backend, e.info.Reason = asked, "asked for by name"
-		if asked != Socket {
-			err = e.openBypass(asked)
-		}
-		return err
-	}
-	if e.cfg.Interface == "" {
-		e.info.Backend, e.info.Reason = Socket, "no interface was named, which mlx5 and afxdp need"
-		return nil
-	}
+	d.reason = "the interface is a ConnectX port"
 	var obstacles []string
-	for _, b := range []Backend{MLX5, AFXDP} {
-		if err = e.openBypass(b); err == nil {
-			break
+	for _, candidate := range bypassBackends {
+		b, err := d.openBypass(candidate.name)
+		if err == nil {
+			d.backend = candidate.name
+			return b, nil
 		}
 		obstacles = append(obstacles, "not "+strings.ReplaceAll(err.Error(), "\n", "; "))
+		d.reason = strings.Join(obstacles, "; ")
 	}
-	if e.info.Reason = strings.Join(obstacles, "; "); len(obstacles) == 0 {
-		e.info.Reason = "the interface is a ConnectX port"
+	if d.engine.cfg.Promiscuous {
+		return nil, errors.New("promiscuous needs the mlx5 or afxdp backend: " + d.reason)
 	}
-	if err != nil && e.cfg.Promiscuous {
-		return errors.New("promiscuous needs the mlx5 or afxdp backend: " + e.info.Reason)
-	} else if err != nil {
-		e.info.Backend = Socket
-	}
-	return nil
+	d.backend = Socket
+	return nil, nil
 }
 
-func (e *Engine) openBypass(b Backend) (err error) {
-	var d backend.Device
-	if b == MLX5 {
-		d, err = mlx5.Open(e.system, e.devices, mlx5.Options(e.cfg.MLX5))
-	} else {
-		d, err = afxdp.Open(e.devices, afxdp.Options{Mode: e.cfg.XDP.Mode, BusyPoll: e.cfg.XDP.BusyPoll})
-	}
+// A bypass is an open bypass back end, with what lasts as long as it does.
+type bypass struct {
+	backend.Device
+	router      *route.Router // nil if all but replies go through the kernel
+	promiscuous io.Closer
+	link        host.Link // as it was at opening
+}
+
+// openBypass is slow, and needs no lock.
+func (d *device) openBypass(name Backend) (*bypass, error) {
+	link, err := d.readLink()
 	if err != nil {
-		return fmt.Errorf("%s: %w", b, err)
+		return nil, err
 	}
-	e.bypass, e.info.Backend = d, b
-	e.describe(d)
-	if !e.info.Simulated {
-		if e.router, err = route.Open(cmp.Or(d.Info().Netdev, e.cfg.Interface), e.cfg.Interface); err != nil {
-			e.warn("all but replies are sent through the kernel: " + err.Error())
+	e := d.engine
+	i := slices.IndexFunc(bypassBackends, func(b bypassBackend) bool { return b.name == name })
+	opened, err := bypassBackends[i].open(d.kernel, d.cfg, &e.cfg)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	b := &bypass{Device: opened, link: link}
+	b.router, err = e.platform.openRouter(cmp.Or(b.Info().Netdev, d.name), d.name, d.routingFailed)
+	if err != nil {
+		e.warnings.add("all but replies are sent through the kernel: " + err.Error())
+	}
+	if e.cfg.Promiscuous {
+		if b.promiscuous, err = e.platform.holdPromiscuous(link); err != nil {
+			return nil, errors.Join(err, b.close())
 		}
 	}
-	return nil
+	return b, nil
 }
 
-func (e *Engine) describe(d backend.Device) {
-	info := d.Info()
-	e.info.Device = info.Device
-	maps.Copy(e.info.Features, info.Features)
-	e.noteWarnings(d)
+func (d *device) routingFailed(err error) {
+	d.report(backend.Event{Kind: backend.HostUnreadable, Tile: -1, Err: err})
 }
 
-func (e *Engine) noteWarnings(d backend.Device) {
-	for _, w := range d.Info().Warnings {
-		e.warn(w)
+func (b *bypass) close() error {
+	errs := []error{b.Close()}
+	if b.router != nil {
+		errs = append(errs, b.router.Close())
 	}
-}
-
-func (e *Engine) warn(warning string) {
-	if !slices.Contains(e.info.Warnings, warning) {
-		e.info.Warnings = append(e.info.Warnings, warning)
-		e.cfg.Logger.Warn(warning)
+	if b.promiscuous != nil {
+		errs = append(errs, b.promiscuous.Close())
 	}
-}
-
-func (e *Engine) logChoice() {
-	info := e.Info()
-	e.cfg.Logger.Info("engine open", "backend", string(info.Backend), "reason", info.Reason, "interface", info.Interface,
-		"tiles", info.Tiles, "cpus", info.CPUs, "features", info.Features)
+	return errors.Join(errs...)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/internal/seam"
@@ -51,7 +52,10 @@ type Config struct {
 	// Interface is the network interface, which may be a VLAN or a bond. The
 	// socket back end needs none, and uses it only for multicast.
 	Interface string
-	// Backend defaults to Auto.
+	// Interfaces names more of them, up to 16 in all. Each gets its own back end,
+	// and fails and recovers by itself. The tiles serve them all.
+	Interfaces []string
+	// Backend defaults to Auto, which chooses for each interface.
 	Backend Backend
 
 	// Tiles is the number of tiles, up to 256. It defaults to the length of CPUs,
@@ -125,14 +129,21 @@ func invalid(format string, args ...any) error {
 // Validate reports what Open would refuse on any host, with ErrConfig.
 func (c Config) Validate() error {
 	c = c.withDefaults()
+	names := c.interfaces()
 	badRing := func(n int) bool { return n < minRingSize || n > maxRingSize || n&(n-1) != 0 }
 	switch {
 	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket}, c.Backend):
 		return invalid("backend %q must be auto, mlx5, afxdp or socket", c.Backend)
-	case c.Interface == "" && (c.Backend == MLX5 || c.Backend == AFXDP):
+	case len(names) == 0 && (c.Backend == MLX5 || c.Backend == AFXDP):
 		return invalid("the %s backend needs an interface", c.Backend)
-	case c.Interface == "" && c.Promiscuous:
+	case len(names) == 0 && c.Promiscuous:
 		return invalid("promiscuous needs an interface")
+	case len(names) > backend.MaxPorts:
+		return invalid("%d interfaces are named, and an engine takes at most %d", len(names), backend.MaxPorts)
+	case slices.Contains(names, ""):
+		return invalid("an interface has an empty name")
+	case len(slices.Compact(slices.Sorted(slices.Values(names)))) < len(names):
+		return invalid("interfaces %q name one twice", names)
 	case c.Backend == Socket && c.Promiscuous:
 		return invalid("promiscuous needs the mlx5 or afxdp backend: sockets get only this host's packets")
 	case c.Tiles < 1 || c.Tiles > maxTiles:
@@ -159,7 +170,16 @@ func (c Config) Validate() error {
 	return nil
 }
 
+// interfaces returns Interface and Interfaces as one list, whose indexes are the ports.
+func (c *Config) interfaces() []string {
+	if c.Interface == "" {
+		return c.Interfaces
+	}
+	return append([]string{c.Interface}, c.Interfaces...)
+}
+
 func (c Config) withDefaults() Config {
+	c.Interfaces = slices.Clone(c.Interfaces)
 	c.Backend = cmp.Or(c.Backend, Auto)
 	c.Tiles = cmp.Or(c.Tiles, len(c.CPUs), 1)
 	c.RingSize = cmp.Or(c.RingSize, 4096)

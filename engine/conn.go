@@ -2,11 +2,11 @@ package engine
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -85,28 +85,35 @@ func listenRule(network string, local *net.UDPAddr) flow.Rule {
 }
 
 func (e *Engine) listen(rule flow.Rule, handler tile.Handler) (f *Flow, err error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	switch {
-	case e.state >= closing:
-		return nil, ErrClosed
-	case rule.Port != 0:
-	case e.kernel == nil:
-		return nil, errors.New("a simulated card has no free ports to pick from; name one")
-	default:
-		if rule.Port, err = e.kernel.Reserve(rule.Addr); err != nil {
+	if rule.Port == 0 {
+		if rule, err = e.bindFreePort(rule); err != nil {
 			return nil, err
 		}
+		defer e.releaseFreePort(rule) // the flow has its own hold on it by then
 	}
-	if i := slices.IndexFunc(e.flows, func(f *Flow) bool { return f.rule.Overlaps(rule) }); i >= 0 {
-		err = fmt.Errorf("%w by flow %q: %w", ErrInUse, e.flows[i].name, syscall.EADDRINUSE)
-	} else if f, err = e.newFlow(FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return handler }}); err == nil {
-		err = e.install(f)
-	}
-	if err != nil {
-		e.retireUnused()
+	f, err = e.AddFlow(FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return handler }})
+	if overlap, ok := errors.AsType[*overlapError](err); ok {
+		err = fmt.Errorf("%w by flow %q: %w", ErrInUse, overlap.otherFlow, syscall.EADDRINUSE)
 	}
 	return f, err
+}
+
+func (e *Engine) bindFreePort(rule flow.Rule) (flow.Rule, error) {
+	if err := e.lock(context.Background()); err != nil {
+		return rule, err
+	}
+	defer e.unlock()
+	if e.sockets == nil {
+		return rule, errors.New("a simulated card has no free ports to pick from; name one")
+	}
+	return e.sockets.BindFree(rule)
+}
+
+func (e *Engine) releaseFreePort(rule flow.Rule) {
+	if e.lock(context.Background()) == nil { // or else closing frees it
+		e.sockets.Release([]flow.Rule{rule})
+		e.unlock()
+	}
 }
 
 func addrOrNil(a *net.UDPAddr) net.Addr {

@@ -11,25 +11,18 @@ package engine
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
-	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
-	"github.com/millrace-io/millrace/internal/backend/socket"
-	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
-	"github.com/millrace-io/millrace/internal/host/claim"
-	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/undo"
-	"github.com/millrace-io/millrace/internal/wire/drop"
-	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
-type state int
+// An engine's states follow each other in this order, but it may never run.
+type state int32
 
 const (
 	opened state = iota
@@ -38,99 +31,128 @@ const (
 	closed
 )
 
-// An Engine takes the traffic of its flows from one interface. Its methods are
-// safe for concurrent use, from handlers too.
+// An Engine takes the traffic of its flows from one or more interfaces. Its
+// methods are safe for concurrent use, from handlers too.
 type Engine struct {
 	engineSeam
-	system    sys.Kernel
-	cfg       Config
-	devices   backend.Config
-	tiles     []*loop.Tile
-	rules     atomic.Pointer[classify.Table]
-	senders   []*send.Sender // by tile
-	own       atomic.Pointer[header.Own]
-	events    *events
-	resources undo.Stack
 
-	// mu is never held while waiting for a tile, whose handler may want it.
-	mu    sync.Mutex
-	state state
-	info  Info
-	// bypass is nil on the socket back end, and while its device is lost.
-	bypass      backend.Device
-	withdrawing bool // bypass has failed, and the tiles are leaving it
-	// kernel is the socket back end, or the sockets that accompany the others.
-	// It is nil on a simulated card.
-	kernel          *socket.Device
-	router          *route.Router // for bypass, unless it is simulated
-	scope           *backend.Scope
-	carrier         bool
-	linkIndex       int
-	promiscuous     undo.Stack
-	claims          *claim.Set
-	flows           []*Flow
-	flowIDs         [classify.MaxFlows]bool
-	closedDrops     drop.Counts   // of devices that are no longer open
-	closedTileDrops []drop.Counts // their part of that, by tile
-	stalled         []bool
+	// These do not change after Open.
+	cfg      Config
+	platform platform
+	devices  []*device // by port, in the order of the configuration
+	sockets  *sockets  // nil on simulated cards
+	tiles    []*loop.Tile
+	senders  []*send.Sender // by tile
+	cpus     []int
 
+	// Each of these has a lock of its own, which is never held during slow work.
+	events   *events
+	warnings warnings
+	flows    flowSet
+	stalled  []atomic.Bool // by tile
+	state    atomic.Int32
+
+	// changing is a lock that a context can interrupt. It is held to change the
+	// rules or the state, and never while waiting for a tile, whose handler may want it.
+	changing chan struct{}
+	rules    ruleTables
+
+	background sync.WaitGroup // the goroutines that end when stopping closes
+	resources  undo.Stack
+	stop       sync.Once
 	stopping   chan struct{}
-	supervised chan struct{}
 	done       chan struct{} // does not wait for OnEvent, which may be waiting for it
 	closeErr   error
 }
 
 type engineSeam = seam.InEngine
 
-// Open chooses a back end and sets up its queues. It takes no traffic until a
-// flow is added. The engine must be closed, by Close or by the end of Run.
+// Open chooses a back end for each interface and sets up its queues. It takes no
+// traffic until a flow is added. The engine must be closed, by Close or by the end of Run.
 func Open(cfg Config) (*Engine, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
 	cfg = cfg.withDefaults()
 	e := &Engine{
-		cfg: cfg, events: newEvents(), stalled: make([]bool, cfg.Tiles), closedTileDrops: make([]drop.Counts, cfg.Tiles),
-		stopping: make(chan struct{}), supervised: make(chan struct{}), done: make(chan struct{}),
+		cfg:      cfg,
+		platform: newPlatform(seam.OptionsOf(&cfg)),
+		events:   newEvents(),
+		warnings: warnings{log: cfg.Logger},
+		stalled:  make([]atomic.Bool, cfg.Tiles),
+		changing: make(chan struct{}, 1),
+		stopping: make(chan struct{}),
+		done:     make(chan struct{}),
 	}
-	e.rules.Store(classify.New(nil))
-	e.own.Store(new(header.Own))
-	e.mu.Lock()
-	err := e.open()
-	if err != nil {
-		e.state = closed
-	}
-	e.mu.Unlock()
-	if err != nil {
-		return nil, errors.Join(err, e.release())
+	e.rules.init(cfg.interfaces())
+	for _, step := range []func() error{e.openBackends, e.chooseCPUs, e.openTiles} {
+		if err := step(); err != nil {
+			return nil, errors.Join(err, e.release())
+		}
 	}
 	seam.SetTiles(e, e.tiles)
-	e.logChoice()
+	e.logChoices()
+	e.resources.Push(e.platform.watchFailures(e.events.report))
 	go e.events.dispatch(cfg.Logger, cfg.OnEvent)
-	go e.supervise()
+	e.background.Go(e.watchTiles)
+	for _, d := range e.devices {
+		e.background.Go(d.followLink)
+		e.background.Go(d.supervise)
+	}
 	return e, nil
 }
 
-func (e *Engine) open() error {
-	for _, step := range []func() error{e.openBackend, e.followInterface, e.openTiles} {
-		if err := step(); err != nil {
-			return err
-		}
+func (e *Engine) currentState() state { return state(e.state.Load()) }
+
+// lock takes the changing lock of an engine that has not begun to close.
+func (e *Engine) lock(ctx context.Context) error {
+	select {
+	case e.changing <- struct{}{}:
+	case <-e.stopping:
+		return ErrClosed
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if err := e.interruption(ctx); err != nil {
+		e.unlock()
+		return err
 	}
 	return nil
+}
+
+func (e *Engine) unlock() { <-e.changing }
+
+// interruption says why a change must end now, if it must.
+func (e *Engine) interruption(ctx context.Context) error {
+	select {
+	case <-e.stopping:
+		return ErrClosed
+	default:
+		return context.Cause(ctx)
+	}
+}
+
+// pause reports false if the engine began to close first.
+func (e *Engine) pause(d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-e.stopping:
+		return false
+	}
 }
 
 // Start starts the tiles, which deliver packets until Close, and returns at
 // once. An engine can be started only once, by Start or by Run.
 func (e *Engine) Start() error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.state == running {
-		return errors.New("the engine is already running")
-	} else if e.state != opened {
-		return ErrClosed
+	if err := e.lock(context.Background()); err != nil {
+		return err
 	}
-	e.state = running
+	defer e.unlock()
+	if e.currentState() == running {
+		return errors.New("the engine is already running")
+	}
+	e.state.Store(int32(running))
 	e.startTiles()
 	return nil
 }
@@ -155,20 +177,7 @@ func (e *Engine) Run(ctx context.Context) error {
 // It waits for handlers to return. So when a handler or Config.OnEvent calls it,
 // it only begins, and returns nil.
 func (e *Engine) Close() error {
-	e.mu.Lock()
-	if e.state == opened {
-		for _, f := range e.flows {
-			f.setSinks(false)
-		}
-		e.startTiles()
-	}
-	if e.state < closing {
-		e.state = closing
-		e.closeErr = e.steer(nil)
-		close(e.stopping)
-		go e.shutDown()
-	}
-	e.mu.Unlock()
+	e.stop.Do(e.beginClosing)
 	if e.onTile() || e.events.isCaller() {
 		return nil
 	}
@@ -177,52 +186,43 @@ func (e *Engine) Close() error {
 	return e.closeErr
 }
 
+func (e *Engine) beginClosing() {
+	close(e.stopping) // first, so that a change in progress gives up
+	e.changing <- struct{}{}
+	defer e.unlock()
+	flows := e.flows.open()
+	if e.currentState() == opened {
+		e.setSinks(flows, false)
+		e.startTiles()
+	}
+	e.state.Store(int32(closing))
+	e.closeErr = removeFrom(e.steering(), rulesOf(flows))
+	go e.shutDown()
+}
+
 func (e *Engine) shutDown() {
-	<-e.supervised
+	e.background.Wait()
 	awaitSettling()
 	var stopped []<-chan struct{}
 	for _, t := range e.tiles {
 		stopped = append(stopped, t.Stop())
 	}
-	await(stopped)
+	e.await(stopped)
 	e.closeErr = errors.Join(e.closeErr, e.release())
 	close(e.done)
 	e.events.close()
 }
 
+// release frees everything. No tile may be running.
 func (e *Engine) release() error {
-	err := e.resources.Run() // without the lock, which the link watcher takes
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.state = closed
-	err = errors.Join(err, e.closeBypass(), e.promiscuous.Run())
-	if e.kernel != nil {
-		e.kernel.Retire(nil)
-		e.kernel.Drops(&e.closedDrops)
-		err = errors.Join(err, e.kernel.Close())
-		e.kernel = nil
+	errs := []error{e.resources.Run()}
+	for _, d := range e.devices {
+		errs = append(errs, d.close())
 	}
-	if e.claims != nil {
-		e.claims.Retain(nil)
+	if e.sockets != nil {
+		errs = append(errs, e.sockets.close())
 	}
-	return err
+	errs = append(errs, e.platform.close())
+	e.state.Store(int32(closed))
+	return errors.Join(errs...)
 }
-
-func (e *Engine) closeBypass() error {
-	d := e.bypass
-	if d == nil {
-		return nil
-	}
-	e.bypass, e.withdrawing = nil, false
-	d.Drops(&e.closedDrops)
-	for id := range e.closedTileDrops {
-		addTileDrops(d, id, &e.closedTileDrops[id])
-	}
-	err := d.Close()
-	if e.router != nil {
-		err, e.router = errors.Join(err, e.router.Close()), nil
-	}
-	return err
-}
-
-func (e *Engine) onTile() bool { return slices.ContainsFunc(e.tiles, (*loop.Tile).IsCaller) }

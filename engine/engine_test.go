@@ -35,8 +35,14 @@ type bench struct {
 
 func newBench(t *testing.T, cfg engine.Config) *bench {
 	testutil.NoLeaks(t)
-	b := &bench{t: t, card: softnic.New(softnic.Config{})}
-	cfg.Interface, cfg.RingSize = seam.Plug(&cfg, b.card), 256
+	card := softnic.New(softnic.Config{})
+	return benchOn(t, cfg, card, card)
+}
+
+// benchOn takes the card twice, as the engine may see it through a wrapper.
+func benchOn(t *testing.T, cfg engine.Config, card *softnic.Card, plugged seam.Card) *bench {
+	b := &bench{t: t, card: card}
+	cfg.Interface, cfg.RingSize = seam.Plug(&cfg, plugged), 256
 	var err error
 	b.Engine, err = engine.Open(cfg)
 	b.check(err)
@@ -80,6 +86,9 @@ func TestBadConfigurations(t *testing.T) {
 	for want, cfg := range map[string]engine.Config{
 		"auto, mlx5":          {Backend: "dpdk"},
 		"needs an interface":  {Backend: engine.MLX5},
+		"name one twice":      {Interface: "lo", Interfaces: []string{"lo"}},
+		"empty name":          {Interfaces: []string{""}},
+		"at most 16":          {Interfaces: make([]string, 17)},
 		"from 1 to 256":       {Tiles: -1},
 		"one for each tile":   {Tiles: 2, CPUs: []int{0}},
 		"power of two":        {RingSize: 1000},

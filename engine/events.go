@@ -19,6 +19,8 @@ type Event struct {
 	Time time.Time
 	Tile int   // -1 if it concerns no one tile
 	Err  error // the cause; nil for good news
+	// Interface is empty if it concerns no one port.
+	Interface string
 }
 
 // An EventKind is a kind of event. Later releases may add more.
@@ -45,9 +47,20 @@ const (
 	// HandlerPanic has the stack in its Err. A tile reports at most one a second.
 	HandlerPanic EventKind = "handler_panic"
 
-	// SteeringStale: the interface's addresses changed, and the device's rules
-	// could not follow. Traffic to new addresses comes through the kernel.
+	// SteeringStale: a device could not follow a change of addresses, queues or
+	// rules. The engine tries again; until then new traffic comes through the kernel.
 	SteeringStale EventKind = "steering_stale"
+	// JoinFailed: a flow could not join its multicast group again after a change to
+	// the host. The engine keeps trying.
+	JoinFailed EventKind = "join_failed"
+
+	// CounterUnreadable: a device does not tell its drops, so they lag until it does.
+	CounterUnreadable EventKind = "counter_unreadable"
+
+	// HostUnreadable: the host's links, addresses or routes could not be read. The
+	// engine goes on with what it last read, and keeps trying.
+	HostUnreadable EventKind = "host_unreadable"
+	HostReadable   EventKind = "host_readable"
 )
 
 var eventLevels = map[EventKind]slog.Level{
@@ -55,76 +68,50 @@ var eventLevels = map[EventKind]slog.Level{
 	QueueFailed: slog.LevelError, QueueRecovered: slog.LevelInfo,
 	DeviceLost: slog.LevelError, DeviceRestored: slog.LevelInfo,
 	TileStalled: slog.LevelError, TileResumed: slog.LevelInfo,
-	HandlerPanic: slog.LevelError, SteeringStale: slog.LevelWarn,
+	HandlerPanic: slog.LevelError, SteeringStale: slog.LevelWarn, JoinFailed: slog.LevelError,
+	CounterUnreadable: slog.LevelWarn, HostUnreadable: slog.LevelWarn, HostReadable: slog.LevelInfo,
 }
 
 const eventBacklog = 256
 
-// events carries reports from wherever they arise to the user and to the
-// supervisor, without ever blocking the reporter.
+// events carries reports from wherever they arise to the user, without ever
+// blocking the reporter.
 type events struct {
-	queue   chan Event
-	trouble chan struct{}
-	done    chan struct{}
-	thread  atomic.Int64
+	queue  chan Event
+	done   chan struct{}
+	thread atomic.Int64
 
-	mu          sync.Mutex
-	counts      map[EventKind]uint64
-	failedTiles map[int]bool
-	deviceLost  bool
-	closed      bool
+	mu     sync.Mutex
+	counts map[EventKind]uint64
+	closed bool
 }
 
 func newEvents() *events {
-	return &events{
-		queue: make(chan Event, eventBacklog), trouble: make(chan struct{}, 1), done: make(chan struct{}),
-		counts: map[EventKind]uint64{}, failedTiles: map[int]bool{},
-	}
+	return &events{queue: make(chan Event, eventBacklog), done: make(chan struct{}), counts: map[EventKind]uint64{}}
 }
 
 func (v *events) report(r backend.Event) {
-	e := Event{Kind: EventKind(r.Kind), Time: time.Now(), Tile: r.Tile, Err: r.Err}
+	e := Event{Kind: EventKind(r.Kind), Time: time.Now(), Tile: r.Tile, Err: r.Err, Interface: r.Interface}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	// One failure can show in several ways, and a lost device fails all its queues.
-	if v.closed || e.Kind == QueueFailed && v.failedTiles[e.Tile] || (e.Kind == QueueFailed || e.Kind == DeviceLost) && v.deviceLost {
+	if v.closed {
 		return
 	}
-	switch e.Kind {
-	case QueueFailed:
-		v.failedTiles[e.Tile] = true
-	case DeviceLost:
-		v.deviceLost = true
-	}
 	v.counts[e.Kind]++
-	select {
-	case v.trouble <- struct{}{}:
-	default:
-	}
 	select {
 	case v.queue <- e:
 	default:
 	}
 }
 
-// troubles returns what is broken.
-func (v *events) troubles() (deviceLost bool, failedTiles []int) {
+func (v *events) snapshot() map[EventKind]uint64 {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	for id := range v.failedTiles {
-		failedTiles = append(failedTiles, id)
+	counts := make(map[EventKind]uint64, len(eventLevels))
+	for kind := range eventLevels {
+		counts[kind] = v.counts[kind]
 	}
-	return v.deviceLost, failedTiles
-}
-
-// rearm lets the next failure of a tile, or with -1 of anything, be reported.
-func (v *events) rearm(tile int) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if delete(v.failedTiles, tile); tile < 0 {
-		v.deviceLost = false
-		clear(v.failedTiles)
-	}
+	return counts
 }
 
 // dispatch locks its thread so that Close can tell when onEvent is its caller.
@@ -136,6 +123,9 @@ func (v *events) dispatch(log *slog.Logger, onEvent func(Event)) {
 	defer v.thread.Store(0)
 	for e := range v.queue {
 		attrs := []slog.Attr{slog.String("event", string(e.Kind))}
+		if e.Interface != "" {
+			attrs = append(attrs, slog.String("interface", e.Interface))
+		}
 		if e.Tile >= 0 {
 			attrs = append(attrs, slog.Int("tile", e.Tile))
 		}

@@ -2,8 +2,8 @@ package engine
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -24,8 +24,8 @@ type FlowConfig struct {
 	// in the engine. It defaults to the rule's text.
 	Name string
 	Rule flow.Rule
-	// NewHandler is called by AddFlow, once for each tile. State that it makes
-	// for one handler needs no lock.
+	// NewHandler is called as the flow is added, once for each tile. State that it
+	// makes for one handler needs no lock.
 	NewHandler func(tileID int) tile.Handler
 	// FlushInterval, if positive, also gives each handler an empty batch that
 	// often (to the millisecond), and once more when the flow closes.
@@ -37,13 +37,15 @@ type Flow struct {
 	engine *Engine
 	name   string
 	rule   flow.Rule
-	id     uint16
+	source netip.AddrPort
 	sinks  []*loop.Sink // by tile
 
-	source netip.AddrPort
+	// These are set before the flow is handed out.
+	id      uint16
+	account *account
 
-	closing atomic.Bool // set under the engine's lock
-	done    chan struct{}
+	closing atomic.Bool   // set under the engine's changing lock
+	done    chan struct{} // closed once no handler of the flow will run again
 }
 
 // AddFlow starts taking a rule's traffic, before or during Run; until Run it
@@ -60,21 +62,9 @@ func (e *Engine) AddFlow(cfg FlowConfig) (*Flow, error) {
 	return flows[0], nil
 }
 
-// AddFlows is AddFlow for all of several flows, or none. Each call goes over all
-// the engine's rules, so it is much faster to add thousands in one.
+// AddFlows is AddFlow for all of several flows, or none.
 func (e *Engine) AddFlows(configs ...FlowConfig) (flows []*Flow, err error) {
-	flows = make([]*Flow, len(configs))
-	for i, cfg := range configs {
-		if flows[i], err = e.newFlow(cfg); err != nil {
-			return nil, err
-		}
-	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.install(flows...); err != nil {
-		return nil, err
-	}
-	return flows, nil
+	return e.Apply(context.Background(), Change{Add: configs})
 }
 
 func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
@@ -88,6 +78,9 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 	if cfg.NewHandler == nil {
 		return nil, invalid("flow %q has no NewHandler", f.name)
 	}
+	if err := e.checkRule(f.rule); err != nil {
+		return nil, err
+	}
 	for id := range e.tiles {
 		handle := cfg.NewHandler(id)
 		if handle == nil {
@@ -100,67 +93,52 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 	return f, nil
 }
 
-// install tells the tiles of flows before the device steers any of their packets.
-func (e *Engine) install(flows ...*Flow) (err error) {
-	if e.state >= closing {
-		return ErrClosed
+// checkRule says why a valid rule could never work on this engine's interfaces.
+func (e *Engine) checkRule(r flow.Rule) error {
+	if names := e.cfg.interfaces(); r.Interface != "" && !slices.Contains(names, r.Interface) {
+		return invalid("%v: the engine's interfaces are %q; add %s to them, or leave out if=", r, names, r.Interface)
 	}
-	for i, f := range flows {
-		if err := e.admit(f); err != nil {
-			if i > 0 {
-				e.withdraw(flows[:i]...)
-			}
+	if len(e.devices) == 0 && r.AnyPort && r.Tunnel == flow.NoTunnel {
+		return errEveryPort(r)
+	}
+	for _, d := range e.devices {
+		if !appliesTo(r, d.name) {
+			continue
+		}
+		if err := d.check(r); err != nil {
 			return err
 		}
-		e.flowIDs[f.id], e.flows = true, append(e.flows, f)
-		f.setSinks(true)
 	}
-	e.publishRules()
-	if err = e.steerFlows(); err == nil {
-		e.onEachTile(func(id int, t *loop.Tile) {
-			for _, f := range flows {
-				t.Attach(f.id, f.sinks[id])
-			}
-		})
-		return nil
-	}
-	for _, f := range flows {
-		f.closing.Store(true)
-	}
-	if len(flows) == 1 {
-		err = fmt.Errorf("flow %q: %w", flows[0].name, err)
-	}
-	err = errors.Join(err, e.steerFlows())
-	e.withdraw(flows...)
-	return err
-}
-
-func (e *Engine) admit(f *Flow) error {
-	for _, other := range e.flows {
-		if other.rule.Overlaps(f.rule) {
-			return invalid("%v overlaps %v of flow %q; a packet can belong to only one flow, so narrow one of the rules", f.rule, other.rule, other.name)
-		}
-		if other.name == f.name {
-			return invalid("two flows are named %q; rename one", f.name)
-		}
-	}
-	if e.scope != nil && e.scope.VLAN != 0 && f.rule.VLAN != 0 && f.rule.VLAN != e.scope.VLAN {
-		return invalid("%v cannot match on %s, which is VLAN %d; name the interface under it", f.rule, e.cfg.Interface, e.scope.VLAN)
-	}
-	id := slices.Index(e.flowIDs[:], false)
-	if id < 0 {
-		return invalid("an engine has at most %d flows", classify.MaxFlows)
-	}
-	f.id = uint16(id)
 	return nil
 }
 
-func (f *Flow) setSinks(on bool) {
-	for id, t := range f.engine.tiles {
-		if on {
-			t.SetSink(f.id, f.sinks[id])
-		} else {
-			t.SetSink(f.id, nil)
+func (f *Flow) entry() classify.Entry { return classify.Entry{Rule: f.rule, Flow: f.id} }
+
+func rulesOf(flows []*Flow) []flow.Rule {
+	rules := make([]flow.Rule, len(flows))
+	for i, f := range flows {
+		rules[i] = f.rule
+	}
+	return rules
+}
+
+func sinksOf(flows []*Flow, tile int) []*loop.Sink {
+	sinks := make([]*loop.Sink, len(flows))
+	for i, f := range flows {
+		sinks[i] = f.sinks[tile]
+	}
+	return sinks
+}
+
+// setSinks directs the flows' packets to their handlers, or to none.
+func (e *Engine) setSinks(flows []*Flow, on bool) {
+	for id, t := range e.tiles {
+		for _, f := range flows {
+			if on {
+				t.SetSink(f.id, f.sinks[id])
+			} else {
+				t.SetSink(f.id, nil)
+			}
 		}
 	}
 }
@@ -171,78 +149,21 @@ func (f *Flow) Name() string { return f.name }
 // Rule returns the flow's rule.
 func (f *Flow) Rule() flow.Rule { return f.rule }
 
+// Stats returns the flow's counts, which it shares with any flows that it has
+// replaced or that replace it. They are final once the last of those has closed.
+func (f *Flow) Stats() FlowStats { return f.engine.flows.statsOf(f.account, f.engine.tiles) }
+
 // Close gives the flow's traffic back to the kernel, delivers what the queues
 // hold of it, and returns once no handler of it will be called again. It may be
-// repeated.
+// repeated. To close many flows, [Engine.Apply] is much faster.
 //
 // When a handler calls it, or the engine has not started, it does not wait, and what the
 // queues hold is counted as dropped.
 func (f *Flow) Close() error {
 	e := f.engine
-	e.mu.Lock()
-	mayWait, first := e.state != opened && !e.onTile(), !f.closing.Load() && e.state < closing
-	var err error
-	if first {
-		f.closing.Store(true)
-		if err = e.steerFlows(); !mayWait {
-			e.withdraw(f)
-		}
+	t := transaction{engine: e, remove: []*Flow{f}}
+	if err := t.run(context.Background()); errors.Is(err, ErrClosed) && !e.onTile() {
+		<-e.done
 	}
-	e.mu.Unlock()
-	if !mayWait {
-		return err
-	}
-	if first {
-		awaitSettling()
-		e.syncTiles(func(id int, t *loop.Tile) {
-			t.Drain()
-			t.SetSink(f.id, nil)
-			t.Detach(f.sinks[id])
-			t.DrainSends() // while the flow still has its socket to send from
-		})
-		e.mu.Lock()
-		if e.state < closing {
-			e.withdraw(f)
-		}
-		e.mu.Unlock()
-	}
-	select {
-	case <-f.done:
-	case <-e.done:
-	}
-	return err
-}
-
-// withdraw forgets flows that are no longer steered. Their numbers stay taken
-// until no tile can be holding a packet that bears one.
-func (e *Engine) withdraw(flows ...*Flow) {
-	gone := make(map[*Flow]bool, len(flows))
-	for _, f := range flows {
-		gone[f] = true
-		f.setSinks(false)
-	}
-	e.flows = slices.DeleteFunc(e.flows, func(f *Flow) bool { return gone[f] })
-	e.publishRules()
-	e.retireUnused()
-	finish := func() {
-		for _, f := range flows {
-			e.flowIDs[f.id] = false
-			close(f.done)
-		}
-	}
-	if e.state == opened {
-		finish()
-		return
-	}
-	detached := e.onEachTile(func(id int, t *loop.Tile) {
-		for _, f := range flows {
-			t.Detach(f.sinks[id])
-		}
-	})
-	go func() {
-		await(detached)
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		finish()
-	}()
+	return t.unsteerErr
 }

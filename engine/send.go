@@ -42,18 +42,18 @@ func (f *Flow) Send(messages ...Message) (n int, err error) {
 	return n, err
 }
 
-func (f *Flow) send(messages []Message, limit int, patient bool) (n int, room <-chan struct{}, err error) {
+func (f *Flow) send(messages []Message, limit int, willWait bool) (n int, room <-chan struct{}, err error) {
 	if f.closing.Load() {
 		return 0, nil, ErrClosed
 	}
 	e := f.engine
-	for len(messages) > 0 && (err == nil || !patient) {
+	for len(messages) > 0 && (err == nil || !willWait) {
 		id, run := e.tileFor(messages[0].Addr), 1
 		for run < len(messages) && e.tileFor(messages[run].Addr) == id {
 			run++
 		}
 		datagram := func(i int) (netip.AddrPort, []byte) { return messages[i].Addr, messages[i].Payload }
-		taken, wait, refusal := e.senders[id].Inbox.Put(f.source, run, datagram, limit, patient)
+		taken, wait, refusal := e.senders[id].Inbox.Put(f.source, run, datagram, limit, willWait)
 		e.tiles[id].Wake()
 		n, room, err, messages = n+taken, wait, cmp.Or(err, refusal), messages[run:]
 	}

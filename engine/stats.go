@@ -3,7 +3,6 @@ package engine
 import (
 	"time"
 
-	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -35,12 +34,27 @@ type Stats struct {
 
 	// Events has a count for every kind of event.
 	Events map[EventKind]uint64
-	// Degraded is set between DeviceLost and DeviceRestored.
+	// Degraded is set while any port is between DeviceLost and DeviceRestored.
 	Degraded bool
 
 	Tiles []TileStats
 	// Flows has the open flows, oldest first.
 	Flows []FlowStats
+	// Ports is in the order of Info.Ports.
+	Ports []PortStats
+}
+
+// PortStats are one interface's share of Stats. They count what went through its
+// rings: kernel sockets serve all interfaces at once, and are in ReceivedByKernel
+// and SentByKernel.
+type PortStats struct {
+	Interface string
+	State     PortState
+	LinkUp    bool
+
+	Received, Sent uint64
+	// Drops holds what its device lost before any tile saw it.
+	Drops map[string]uint64
 }
 
 // TileStats are one tile's share of Stats, and the signs of its load.
@@ -74,63 +88,58 @@ type FlowStats struct {
 }
 
 // Stats returns the counts. Those of a busy tile are up to a millisecond old;
-// after Close they are final. It asks the device, which can take milliseconds,
-// so handlers should not call it.
+// after Close they are final. It never waits for a change or a repair. It does ask
+// the devices for their drops, which can take milliseconds, so handlers should not
+// call it; one that has not answered in 100 ms is given as it last was.
 func (e *Engine) Stats() Stats {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	s := Stats{Events: e.events.snapshot(), Degraded: e.state < closing && e.info.Backend != Socket && (e.bypass == nil || e.withdrawing)}
-	drops := e.closedDrops
-	e.addDeviceDrops(&drops)
-	var sends send.Counts
-	sinks, flows := make([]*loop.Sink, len(e.flows)), make([]loop.FlowCounters, len(e.flows))
-	for id, t := range e.tiles {
-		for i, f := range e.flows {
-			sinks[i] = f.sinks[id]
+	for _, reading := range e.refreshDrops() {
+		reading.wait()
+	}
+	s := Stats{Events: e.events.snapshot()}
+	var drops drop.Counts
+	tileDrops := make([]drop.Counts, len(e.tiles))
+	for _, d := range e.devices {
+		reading, state := d.drops.latest(), d.currentState()
+		drops.Add(&reading.total)
+		for id := range reading.byTile {
+			tileDrops[id].Add(&reading.byTile[id])
 		}
-		c, gap := t.Snapshot(sinks, flows)
-		drops.Add(&c.Drops)
-		c.Drops.Add(&e.closedTileDrops[id])
-		addTileDrops(e.bypass, id, &c.Drops)
+		s.Degraded = s.Degraded || state == PortWithdrawing || state == PortLost
+		s.Ports = append(s.Ports, PortStats{Interface: d.name, State: state, LinkUp: d.carrier.Load(), Drops: reading.total.NamedBeforeEngine()})
+	}
+	if e.sockets != nil {
+		reading := e.sockets.drops.latest()
+		drops.Add(&reading.total)
+	}
+	var sends send.Counts
+	flows := e.flows.read()
+	for id, t := range e.tiles {
+		c, gap := flows.addTile(id, t)
 		refused := e.senders[id].Inbox.Refused()
 		sends.Add(&refused)
 		sends.Add(&c.Send)
-		s.Received, s.Delivered, s.Bytes = s.Received+c.Received, s.Delivered+c.Delivered.Packets, s.Bytes+c.Delivered.Bytes
-		s.ReceivedByKernel += c.ByKernel
+		drops.Add(&c.Drops)
+		tileDrops[id].Add(&c.Drops)
+		s.addTile(&c)
 		s.Tiles = append(s.Tiles, TileStats{
-			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Sent: c.Send.Sent, Drops: c.Drops.Named(),
+			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Sent: c.Send.Sent, Drops: tileDrops[id].Named(),
 			KeepsRefused: c.KeepsRefused, Waiting: c.Waiting, RingSize: c.RingSize, Batches: c.Bursts[:],
-			Busy: c.Busy, LongestPollGap: gap, Stalled: e.stalled[id],
+			Busy: c.Busy, LongestPollGap: gap, Stalled: e.stalled[id].Load(),
 		})
 	}
-	for i, f := range e.flows {
-		s.Flows = append(s.Flows, FlowStats{f.name, flows[i].Packets, flows[i].Bytes})
-	}
-	s.Drops, s.Sent, s.SentByKernel, s.SendDrops = drops.Named(), sends.Sent, sends.ByKernel, sends.NamedDrops()
+	s.Flows = flows.result()
+	s.Drops = drops.Named()
+	s.Sent, s.SentByKernel, s.SendDrops = sends.Sent, sends.ByKernel, sends.NamedDrops()
 	return s
 }
 
-func (e *Engine) addDeviceDrops(total *drop.Counts) {
-	if e.bypass != nil {
-		e.bypass.Drops(total)
+func (s *Stats) addTile(c *loop.Counters) {
+	s.Received += c.Received
+	s.ReceivedByKernel += c.ByPort[loop.Sockets]
+	s.Delivered += c.Delivered.Packets
+	s.Bytes += c.Delivered.Bytes
+	for port := range s.Ports {
+		s.Ports[port].Received += c.ByPort[port]
+		s.Ports[port].Sent += c.Send.ByPort[port]
 	}
-	if e.kernel != nil {
-		e.kernel.Drops(total)
-	}
-}
-
-func addTileDrops(d backend.Device, tile int, total *drop.Counts) {
-	if counter, ok := d.(backend.TileCounter); ok {
-		counter.TileDrops(tile, total)
-	}
-}
-
-func (v *events) snapshot() map[EventKind]uint64 {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	counts := make(map[EventKind]uint64, len(eventLevels))
-	for kind := range eventLevels {
-		counts[kind] = v.counts[kind]
-	}
-	return counts
 }

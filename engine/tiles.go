@@ -6,6 +6,7 @@ import (
 	"math"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
@@ -14,80 +15,97 @@ import (
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/affinity"
-	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 func (e *Engine) openTiles() error {
-	if err := e.chooseCPUs(); err != nil {
-		return err
-	}
 	if procs := runtime.GOMAXPROCS(0); procs <= e.cfg.Tiles {
-		e.warn(fmt.Sprintf("GOMAXPROCS is %d for %d tiles, so busy tiles will take turns with other goroutines; set it higher", procs, e.cfg.Tiles))
-	}
-	spin := cmp.Or(e.cfg.Spin, 200*time.Microsecond)
-	if e.cfg.AlwaysSpin {
-		spin = math.MaxInt64
-	} else if e.bypass == nil {
-		spin = cmp.Or(e.cfg.Spin, 20*time.Microsecond) // each poll is a system call
+		e.warnings.add(fmt.Sprintf("GOMAXPROCS is %d for %d tiles, so busy tiles will take turns with other goroutines; set it higher", procs, e.cfg.Tiles))
 	}
 	for id := range e.cfg.Tiles {
-		var kernel *socket.Sender
-		if e.kernel != nil {
-			kernel = e.kernel.Sender(id)
-		}
-		e.senders = append(e.senders, send.New(&e.own, kernel))
-		cfg := loop.Config{ID: id, Sender: e.senders[id], CPU: loop.Unpinned, Spin: spin, InOrder: e.cfg.InOrder, Rules: &e.rules, Report: e.events.report}
-		if len(e.info.CPUs) > 0 {
-			cfg.CPU = e.info.CPUs[id]
-		}
-		t, err := loop.New(cfg)
-		if err != nil {
+		if err := e.openTile(id); err != nil {
 			return err
 		}
-		e.resources.Push(t.Close)
-		e.tiles = append(e.tiles, t)
-		e.connect(id, e.bypass)()
+	}
+	for _, d := range e.devices {
+		d.mu.Lock()
+		for id := range e.tiles {
+			d.connect(id)()
+		}
+		d.mu.Unlock()
 	}
 	return nil
 }
 
-// connect returns the command that moves a tile to a bypass device, or to none.
-func (e *Engine) connect(id int, bypass backend.Device) func() {
-	var own, companions []backend.Queue
-	if e.kernel != nil {
-		own = e.kernel.Queues(id)
+func (e *Engine) openTile(id int) error {
+	cfg := loop.Config{ID: id, CPU: loop.Unpinned, Spin: e.spin(), InOrder: e.cfg.InOrder, Rules: e.rules.ofOtherLinks(), Report: e.events.report}
+	if len(e.cpus) > 0 {
+		cfg.CPU = e.cpus[id]
 	}
-	var ring *sendring.Ring
-	var routes send.Routes
-	if bypass != nil {
-		own, companions, ring = bypass.Queues(id), own, bypass.SendRing(id)
+	var own []*atomic.Pointer[header.Own]
+	for _, d := range e.devices {
+		own = append(own, &d.own)
+		cfg.PortRules = append(cfg.PortRules, e.rules.ofPort(d.port))
 	}
-	if ring != nil && e.router != nil {
-		routes = e.router.NewCache()
+	var kernel *socket.Sender
+	var queues []backend.Queue
+	if e.sockets != nil {
+		kernel, queues = e.sockets.Sender(id), e.sockets.Queues(id)
 	}
-	return func() {
-		e.tiles[id].SetQueues(own, companions)
-		e.senders[id].SetRing(ring, routes)
-	}
-}
-
-func (e *Engine) chooseCPUs() error {
-	if e.info.CPUs = slices.Clone(e.cfg.CPUs); len(e.cfg.CPUs) > 0 {
-		return affinity.Check(e.cfg.CPUs)
-	}
-	if e.bypass == nil {
-		return nil
-	}
-	allowed, err := affinity.Allowed()
+	cfg.Sender = send.New(own, kernel)
+	t, err := loop.New(cfg)
 	if err != nil {
 		return err
 	}
-	sysfs := e.system.Sysfs()
-	_, nearList := discover.Locality(sysfs, e.bypass.Info().Netdev)
-	near, _ := affinity.ParseList(nearList) // a virtual interface has none
-	e.info.CPUs = affinity.Choose(e.cfg.Tiles, allowed, near, sysfs)
-	if len(allowed) < e.cfg.Tiles {
-		e.warn(fmt.Sprintf("%d tiles share %d CPUs; use fewer tiles", e.cfg.Tiles, len(allowed)))
+	e.resources.Push(t.Close)
+	t.SetQueues(loop.Sockets, queues)
+	e.tiles = append(e.tiles, t)
+	e.senders = append(e.senders, cfg.Sender)
+	return nil
+}
+
+func (e *Engine) spin() time.Duration {
+	switch {
+	case e.cfg.AlwaysSpin:
+		return math.MaxInt64
+	case e.anyBypass():
+		return cmp.Or(e.cfg.Spin, 200*time.Microsecond)
+	}
+	return cmp.Or(e.cfg.Spin, 20*time.Microsecond) // each poll is a system call
+}
+
+// chooseCPUs pins tiles near the first bypass device, unless the user chose CPUs.
+func (e *Engine) chooseCPUs() error {
+	var shared bool
+	var release func()
+	switch first := slices.IndexFunc(e.devices, func(d *device) bool { return d.backend != Socket }); {
+	case len(e.cfg.CPUs) > 0:
+		if err := affinity.Check(e.cfg.CPUs); err != nil {
+			return err
+		}
+		e.cpus = slices.Clone(e.cfg.CPUs)
+		shared, release = affinity.Hold(e.cpus)
+	case first >= 0:
+		allowed, err := affinity.Allowed()
+		if err != nil {
+			return err
+		}
+		if len(allowed) < e.cfg.Tiles {
+			e.warnings.add(fmt.Sprintf("%d tiles share %d CPUs; use fewer tiles", e.cfg.Tiles, len(allowed)))
+		}
+		d := e.devices[first]
+		_, nearList := discover.Locality(d.kernel.Sysfs(), d.info.Load().Netdev)
+		near, _ := affinity.ParseList(nearList) // a virtual interface has none
+		e.cpus, shared, release = affinity.Reserve(e.cfg.Tiles, allowed, near, d.kernel.Sysfs())
+	default:
+		return nil
+	}
+	e.resources.Push(func() error {
+		release()
+		return nil
+	})
+	if shared {
+		e.warnings.add(fmt.Sprintf("another engine in this process has tiles on some of the CPUs %v; use fewer tiles, or give one engine all the interfaces", e.cpus))
 	}
 	return nil
 }
@@ -95,13 +113,14 @@ func (e *Engine) chooseCPUs() error {
 func (e *Engine) startTiles() {
 	for _, t := range e.tiles {
 		if err := t.Start(); err != nil {
-			e.warn(err.Error())
+			e.warnings.add(err.Error())
 		}
 	}
 }
 
-// onEachTile queues a command on every tile. The caller holds the lock and has
-// seen that the tiles are not stopping, so the commands will run.
+func (e *Engine) onTile() bool { return slices.ContainsFunc(e.tiles, (*loop.Tile).IsCaller) }
+
+// onEachTile queues a command on every tile.
 func (e *Engine) onEachTile(command func(id int, t *loop.Tile)) (done []<-chan struct{}) {
 	for id, t := range e.tiles {
 		done = append(done, t.Do(func() { command(id, t) }))
@@ -109,20 +128,13 @@ func (e *Engine) onEachTile(command func(id int, t *loop.Tile)) (done []<-chan s
 	return done
 }
 
-// syncTiles runs a command on every tile and waits, unless they are stopping.
-func (e *Engine) syncTiles(command func(id int, t *loop.Tile)) {
-	var done []<-chan struct{}
-	e.mu.Lock()
-	if e.state < closing {
-		done = e.onEachTile(command)
-	}
-	e.mu.Unlock()
-	await(done)
-}
-
-func await(all []<-chan struct{}) {
-	for _, done := range all {
-		<-done
+// await returns once the commands have run, or the engine has closed without them.
+func (e *Engine) await(commands []<-chan struct{}) {
+	for _, done := range commands {
+		select {
+		case <-done:
+		case <-e.done:
+		}
 	}
 }
 

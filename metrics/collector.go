@@ -19,9 +19,9 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	backendInfo  = describe("backend_info", "The back end in use, and why not a faster one. Always 1.", "backend", "interface", "reason", "simulated")
+	backendInfo  = describe("backend_info", "The back end of each interface, and why not a faster one. Always 1.", "backend", "interface", "reason", "simulated")
 	socketBuffer = describe("socket_receive_buffer_bytes", "The receive buffer that the kernel granted each socket.")
-	degraded     = describe("degraded", "1 while the device is lost and flows run on kernel sockets.")
+	degraded     = describe("degraded", "1 while any port's device is lost and flows run on kernel sockets.")
 	events       = describe("events_total", "Events, by kind.", "kind")
 
 	rxPackets   = describe("rx_packets_total", "Packets that the tile took from its queues.", "tile")
@@ -33,6 +33,12 @@ var (
 	txPackets   = describe("tx_packets_total", "Packets sent.", "tile")
 	txByKernel  = describe("tx_kernel_packets_total", "Packets handed to a kernel socket rather than a send ring.")
 	txDrops     = describe("tx_drops_total", "Packets given to send and not sent, by reason.", "reason")
+
+	portRx       = describe("port_rx_packets_total", "Packets that the tiles took from the interface's receive rings.", "interface")
+	portTx       = describe("port_tx_packets_total", "Packets that the interface's send rings sent.", "interface")
+	portDrops    = describe("port_rx_drops_total", "The part of millrace_rx_drops_total that the interface's device lost.", "interface", "reason")
+	portDegraded = describe("port_degraded", "1 while the interface's device is lost.", "interface")
+	portLinkUp   = describe("port_link_up", "1 while the interface has a link.", "interface")
 
 	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
 	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's handlers got.", "flow")
@@ -61,7 +67,15 @@ func (collector) Describe(ch chan<- *prometheus.Desc) {
 
 func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out, info, stats := output(ch), c.engine.Info(), c.engine.Stats()
-	out.gauge(backendInfo, 1, string(info.Backend), info.Interface, info.Reason, strconv.FormatBool(info.Simulated))
+	if len(info.Ports) == 0 {
+		info.Ports = []engine.PortInfo{{Backend: info.Backend, Reason: info.Reason}}
+	}
+	for _, p := range info.Ports {
+		out.gauge(backendInfo, 1, string(p.Backend), p.Interface, p.Reason, strconv.FormatBool(info.Simulated))
+	}
+	for _, p := range stats.Ports {
+		out.port(p)
+	}
 	out.gauge(socketBuffer, float64(info.ReceiveBuffer))
 	out.gauge(degraded, oneIf(stats.Degraded))
 	out.counter(rxByKernel, float64(stats.ReceivedByKernel))
@@ -85,6 +99,16 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 }
 
 type output chan<- prometheus.Metric
+
+func (o output) port(p engine.PortStats) {
+	o.counter(portRx, float64(p.Received), p.Interface)
+	o.counter(portTx, float64(p.Sent), p.Interface)
+	o.gauge(portDegraded, oneIf(p.State == engine.PortWithdrawing || p.State == engine.PortLost), p.Interface)
+	o.gauge(portLinkUp, oneIf(p.LinkUp), p.Interface)
+	for reason, n := range p.Drops {
+		o.counter(portDrops, float64(n), p.Interface, reason)
+	}
+}
 
 func (o output) tile(id string, t *engine.TileStats) {
 	var dropped, polls uint64

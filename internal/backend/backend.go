@@ -12,6 +12,9 @@ import (
 	"github.com/millrace-io/millrace/rss"
 )
 
+// MaxPorts is the most interfaces that one engine takes.
+const MaxPorts = 16
+
 // Config is what every back end is opened with. All of it has been checked.
 type Config struct {
 	Host      *host.Monitor
@@ -50,21 +53,35 @@ type Device interface {
 	Queues(tile int) []Queue
 	// SendRing returns a tile's ring for whole frames, or nil if there is none.
 	SendRing(tile int) *sendring.Ring
-	// Steer makes the device take at least the traffic of these rules, and stop
-	// taking that of others. After an error it still takes what it took before.
-	Steer(rules []flow.Rule, scope *Scope) error
+	// SetScope says which frames are meant for this host. It is called before the
+	// first Add, and after each change. After an error the old scope stands.
+	SetScope(scope *Scope) error
+	// Add makes the device take at least the traffic of these rules too: of all, or
+	// after an error of none. A rule that is added twice must be removed twice.
+	Add(rules []flow.Rule) error
+	// Remove undoes Add. After an error the device may still take some of their
+	// traffic, and later calls try again.
+	Remove(rules []flow.Rule) error
 	// Drops adds the packets lost before any queue since the device was opened.
 	Drops(total *drop.Counts)
 	// Close releases everything. The tiles must have stopped using the queues.
 	Close() error
 }
 
-// A Repairer is a Device that can mend a failed queue in place.
+// A Repairer is a Device that can mend a failed queue in place. Only the queue's
+// tile calls it, between batches. Both steps do nothing for a healthy tile.
 type Repairer interface {
-	// Repair mends a tile's failed queues. Only that tile calls it, between
-	// batches. It may call drain, which polls them; other calls on the device
-	// can come in meanwhile.
-	Repair(tile int, drain func()) error
+	// Halt stops a tile's failed queues, so that polling takes all that they hold.
+	// Other calls on the device can come before Restart.
+	Halt(tile int) error
+	Restart(tile int) error
+}
+
+// A Grower is a Device whose interface can gain receive queues.
+type Grower interface {
+	// Grow serves the queues that have appeared. If it grew, even with an error,
+	// Queues and SendRing have new answers.
+	Grow() (grew bool, err error)
 }
 
 // A TileCounter is a Device that knows whose some of its drops are.

@@ -2,6 +2,7 @@ package testutil
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"regexp"
@@ -109,8 +110,23 @@ func (p *Peer) Connect(queues int) {
 	Sh(p.t, fmt.Sprintf("ip link add %s address %s %s type veth peer name %s address %s %[3]s netns %[6]s", HostLink, HostMAC, counts, PeerLink, PeerMAC, pid))
 	Sh(p.t, fmt.Sprintf(configure, HostLink, HostIP4, HostIP6))
 	p.Sh("ip link set lo up && " + fmt.Sprintf(configure, PeerLink, PeerIP4, PeerIP6))
+	p.awaitUp(HostLink, PeerLink)
+}
+
+// Link joins the test to the peer by one more veth pair, with one queue.
+func (p *Peer) Link(hostLink, peerLink string, hostAddr, peerAddr netip.Prefix) {
+	p.t.Helper()
+	Sh(p.t, fmt.Sprintf("ip link add %s type veth peer name %s netns %s", hostLink, peerLink, p.path))
+	const configure = "ip address add %s dev %s && ip link set %[2]s up"
+	Sh(p.t, fmt.Sprintf(configure, hostAddr, hostLink))
+	p.Sh(fmt.Sprintf(configure, peerAddr, peerLink))
+	p.awaitUp(hostLink, peerLink)
+}
+
+func (p *Peer) awaitUp(hostLink, peerLink string) {
+	p.t.Helper()
 	Eventually(p.t, "the link to come up", func() bool {
-		return strings.Contains(Sh(p.t, "ip link show "+HostLink)+"\n", "state UP") && strings.Contains(p.Sh("ip link show "+PeerLink), "state UP")
+		return strings.Contains(Sh(p.t, "ip link show "+hostLink), "state UP") && strings.Contains(p.Sh("ip link show "+peerLink), "state UP")
 	})
 }
 

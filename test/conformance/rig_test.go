@@ -55,6 +55,9 @@ func (s *site) start(t *testing.T, adjust func(*engine.Config), rules ...string)
 		defer r.mu.Unlock()
 		r.events = append(r.events, e)
 	}
+	if s.other != nil {
+		cfg.Interface, cfg.Interfaces = s.other.name, []string{cfg.Interface}
+	}
 	if adjust != nil {
 		adjust(&cfg)
 	}
@@ -82,14 +85,18 @@ func (r *rig) add(rule string, h tile.Handler) *engine.Flow {
 
 func (r *rig) record(rule string) *engine.Flow {
 	r.t.Helper()
-	return r.add(rule, func(b *tile.Batch) {
+	return r.add(rule, r.recorder(rule))
+}
+
+func (r *rig) recorder(rule string) tile.Handler {
+	return func(b *tile.Batch) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		for _, p := range b.Packets() {
 			tunnel, _ := p.Tunnel()
 			r.got = append(r.got, delivery{rule, p.Src(), p.Dst(), p.Encap(), tunnel.Key, !p.IsUDP(), string(p.Payload())})
 		}
-	})
+	}
 }
 
 // expect waits for exactly these deliveries, in any order, and forgets them.

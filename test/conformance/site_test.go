@@ -34,6 +34,7 @@ type site struct {
 	veth   *testutil.Peer
 	queues int // of veth
 	mtu    int
+	other  *otherPort // nil unless the engine has two ports
 }
 
 func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket }

@@ -20,6 +20,9 @@ const (
 	kernel need = 1 << iota // a real network stack at both ends
 	bypass
 	card // mlx5
+	veth
+	manyQueues
+	twoPorts
 )
 
 var cases = []struct {
@@ -34,6 +37,8 @@ var cases = []struct {
 	{"Overload", 0, testOverload},
 	{"Keep", 0, testKeep},
 	{"FlowsComeAndGo", 0, testFlowsComeAndGo},
+	{"ReplacingRules", 0, testReplacingRules},
+	{"FailedChange", kernel, testFailedChange},
 	{"Promiscuous", bypass, testPromiscuous},
 	{"Reply", 0, testReply},
 	{"KernelKeepsTheRest", kernel, testKernelKeepsTheRest},
@@ -47,11 +52,29 @@ var cases = []struct {
 	{"QueueFailures", card, testQueueFailures},
 	{"LinkFlap", 0, testLinkFlap},
 	{"DeviceLoss", bypass, testDeviceLoss},
+	{"LargerMTU", bypass | veth, testLargerMTU},
+	{"MoreQueues", bypass | manyQueues, testMoreQueues},
+	{"RulesByInterface", twoPorts, testRulesByInterface},
+	{"ReplyByTheSamePort", twoPorts, testReplyByTheSamePort},
+	{"SendByTheRoutedPort", twoPorts | kernel | bypass, testSendByTheRoutedPort},
+	{"OnePortIsLost", twoPorts, testOnePortIsLost},
+}
+
+func (s *site) meets(needs need) bool {
+	for n, has := range map[need]bool{
+		kernel: s.peer != nil, bypass: s.bypasses(), card: s.cfg.Backend == engine.MLX5,
+		veth: s.veth != nil, manyQueues: s.queues > 1, twoPorts: s.other != nil,
+	} {
+		if needs&n != 0 && !has {
+			return false
+		}
+	}
+	return true
 }
 
 func (s *site) runSuite(t *testing.T) {
 	for _, c := range cases {
-		if c.needs&kernel != 0 && s.peer == nil || c.needs&bypass != 0 && !s.bypasses() || c.needs&card != 0 && s.cfg.Backend != engine.MLX5 {
+		if !s.meets(c.needs) {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {

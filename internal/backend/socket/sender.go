@@ -30,8 +30,8 @@ type Sender struct {
 	// After Flush, every accepted datagram is in one of these. Sent means that
 	// the kernel took it.
 	Sent, Failed uint64
-	// Patient makes Flush wait for room in a full send buffer, for a while.
-	Patient bool
+	// WaitForRoom makes Flush wait for room in a full send buffer, for a while.
+	WaitForRoom bool
 
 	device  *Device
 	tile    int

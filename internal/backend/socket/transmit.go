@@ -49,8 +49,8 @@ func (s *Sender) sendBatch(indexes []uint16) (again []uint16) {
 		switch {
 		case errno == 0:
 			s.sent += uint64(n)
-		case errno == unix.EAGAIN && s.Patient:
-			s.Patient = awaitRoom(fd) // a dead link must not hold up every datagram in turn
+		case errno == unix.EAGAIN && s.WaitForRoom:
+			s.WaitForRoom = awaitRoom(fd) // a dead link must not hold up every datagram in turn
 		case s.batch.FallBack(errno) || s.dropBroadcastSource(indexes, errno):
 			return indexes
 		default:

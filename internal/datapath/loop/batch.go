@@ -11,11 +11,17 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
+// A kept packet outlives its batch, so the top bits of its flags hold its port.
+const portShift = 4
+
+const _ = packet.Flags(backend.MaxPorts-1) << portShift
+
 // A Batch is what a handler gets. Its fields are unexported because tile.Batch
 // is defined by it.
 type Batch struct {
 	tile     *Tile
 	queue    backend.Queue
+	port     int
 	descs    []packet.Desc
 	bytes    uint64
 	sink     *Sink
@@ -55,13 +61,14 @@ func (b *Batch) Keep(wanted *packet.Desc) *backend.Held {
 		return nil
 	}
 	b.held.Desc = *d
-	b.held.Desc.Flags |= packet.Kept
+	kept := packet.Kept | packet.Flags(b.port)<<portShift
+	b.held.Desc.Flags |= kept
 	b.held.Desc.Stamp = uint64(b.UnixNano(d))
 	if !b.queue.Keep(&b.held) {
 		b.tile.counters.KeepsRefused++
 		return nil
 	}
-	d.Flags |= packet.Kept
+	d.Flags |= kept
 	return &b.held
 }
 
@@ -79,9 +86,17 @@ func (b *Batch) find(d *packet.Desc) *packet.Desc {
 	return &b.descs[i]
 }
 
+// portOf returns the port whose ring brought a packet.
+func (b *Batch) portOf(d *packet.Desc) int {
+	if d.Flags&packet.Kept != 0 {
+		return int(d.Flags >> portShift)
+	}
+	return b.port
+}
+
 // Reply answers a packet.
 func (b *Batch) Reply(d *packet.Desc, payload []byte) error {
-	return b.tile.cfg.Sender.Reply(d, payload)
+	return b.tile.cfg.Sender.Reply(b.portOf(d), d, payload)
 }
 
 // Send sends datagrams from the flow's address.

@@ -24,7 +24,9 @@ func (t *Tile) resetClock() {
 func (t *Tile) endTurn(busy bool) bool {
 	w, now := &t.watch, ticks.Now()
 	turn := min(now-w.last, 1<<48) // a counter that went back must not wrap the sums
-	if w.last, w.total = now, w.total+turn; busy {
+	w.last = now
+	w.total += turn
+	if busy {
 		w.busy += turn
 	}
 	if w.total <= w.brief {

@@ -23,7 +23,7 @@ type FlowCounters struct{ Packets, Bytes uint64 }
 // adds would cost more than all else that it does for a packet.
 type Counters struct {
 	Received     uint64
-	ByKernel     uint64 // of those received
+	ByPort       [Sockets + 1]uint64 // its parts
 	Delivered    FlowCounters
 	Drops        drop.Counts
 	KeepsRefused uint64
@@ -35,8 +35,8 @@ type Counters struct {
 	longestGap        time.Duration // since the last publication
 }
 
-func (c *Counters) countBurst(n int) {
-	c.Received += uint64(n)
+func (c *Counters) countBurst(port, n int) {
+	c.ByPort[port] += uint64(n)
 	c.Bursts[min(bits.Len(uint(n-1)), BurstBuckets-1)]++
 }
 
@@ -51,15 +51,19 @@ type publication struct {
 	gaps     [2]struct{ window, longest time.Duration }
 }
 
+// Publish makes Snapshot see all that the tile has counted. Call it through Do.
+func (t *Tile) Publish() { t.publish(true) }
+
 // publish gives way to a reader unless it must wait.
 func (t *Tile) publish(mustWait bool) {
 	p, c := &t.published, &t.counters
 	p.beats.Add(1)
-	c.Waiting, c.RingSize, c.ByKernel, c.Send = 0, 0, t.burst.ByKernel, t.cfg.Sender.Counts()
-	for _, q := range t.queues[:t.gauged] {
-		waiting, size := q.Fill()
-		c.Waiting, c.RingSize = c.Waiting+waiting, c.RingSize+size
+	c.Received = 0
+	for _, n := range c.ByPort {
+		c.Received += n
 	}
+	c.Waiting, c.RingSize = t.fill()
+	c.Send = t.cfg.Sender.Counts()
 	if mustWait {
 		p.mu.Lock()
 	} else if !p.mu.TryLock() {
@@ -99,8 +103,8 @@ func (t *Tile) Snapshot(sinks []*Sink, flows []FlowCounters) (c Counters, longes
 	return p.counters, longestGap
 }
 
-// Pulse returns a count that grows while the tile is awake and well, and
+// Heartbeat returns a count that grows while the tile is awake and well, and
 // whether it is asleep. Any goroutine may call it.
-func (t *Tile) Pulse() (beats uint64, resting bool) {
+func (t *Tile) Heartbeat() (beats uint64, resting bool) {
 	return t.published.beats.Load(), t.published.resting.Load()
 }

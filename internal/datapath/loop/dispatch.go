@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
@@ -26,6 +25,7 @@ type Sink struct {
 	// FlushInterval, if positive, is the time between its empty batches.
 	FlushInterval time.Duration
 	nextFlush     time.Duration
+	place         int // in the tile's flushing, from 1; 0 if it is not there
 }
 
 // SetSink directs a flow's packets to s, or to nothing if s is nil. Any goroutine
@@ -38,13 +38,22 @@ func (t *Tile) Attach(flow uint16, s *Sink) {
 	if s.FlushInterval > 0 && (t.sinks[flow].Load() == s || s.total.Packets > 0) {
 		s.nextFlush = t.now() + s.FlushInterval
 		t.flushing = append(t.flushing, s)
+		s.place = len(t.flushing)
 	}
 }
 
-// Detach gives a sink its last empty batch, if it asked for such. Call it through Do.
-func (t *Tile) Detach(s *Sink) {
-	if i := slices.Index(t.flushing, s); i >= 0 {
-		t.flushing = slices.Delete(t.flushing, i, i+1)
+// Detach gives sinks their last empty batch, if they asked for such. Call it through Do.
+func (t *Tile) Detach(sinks []*Sink) {
+	for _, s := range sinks {
+		if s.place == 0 {
+			continue
+		}
+		last := len(t.flushing) - 1
+		t.flushing[s.place-1] = t.flushing[last]
+		t.flushing[last].place = s.place
+		t.flushing[last] = nil
+		t.flushing = t.flushing[:last]
+		s.place = 0
 		t.flush(s)
 	}
 }

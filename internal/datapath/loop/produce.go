@@ -12,9 +12,6 @@ type Producer interface {
 	Produce(s *send.Sender) (idle time.Duration)
 }
 
-// Owner returns the tile that has the batch.
-func (b *Batch) Owner() *Tile { return b.tile }
-
 // Sender returns the tile's sender. Use it only through Do.
 func (t *Tile) Sender() *send.Sender { return t.cfg.Sender }
 

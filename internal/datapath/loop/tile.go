@@ -33,16 +33,17 @@ type Config struct {
 	Spin time.Duration // how long it polls in vain before it sleeps
 	// InOrder delivers each run of one flow's packets by itself, unsorted.
 	InOrder bool
-	Rules   *atomic.Pointer[classify.Table]
-	Report  func(backend.Event)
-	Sender  *send.Sender
+	// Rules classifies the packets of sockets, and PortRules those of each port's rings.
+	Rules     *atomic.Pointer[classify.Table]
+	PortRules []*atomic.Pointer[classify.Table]
+	Report    func(backend.Event)
+	Sender    *send.Sender
 }
 
 // A Tile polls queues and calls handlers.
 type Tile struct {
 	cfg    Config
-	queues []backend.Queue
-	gauged int // how many of them are the back end's own
+	queues []queue // the rings in the order of their ports, then the sockets
 	burst  backend.Burst
 	batch  Batch
 
@@ -87,20 +88,14 @@ func New(cfg Config) (*Tile, error) {
 	}
 	t.sleeper.wake = wake
 	t.resetClock()
-	t.SetQueues(nil, nil)
-	t.burst.Rules, t.burst.Drops, t.batch.tile = cfg.Rules, &t.counters.Drops, t
+	t.SetQueues(Sockets, nil)
+	t.burst.Drops = &t.counters.Drops
+	t.batch.tile = t
 	return t, nil
 }
 
 // Close frees a tile that has stopped or was never started.
 func (t *Tile) Close() error { return t.sleeper.close() }
-
-// SetQueues replaces the tile's queues: the back end's own, and those that bring
-// what it leaves to the kernel. Call it before Start, or through Do.
-func (t *Tile) SetQueues(own, companions []backend.Queue) {
-	t.queues, t.gauged = slices.Concat(own, companions), len(own)
-	t.sleeper.fds = make([]unix.PollFd, len(t.queues)+1)
-}
 
 // Start starts the tile's goroutine. The tile runs even if it could not be pinned.
 func (t *Tile) Start() (pinning error) {
@@ -138,7 +133,8 @@ func (t *Tile) run(started chan<- error) {
 	}()
 	t.resetClock()
 	for !t.stopped {
-		if producing := t.produce(); t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
+		producing := t.produce()
+		if t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
 			t.sleep()
 		}
 	}
@@ -161,24 +157,6 @@ func (t *Tile) Step() int {
 	}
 	if t.mailbox.filled.Load() {
 		t.runCommands()
-	}
-	return taken
-}
-
-func (t *Tile) poll() (taken int) {
-	for _, q := range t.queues {
-		taken += t.pollQueue(q)
-	}
-	return taken
-}
-
-func (t *Tile) pollQueue(q backend.Queue) (taken int) {
-	b := &t.burst
-	b.N, b.Bytes, b.Mixed = 0, 0, 0
-	if taken = q.Poll(b); taken > 0 {
-		t.counters.countBurst(taken)
-		t.deliver(q)
-		q.Recycle()
 	}
 	return taken
 }
@@ -212,39 +190,16 @@ func (t *Tile) runCommands() {
 	}
 }
 
-// Drain takes what waits in the queues. Other flows may keep one full, so a queue
-// is done once it has been empty or has given all that it can hold. It is still
-// polled until the others are done, lest it overflow. Call it through Do.
-func (t *Tile) Drain() {
-	owed := make([]int, len(t.queues))
-	for i, q := range t.queues {
-		_, size := q.Fill()
-		owed[i] = size + backend.BurstSize
-		q.Woken() // a queue may be waiting to hear that its descriptor is readable
-	}
-	for more := true; more; {
-		more = false
-		for i, q := range t.queues {
-			if taken := t.pollQueue(q); taken > 0 && taken < owed[i] {
-				owed[i], more = owed[i]-taken, true
-			} else {
-				owed[i] = 0
-			}
-		}
-		t.cfg.Sender.Flush()
-	}
-	t.publish(true)
-}
-
 // DrainSends waits for what has been queued to leave, and polls meanwhile. It
 // gives up on a device that makes no progress. Call it through Do.
 func (t *Tile) DrainSends() {
-	const patience = 250 * time.Millisecond
+	const timeout = 250 * time.Millisecond
 	s := t.cfg.Sender
 	goal := s.Accepted()
-	for progress := t.now(); s.Busy() && s.Finished() < goal && t.now()-progress < patience; {
+	for progress := t.now(); s.Busy() && s.Finished() < goal && t.now()-progress < timeout; {
 		t.poll()
-		if s.Flush(); s.Progressed() {
+		s.Flush()
+		if s.Progressed() {
 			progress = t.now()
 		}
 	}
@@ -256,10 +211,8 @@ func (t *Tile) DrainSends() {
 func (t *Tile) Stop() <-chan struct{} {
 	t.Do(func() {
 		t.Drain()
-		for len(t.flushing) > 0 {
-			t.Detach(t.flushing[0])
-		}
-		t.SetQueues(nil, nil) // no handler runs after its last batch
+		t.Detach(slices.Clone(t.flushing))
+		t.queues = nil // no handler runs after its last batch
 		t.cfg.Sender.Inbox.Close()
 		t.DrainSends()
 		t.cfg.Sender.Abandon()

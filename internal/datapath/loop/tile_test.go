@@ -38,7 +38,8 @@ func TestDrainEmptiesASlowQueueBesideAFloodedOne(t *testing.T) {
 	const flood = 1 << 30
 	flooded, slow := &backlog{waiting: flood, size: 256, perPoll: 64}, &backlog{waiting: 100, size: 100, perPoll: 1}
 	tile := newTile(t, Config{})
-	tile.SetQueues([]backend.Queue{flooded}, []backend.Queue{slow})
+	tile.SetQueues(0, []backend.Queue{flooded})
+	tile.SetQueues(Sockets, []backend.Queue{slow})
 	tile.Drain()
 	if taken := flood - flooded.waiting; slow.waiting != 0 || taken != 101*64 {
 		t.Errorf("left %d in the slow queue, and took %d from the flooded one", slow.waiting, taken)

@@ -3,6 +3,7 @@ package send
 import (
 	"errors"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
 
@@ -36,13 +37,18 @@ type Counts struct {
 	Sent uint64
 	// ByKernel counts the packets handed to a kernel socket rather than a ring.
 	ByKernel uint64
-	Drops    [numReasons]uint64
+	// ByPort counts the packets that each port's ring has sent.
+	ByPort [backend.MaxPorts]uint64
+	Drops  [numReasons]uint64
 }
 
 // Add adds o to c.
 func (c *Counts) Add(o *Counts) {
 	c.Sent += o.Sent
 	c.ByKernel += o.ByKernel
+	for port, n := range o.ByPort {
+		c.ByPort[port] += n
+	}
 	for r, n := range o.Drops {
 		c.Drops[r] += n
 	}
@@ -62,7 +68,8 @@ func (c *Counts) drop(r Reason) error {
 	return reasonErrors[r]
 }
 
-func (c *Counts) addRing(r *sendring.Ring) {
+func (c *Counts) addRing(port int, r *sendring.Ring) {
+	c.ByPort[port] += r.Sent
 	c.Sent += r.Sent
 	c.Drops[Failed] += r.Failed
 }

@@ -30,23 +30,23 @@ type Inbox struct {
 // Put copies datagrams 0 to count-1, and returns how many it took and the first
 // error. The tile must then be woken. It skips and counts those that it refuses.
 //
-// For a patient caller it stops at the first instead. ErrQueueFull, which means
+// For a caller that will wait, it stops at the first instead. ErrQueueFull, which means
 // that the inbox holds limit bytes, then counts nothing, and comes with a channel
 // that closes when there may be room.
-func (in *Inbox) Put(src netip.AddrPort, count int, datagram func(i int) (netip.AddrPort, []byte), limit int, patient bool) (n int, room <-chan struct{}, err error) {
+func (in *Inbox) Put(src netip.AddrPort, count int, datagram func(i int) (netip.AddrPort, []byte), limit int, willWait bool) (n int, room <-chan struct{}, err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.closed {
 		return 0, nil, net.ErrClosed
 	}
-	for i := 0; i < count && (err == nil || !patient); i++ {
+	for i := 0; i < count && (err == nil || !willWait); i++ {
 		dst, payload := datagram(i)
 		src, dst := normalize(src, dst)
 		if r, ok := check(dst, payload); !ok {
 			err = cmp.Or(err, in.refused.drop(r))
 		} else if in.spool.Put(src, dst, payload, limit) {
 			n++
-		} else if !patient {
+		} else if !willWait {
 			err = cmp.Or(err, in.refused.drop(QueueFull))
 		} else {
 			if in.emptied == nil {
@@ -115,6 +115,8 @@ func (s *Sender) Abandon() {
 	for ; s.Inbox.readable(); s.Inbox.spool.Pop() {
 		s.counts.Drops[Failed]++
 	}
-	s.SetRing(nil, nil)
+	for port := range s.ports {
+		s.SetRing(port, nil, nil)
+	}
 	s.busy = false
 }

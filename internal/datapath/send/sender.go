@@ -10,56 +10,43 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/socket"
-	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-// Routes finds the headers for a datagram, or nil if the kernel must send it.
-type Routes interface {
-	Lookup(src, dst netip.AddrPort) (t *header.Template, maxPayload int)
-	Router() *route.Router
-}
-
 // A Sender belongs to its tile, all but its Inbox.
 type Sender struct {
 	Inbox Inbox
 
-	own    *atomic.Pointer[header.Own]
+	ports  []port
 	kernel *socket.Sender // nil on a simulated card
-	ring   *sendring.Ring // nil without a bypass device
-	routes Routes         // nil if every Send is the kernel's
 
-	busy    bool // something may be waiting for Flush
-	counts  Counts
+	busy    bool   // something may be waiting for Flush
+	counts  Counts // all but those that the rings and the kernel hold
 	marked  uint64 // what Progressed last saw
 	scratch []byte // for replies through a raw socket
 }
 
-// New returns a sender with no ring.
-func New(own *atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
-	return &Sender{own: own, kernel: kernel}
-}
-
-// SetRing moves to another ring, or to none. What the old one has not sent is
-// counted as failed.
-func (s *Sender) SetRing(ring *sendring.Ring, routes Routes) {
-	if old := s.ring; old != nil && old != ring {
-		old.Reap()
-		s.counts.addRing(old)
-		s.counts.Drops[Failed] += uint64(old.Posted - old.Done)
+// New returns a sender with no rings. Own describes each of the engine's ports.
+func New(own []*atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
+	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel}
+	for i := range s.ports {
+		s.ports[i].own = &noInterface
 	}
-	if s.ring, s.routes = ring, routes; ring == nil {
-		s.routes = nil
+	for i := range own {
+		s.ports[i].own = own[i]
 	}
+	return s
 }
 
 // Counts returns the counts so far, without those of the Inbox.
 func (s *Sender) Counts() Counts {
 	c := s.counts
-	if s.ring != nil {
-		c.addRing(s.ring)
+	for i := range s.ports {
+		if r := s.ports[i].ring; r != nil {
+			c.addRing(i, r)
+		}
 	}
 	if s.kernel != nil {
 		c.Sent += s.kernel.Sent
@@ -74,10 +61,12 @@ func (s *Sender) Busy() bool { return s.busy || s.Inbox.filled.Load() }
 // Flush sends what has been queued, and collects completions.
 func (s *Sender) Flush() {
 	s.busy = s.takeInbox()
-	if r := s.ring; r != nil && r.Done != r.Posted {
-		r.Flush()
-		r.Reap()
-		s.busy = s.busy || r.Done != r.Posted
+	for i := range s.ports {
+		if r := s.ports[i].ring; r != nil && r.Done != r.Posted {
+			r.Flush()
+			r.Reap()
+			s.busy = s.busy || r.Done != r.Posted
+		}
 	}
 	if s.kernel != nil && s.kernel.Pending() > 0 {
 		s.kernel.Flush()
@@ -96,8 +85,10 @@ func (s *Sender) Finished() uint64 {
 // Accepted returns what Finished will be once all that is queued has left.
 func (s *Sender) Accepted() uint64 {
 	n := s.Finished() + uint64(s.Inbox.waiting())
-	if s.ring != nil {
-		n += uint64(s.ring.Posted - s.ring.Done)
+	for i := range s.ports {
+		if r := s.ports[i].ring; r != nil {
+			n += uint64(r.Posted - r.Done)
+		}
 	}
 	if s.kernel != nil {
 		n += uint64(s.kernel.Pending())
@@ -108,27 +99,32 @@ func (s *Sender) Accepted() uint64 {
 // Progressed reports whether any packet has left since the last call.
 func (s *Sender) Progressed() bool {
 	before := s.marked
-	if s.marked = s.counts.ByKernel; s.ring != nil {
-		s.marked += uint64(s.ring.Done)
+	s.marked = s.counts.ByKernel
+	for i := range s.ports {
+		if r := s.ports[i].ring; r != nil {
+			s.marked += uint64(r.Done)
+		}
 	}
 	return s.marked != before
 }
 
 // makeRoom is for a full ring, and reports whether it is full no longer.
-func (s *Sender) makeRoom() bool {
-	s.ring.Flush()
-	s.ring.Reap()
-	return !s.ring.Full()
+func makeRoom(r *sendring.Ring) bool {
+	r.Flush()
+	r.Reap()
+	return !r.Full()
 }
 
-// Reply answers a packet the way it came.
-func (s *Sender) Reply(d *packet.Desc, payload []byte) error {
+// Reply answers a packet the way it came. The port counts only if a ring brought it.
+func (s *Sender) Reply(port int, d *packet.Desc, payload []byte) error {
 	s.busy = true
-	if r := s.ring; r != nil && d.Flags&packet.ViaKernel == 0 {
-		if r.Full() && !s.makeRoom() {
+	if d.Flags&packet.ViaKernel == 0 && port < len(s.ports) && s.ports[port].ring != nil {
+		p := &s.ports[port]
+		r := p.ring
+		if r.Full() && !makeRoom(r) {
 			return s.counts.drop(QueueFull)
 		}
-		if n, used, err := header.Reply(r.Next(), d, payload, s.own.Load(), r.Offloads); err == nil {
+		if n, used, err := header.Reply(r.Next(), d, payload, p.own.Load(), r.Offloads); err == nil {
 			r.Post(n, used)
 			return nil
 		}
@@ -136,21 +132,22 @@ func (s *Sender) Reply(d *packet.Desc, payload []byte) error {
 	if !header.Answerable(d) {
 		return s.counts.drop(Unreachable)
 	}
+	own := s.ownFacing(d.Src().Addr())
 	if d.Encap != packet.Plain {
-		return s.replyByRawSocket(d, payload)
+		return s.replyByRawSocket(d, payload, own)
 	}
-	src, _ := s.own.Load().Source(d.Src().Addr(), d.Dst().Addr()) // failing that, the kernel chooses
+	src, _ := own.Source(d.Src().Addr(), d.Dst().Addr()) // failing that, the kernel chooses
 	if r, ok := check(d.Src(), payload); !ok {
 		return s.counts.drop(r)
 	}
 	return s.sendByKernel(netip.AddrPortFrom(src, d.Dst().Port()), d.Src(), payload)
 }
 
-func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte) error {
+func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte, own *header.Own) error {
 	if s.scratch == nil {
 		s.scratch = make([]byte, 1<<16)
 	}
-	n, local, remote, err := header.ReplyGRE(s.scratch, d, payload, s.own.Load())
+	n, local, remote, err := header.ReplyGRE(s.scratch, d, payload, own)
 	if err == header.ErrTooLarge {
 		return s.counts.drop(TooLarge)
 	} else if err != nil || s.kernel == nil {
@@ -182,19 +179,27 @@ func (s *Sender) route(src, dst netip.AddrPort, payloads [][]byte) (n int, err e
 	if r, ok := check(dst, payloads[0]); !ok {
 		return 1, s.counts.drop(r)
 	}
-	if r := s.ring; s.routes != nil && src.Port() != 0 {
-		if t, most := s.routes.Lookup(src, dst); t != nil {
-			if most = min(most, r.Room-t.Size()); len(payloads[0]) <= most {
-				if r.Full() && !s.makeRoom() {
-					return 0, nil
-				}
-				if len(payloads) > 1 {
-					return t.Fill(r, payloads, most), nil
-				}
-				r.Post(t.Write(r.Next(), payloads[0], r.Offloads))
-				return 1, nil
-			}
+	for i := 0; i < len(s.ports) && src.Port() != 0; i++ {
+		p := &s.ports[i]
+		if p.routes == nil {
+			continue
 		}
+		t, most := p.routes.Lookup(src, dst)
+		if t == nil { // the route names another port, or is not known yet
+			continue
+		}
+		r := p.ring
+		most = min(most, r.Room-t.Size())
+		switch {
+		case len(payloads[0]) > most:
+			return 1, s.sendByKernel(src, dst, payloads[0])
+		case r.Full() && !makeRoom(r):
+			return 0, nil
+		case len(payloads) > 1:
+			return t.Fill(r, payloads, most), nil
+		}
+		r.Post(t.Write(r.Next(), payloads[0], r.Offloads))
+		return 1, nil
 	}
 	return 1, s.sendByKernel(src, dst, payloads[0])
 }

@@ -52,9 +52,14 @@ func (c *Counts) Add(o *Counts) {
 }
 
 // Named returns the counts, zeros included, by the names of their reasons.
-func (c *Counts) Named() map[string]uint64 {
-	named := make(map[string]uint64, len(c))
-	for r := None + 1; r < numReasons; r++ {
+func (c *Counts) Named() map[string]uint64 { return c.namedUpTo(numReasons) }
+
+// NamedBeforeEngine is Named for the reasons before FirstInEngine.
+func (c *Counts) NamedBeforeEngine() map[string]uint64 { return c.namedUpTo(FirstInEngine) }
+
+func (c *Counts) namedUpTo(end Reason) map[string]uint64 {
+	named := make(map[string]uint64, end)
+	for r := None + 1; r < end; r++ {
 		named[r.String()] = c[r]
 	}
 	return named
