@@ -61,14 +61,22 @@ func (d *Device) attachOrFail(e *endpoint) error {
 
 func (d *Device) attachOrRetry(e *endpoint) { d.noteFailures(e, d.attach(e)) }
 
-// noteFailures reports those that are new, and has them all retried.
+// cause returns the error that err wraps at its root.
+func cause(err error) error {
+	for errors.Unwrap(err) != nil {
+		err = errors.Unwrap(err)
+	}
+	return err
+}
+
+// noteFailures reports those whose cause is new, and has them all retried.
 func (d *Device) noteFailures(e *endpoint, failures map[attachment]error) {
 	kind := backend.SteeringStale
 	if e.addr.IsMulticast() {
 		kind = backend.JoinFailed
 	}
 	for a, err := range failures {
-		if e.failures[a] == nil {
+		if !errors.Is(e.failures[a], cause(err)) {
 			d.cfg.Report(backend.Event{Kind: kind, Tile: -1, Interface: a.name, Err: err})
 		}
 	}

@@ -14,6 +14,8 @@ import (
 
 const noRouteAdvice = "name an interface, or add a route for the group"
 
+var errNoZone = errors.New("link-local, and no interface has it; name an interface")
+
 // A linkTable is one of the monitor's readings, indexed for what tiles ask of it.
 type linkTable struct {
 	all        []host.Link
@@ -131,13 +133,13 @@ func (t *linkTable) resolve(a attachment, addr netip.Addr) (int, error) {
 		return named, nil
 	}
 	if !addr.IsMulticast() {
-		return 0, fmt.Errorf("%v is link-local, and no interface has it; name an interface", addr)
+		return 0, fmt.Errorf("%v is %w", addr, errNoZone)
 	}
-	link, err := linkTo(addr)
+	link, err := host.LinkTo(addr)
 	switch {
 	case err == nil:
 		return link, nil
-	case errors.Is(err, errNoRoute) || needsZone(addr):
+	case errors.Is(err, host.ErrNoRoute) || needsZone(addr):
 		return 0, fmt.Errorf("joining %v: %w; %s", addr, err, noRouteAdvice)
 	}
 	return 0, nil // netlink is forbidden, which the monitor reports

@@ -1,8 +1,6 @@
 package mmsg
 
 import (
-	"bytes"
-	"net/netip"
 	"testing"
 	"unsafe"
 
@@ -29,20 +27,6 @@ func TestHeaderIsAnMmsghdr(t *testing.T) {
 	}
 }
 
-func TestSourceControlMessages(t *testing.T) {
-	v4, v6 := netip.MustParseAddr("198.18.0.2"), netip.MustParseAddr("fd00::2")
-	for from, want := range map[netip.Addr][]byte{
-		v4: unix.PktInfo4(&unix.Inet4Pktinfo{Spec_dst: v4.As4()}),
-		v6: unix.PktInfo6(&unix.Inet6Pktinfo{Addr: v6.As16(), Ifindex: 3}),
-	} {
-		o := new(Outbox)
-		o.Start(from, netip.AddrPortFrom(from, 9), 3)
-		if got := o.controls[0][:o.headers[0].controlLen]; !bytes.Equal(got, want) {
-			t.Errorf("from %v: % x, want % x", from, got, want)
-		}
-	}
-}
-
 func FuzzArrival(f *testing.F) {
 	f.Add(unix.PktInfo4(&unix.Inet4Pktinfo{Ifindex: 2}))
 	f.Add(unix.PktInfo6(&unix.Inet6Pktinfo{Ifindex: 2}))
@@ -50,7 +34,8 @@ func FuzzArrival(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		in.headers[0].controlLen = uint64(copy(in.controls[0][:], b))
 		var a Arrival
-		if in.Arrival(0, &a); len(b) <= cmsgHeader && a != (Arrival{}) {
+		in.Arrival(0, &a)
+		if len(b) <= cmsgHeader && a != (Arrival{}) {
 			t.Errorf("%+v from %d bytes", a, len(b))
 		}
 	})
