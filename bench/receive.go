@@ -36,6 +36,53 @@ var mlx5Benchmarks = []benchmark{
 	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.against(receiveJob{}, "one flow")},
 	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.against(receiveJob{}, "one flow")},
 	{"mlx5_rx_kept", false, receiveJob{payload: 1200, handler: keeping}.against(receiveJob{payload: 1200, handler: copying}, "copying")},
+
+	{"rule_family", false, ruleRow(1.3, receiveJob{rule: func(r *flow.Rule, _ *testframe.Spec, _ int) { r.Addr = netip.IPv4Unspecified() }})},
+	{"rule_addr6", false, ruleRow(1.3, receiveJob{rule: toAddr6})},
+	{"rule_src", false, ruleRow(1.3, receiveJob{rule: fromSource})},
+	{"rule_vlan", false, ruleRow(1.3, receiveJob{rule: onVLAN})},
+	{"rule_key", false, ruleRow(1.3, receiveJob{rule: withKey, gre: true})},
+	{"rule_groups1024", false, ruleRow(2.5, receiveJob{rule: toGroup, rules: 1024})},
+	{"rule_src1024", false, ruleRow(2.5, receiveJob{rule: fromSource, rules: 1024})},
+	{"rule_src10240", false, receiveJob{rule: fromSource, rules: 10240, limit: 2}.against(receiveJob{rule: fromSource, rules: 1024}, "1,024 sources")},
+}
+
+// ruleRow races a job against the same one with a rule that names only the port.
+func ruleRow(limit float64, j receiveJob) func(*session) (result, error) {
+	j.limit = limit
+	return j.against(receiveJob{gre: j.gre}, "the port alone")
+}
+
+// scattered returns the nth of 65,536 addresses, which are in no order.
+func scattered(first, second byte, n int) netip.Addr {
+	const odd = 40503
+	host := uint16(n * odd)
+	return netip.AddrFrom4([4]byte{first, second, byte(host >> 8), byte(host)})
+}
+
+func fromSource(r *flow.Rule, s *testframe.Spec, n int) {
+	s.Src = netip.AddrPortFrom(scattered(198, 19, n), 5000)
+	r.Src = netip.PrefixFrom(s.Src.Addr(), 32)
+}
+
+func toGroup(r *flow.Rule, s *testframe.Spec, n int) {
+	r.Addr = scattered(239, 1, n)
+	s.Dst = netip.AddrPortFrom(r.Addr, r.Port)
+}
+
+func toAddr6(r *flow.Rule, s *testframe.Spec, _ int) {
+	r.Addr = netip.MustParseAddr("fd00::2")
+	s.Dst = netip.AddrPortFrom(r.Addr, r.Port)
+}
+
+func onVLAN(r *flow.Rule, s *testframe.Spec, _ int) {
+	r.VLAN = 5
+	s.VLANs = []uint16{r.VLAN}
+}
+
+func withKey(r *flow.Rule, s *testframe.Spec, _ int) {
+	r.Key, r.HasKey = 7, true
+	s.Key = r.Key
 }
 
 // A receiveJob's zero fields mean one flow of 60-byte frames, in bursts of 64,
@@ -45,10 +92,14 @@ type receiveJob struct {
 	gre                         bool
 	limit                       float64
 	handler                     func(*receiver) tile.Handler // if not the plain one
+
+	rules int                                          // for each flow
+	rule  func(r *flow.Rule, s *testframe.Spec, n int) // narrows a flow's nth rule, and makes its frame fit
 }
 
 func (j receiveJob) filled() receiveJob {
 	j.payload, j.burst, j.ring, j.flows = cmp.Or(j.payload, 18), cmp.Or(j.burst, backend.BurstSize), cmp.Or(j.ring, 4096), cmp.Or(j.flows, 1)
+	j.rules = cmp.Or(j.rules, 1)
 	return j
 }
 
@@ -132,8 +183,8 @@ type receiver struct {
 	tile     *loop.Tile
 	pool     *mem.Pool
 	cqes     [][ring.CQESize]byte
-	frames   [][]byte // by flow
-	order    []int    // the flow of each slot
+	frames   [][]byte // by rule
+	order    []int    // the rule of each slot
 	produced uint32
 	digest   uint64
 }
@@ -153,7 +204,13 @@ func newReceiver(j receiveJob) *receiver {
 		if j.gre {
 			rule.Tunnel, spec.Tunnel = flow.GRE, testframe.GRE
 		}
-		entries, r.frames = append(entries, classify.Entry{Rule: rule, Flow: id}), append(r.frames, spec.Build())
+		for n := range j.rules {
+			if j.rule != nil {
+				j.rule(&rule, &spec, n)
+			}
+			entries = append(entries, classify.Entry{Rule: rule, Flow: id})
+			r.frames = append(r.frames, spec.Build())
+		}
 		handler := r.handle
 		if j.handler != nil {
 			handler = j.handler(r)
@@ -163,7 +220,7 @@ func newReceiver(j receiveJob) *receiver {
 	rules.Store(classify.New(entries))
 	random := rand.New(rand.NewPCG(1, 2))
 	for range j.ring {
-		r.order = append(r.order, random.IntN(j.flows))
+		r.order = append(r.order, random.IntN(len(r.frames)))
 	}
 	cq := ring.NewCQ(r.ring(j.ring, ring.CQESize), 0)
 	const spares = backend.BurstSize

@@ -11,18 +11,8 @@ import (
 func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Reason {
 	var h packet.Headers
 	reason := h.Parse(frame)
-	var id uint16
-	var found, whole bool
-	if reason == drop.None {
-		id, found = t.findDatagram(frame, &h)
-	}
-	if tunnel := tunnelOf[h.Encap]; !found && len(t.whole[tunnel]) > 0 {
-		id, whole = first(t.whole[tunnel], datagramOf(frame, &h, &h.Outer, &Datagram{}))
-	}
-	if !found && !whole {
-		if t.fallback != nil {
-			return t.fallback.Frame(frame, trust, d)
-		}
+	id, whole, found := t.flowOf(frame, &h, reason == drop.None)
+	if !found {
 		if reason == drop.None {
 			return drop.NoFlow
 		}
@@ -54,16 +44,52 @@ func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Rea
 	return drop.None
 }
 
-func (t *Table) findDatagram(frame []byte, h *packet.Headers) (id uint16, ok bool) {
-	port := h.DstPort(frame)
-	if id, ok = t.byPort(tunnelOf[h.Encap], port); ok { // before the addresses are read
-		return id, true
+// flowOf searches t and then its fallbacks. Without a sound datagram, only a
+// rule for a whole tunnel can match.
+func (t *Table) flowOf(frame []byte, h *packet.Headers, sound bool) (id uint16, whole, ok bool) {
+	for ; t != nil; t = t.fallback {
+		if sound {
+			if id, ok = t.datagramFlow(frame, h, h.DstPort(frame)); ok {
+				return id, false, true
+			}
+		}
+		if s := spaceOf(h.Tunnel, h.Outer.V6); t.whole[s] != nil {
+			k := key{tags: tagsOf(0, h.VLAN, h.Key, h.HasKey)}
+			k.readAddrs(frame[h.Outer.At:], h.Outer.V6)
+			if id, _, ok = t.search(t.whole[s], s, &k, 0); ok {
+				return id, true, true
+			}
+		}
 	}
-	return t.Find(datagramOf(frame, h, &h.Inner, &Datagram{Port: port}))
+	return 0, false, false
 }
 
-func datagramOf(frame []byte, h *packet.Headers, ip *packet.IP, d *Datagram) *Datagram {
-	d.Src, d.Dst = ip.Src(frame), ip.Dst(frame)
-	d.Tunnel, d.VLAN, d.Key, d.HasKey = tunnelOf[h.Encap], h.VLAN, h.Key, h.HasKey
-	return d
+func (t *Table) datagramFlow(frame []byte, h *packet.Headers, port uint16) (id uint16, ok bool) {
+	s := spaceOf(h.Tunnel, h.Inner.V6)
+	if id = t.ports[s].At(port); id < Search {
+		return id, true
+	}
+	k := key{tags: tagsOf(port, h.VLAN, h.Key, h.HasKey)}
+	k.readAddrs(frame[h.Inner.At:], h.Inner.V6)
+	id, _, ok = t.searchDatagram(s, &k, 0)
+	return id, ok
+}
+
+// MeantForFlow reports whether a tunnel's frame that Frame refused was meant for a flow.
+func (t *Table) MeantForFlow(frame []byte, reason drop.Reason) bool {
+	switch reason {
+	case drop.NoFlow:
+		return false
+	case drop.BadIPChecksum, drop.BadUDPChecksum, drop.BadGREChecksum:
+		return true // these are checked only once a flow is found
+	}
+	var h packet.Headers
+	h.Parse(frame)
+	port, known := h.ClaimedPort(frame)
+	for ; known && t != nil; t = t.fallback {
+		if _, ok := t.datagramFlow(frame, &h, port); ok {
+			return true
+		}
+	}
+	return false
 }

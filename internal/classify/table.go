@@ -1,111 +1,73 @@
 // Package classify gives each received frame its verdict: a flow, or a reason
 // for dropping it. Every back end uses it, so they all agree, and a device may
 // steer more than the rules name.
+//
+// Where rules overlap, the most specific one takes the packet. The first of
+// these that only one of two rules has makes it the more specific:
+//
+//  1. udp:, rather than a whole tunnel
+//  2. a port
+//  3. a destination address
+//  4. the longer source prefix
+//  5. a key
+//  6. a VLAN
+//  7. a family
+//  8. an interface
+//  9. the lower flow number
+//
+// Most datagrams are settled by their port alone, in [Ports]. For the rest,
+// rules that ask about the same fields form a class, and a search makes one
+// lookup in a hash table for each class on the port, the most specific first
+// (tuple space search). So its cost follows the number of classes, not of rules.
 package classify
 
 import (
-	"encoding/binary"
 	"net/netip"
-	"slices"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // MaxFlows bounds flow numbers.
 const MaxFlows = 1 << 14
 
-// An Entry is a rule and the number of its flow.
+// An Entry is a rule and the number of its flow. A flow may have many rules.
 type Entry struct {
 	Rule flow.Rule
 	Flow uint16
 }
 
-// A Table is an unchanging set of rules that do not overlap.
+// A Table is an unchanging set of rules. It shares most of its memory with the
+// table that it was edited from. It takes every packet to have arrived on the
+// interface that a rule names.
 type Table struct {
-	// Quick settles most datagrams by port: [0] plain ones, [1] those in GRE.
-	Quick [2]*Ports
-	// Dst4 is, by flow, the address that a NeedsDst4 entry asks for, as it
-	// reads from a header by a little-endian load.
-	Dst4 []uint32
-
-	entries       []Entry
-	fallback      *Table
-	byDestination map[destination][]Entry
-	whole         [flow.ERSPAN + 1][]Entry
+	ports    [spaces]*Ports
+	hash     hashTable
+	whole    [spaces]*classes // by the family of the outer header
+	index    *node
+	fallback *Table
 }
 
-// Ports holds a Shortcut for each destination port.
-type Ports [1 << 16]Shortcut
-
-// A Shortcut names the one flow that a port's datagrams can belong to. It is 0
-// where that takes the full search.
-type Shortcut uint16
-
-// The parts of a Shortcut.
-const (
-	FlowMask   Shortcut = MaxFlows - 1
-	AnyAddress Shortcut = 1 << 15 // the flow takes them all
-	NeedsDst4  Shortcut = 1 << 14 // it takes those to one IPv4 address
-)
-
-type destination struct {
-	addr   netip.Addr // zero for any
-	port   uint16     // 0 for any
-	tunnel flow.Tunnel
-}
-
-var noPorts Ports
-
-// New builds a table.
+// New builds a table of valid rules.
 func New(entries []Entry) *Table {
-	t := &Table{entries: slices.Clone(entries), Quick: [2]*Ports{&noPorts, &noPorts}, byDestination: map[destination][]Entry{}}
-	for _, e := range entries {
-		r := e.Rule
-		if r.Everything {
-			t.whole[r.Tunnel] = append(t.whole[r.Tunnel], e)
-			continue
-		}
-		key := destination{port: r.Port, tunnel: r.Tunnel}
-		if !r.Addr.IsUnspecified() {
-			key.addr = r.Addr
-		}
-		unconditional := r.Tunnel != flow.ERSPAN && !r.Src.IsValid() && r.VLAN == 0 && !r.HasKey
-		if unconditional {
-			t.addShortcut(e, key.addr)
-		}
-		if !unconditional || r.Addr.IsValid() {
-			t.byDestination[key] = append(t.byDestination[key], e)
-		}
+	empty := Table{hash: hashTable{pages: []*hashPage{&noLeaves}}}
+	for s := range empty.ports {
+		empty.ports[s] = noPorts
 	}
-	return t
+	e := empty.Edit()
+	for _, entry := range entries {
+		e.Add(entry)
+	}
+	return e.Table()
 }
 
-// addShortcut needs no regard for other flows on the port: rules do not
-// overlap, so a datagram that fits one fits no other.
-func (t *Table) addShortcut(e Entry, addr netip.Addr) {
-	s := Shortcut(e.Flow)
-	switch {
-	case !e.Rule.Addr.IsValid():
-		s |= AnyAddress
-	case addr.Is4():
-		s |= NeedsDst4
-		t.Dst4 = append(t.Dst4, make([]uint32, max(0, int(e.Flow)+1-len(t.Dst4)))...)
-		t.Dst4[e.Flow] = binary.LittleEndian.Uint32(addr.AsSlice())
-	default:
-		return
+// Or returns a table that asks fallback about what t gives to no flow.
+func (t *Table) Or(fallback *Table) *Table {
+	both := *t
+	both.fallback = fallback
+	if t.fallback != nil {
+		both.fallback = t.fallback.Or(fallback)
 	}
-	if t.Quick[e.Rule.Tunnel] == &noPorts {
-		t.Quick[e.Rule.Tunnel] = new(Ports)
-	}
-	ports := t.Quick[e.Rule.Tunnel]
-	if !e.Rule.AnyPort {
-		ports[e.Rule.Port] = s
-		return
-	}
-	for port := range ports {
-		ports[port] = s
-	}
+	return &both
 }
 
 // A Datagram is what rules can ask about one.
@@ -118,47 +80,65 @@ type Datagram struct {
 	HasKey   bool
 }
 
-// Find returns the flow that takes d.
+// Find returns the flow that takes d. It leaves out rules for whole tunnels.
 func (t *Table) Find(d *Datagram) (id uint16, ok bool) {
-	if id, ok = t.byPort(d.Tunnel, d.Port); ok {
-		return id, true
-	}
-	for _, key := range [...]destination{
-		{d.Dst, d.Port, d.Tunnel}, {netip.Addr{}, d.Port, d.Tunnel},
-		{d.Dst, 0, d.Tunnel}, {netip.Addr{}, 0, d.Tunnel},
-	} {
-		if id, ok = first(t.byDestination[key], d); ok {
-			break
-		}
-	}
-	if !ok && t.fallback != nil {
-		return t.fallback.Find(d)
-	}
+	id, _, ok = t.find(d, 0)
 	return id, ok
 }
 
-// byPort finds a flow that asks for nothing else. Those are only in Quick.
-func (t *Table) byPort(tunnel flow.Tunnel, port uint16) (id uint16, ok bool) {
-	if tunnel == flow.ERSPAN {
-		return 0, false
-	}
-	s := t.Quick[tunnel][port]
-	return uint16(s & FlowMask), s&AnyAddress != 0
+// FindOnSocket is Find, but gives multicast only to a rule that names the group.
+func (t *Table) FindOnSocket(d *Datagram) (id uint16, ok bool) {
+	id, _, ok = t.find(d, classIf(d.Dst.IsMulticast(), byDst))
+	return id, ok
 }
 
-func first(entries []Entry, d *Datagram) (id uint16, ok bool) {
-	for i := range entries {
-		r := &entries[i].Rule
-		if (!r.Addr.IsValid() || r.Addr.Is4() == d.Dst.Is4()) &&
-			(!r.Src.IsValid() || r.Src.Contains(d.Src)) &&
-			(r.VLAN == 0 || r.VLAN == d.VLAN) &&
-			(!r.HasKey || d.HasKey && r.Key == d.Key) {
-			return entries[i].Flow, true
+// OnlyFlow returns the flow to which FindOnSocket gives all that a socket bound
+// to addr and port receives, if it is easy to tell that there is one.
+func (t *Table) OnlyFlow(addr netip.Addr, port uint16) (id uint16, ok bool) {
+	id, asked, ok := t.find(&Datagram{Dst: addr, Port: port}, classIf(addr.IsMulticast(), byDst))
+	known := settledByPort | classIf(!addr.IsUnspecified(), byDst)
+	return id, ok && asked&^known == 0
+}
+
+// find searches t and then its fallbacks, among the classes that have all of needs.
+func (t *Table) find(d *Datagram, needs class) (id uint16, asked class, ok bool) {
+	s := spaceOf(d.Tunnel, d.Dst.Is6())
+	if id = t.ports[s].At(d.Port); id < Search && needs == 0 {
+		return id, 0, true
+	}
+	k := d.key(s.v6())
+	for ; t != nil && !ok; t = t.fallback {
+		var more class
+		id, more, ok = t.searchDatagram(s, &k, needs)
+		asked = asked.with(more)
+	}
+	return id, asked, ok
+}
+
+func (t *Table) searchDatagram(s space, k *key, needs class) (id uint16, asked class, ok bool) {
+	ports := t.ports[s]
+	id, asked, ok = t.search(ports.classesAt(uint16(k.tags)), s, k, needs)
+	if ok {
+		return id, asked, true
+	}
+	id, more, ok := t.search(ports.anyPort, s, k, needs)
+	return id, asked.with(more), ok
+}
+
+// search also returns the fields that it asked about. Any key that agrees with k
+// on those gets the same answer.
+func (t *Table) search(list *classes, s space, k *key, needs class) (id uint16, asked class, ok bool) {
+	for ; list != nil; list = list.next {
+		if list.class&needs != needs {
+			continue
+		}
+		asked = asked.with(list.class)
+		var masked key
+		list.class.mask(&masked, s.v6())
+		masked.and(k)
+		if l := t.hash.find(&masked, scopeOf(s, list.class)); l != nil {
+			return l.flow, asked, true
 		}
 	}
-	return 0, false
-}
-
-var tunnelOf = [...]flow.Tunnel{
-	packet.Plain: flow.NoTunnel, packet.GRE: flow.GRE, packet.GREEthernet: flow.GRE, packet.ERSPAN: flow.ERSPAN,
+	return 0, asked, false
 }

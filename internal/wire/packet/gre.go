@@ -10,67 +10,107 @@ const (
 	GREUnsupported = 0x4007 // source routing, or a version other than 0
 )
 
-const erspanSessionMask = 0x3ff
+const (
+	greFieldSize      = 4
+	erspanSessionBits = 10
+)
 
-// parseGRE reads the tunnel's headers, and returns the type of what it carries.
-func (h *Headers) parseGRE(frame []byte) (etherType uint16, r drop.Reason) {
-	at := h.Outer.Next
-	if at+GRESize > len(frame) {
-		return 0, drop.Malformed
+// greHeader reads the part that GRE and ERSPAN share.
+func greHeader(b []byte) (h TunnelHeader, r drop.Reason) {
+	if len(b) < GRESize {
+		return h, drop.Malformed
 	}
-	flags, protocol := be.Uint16(frame[at:]), be.Uint16(frame[at+2:])
+	flags := be.Uint16(b)
 	if flags&GREUnsupported != 0 {
-		return 0, drop.NotUDP
+		return h, drop.NotUDP
 	}
-	keyAt := at + GRESize + fieldSize(flags, GREHasChecksum)
-	at = keyAt + fieldSize(flags, GREHasKey) + fieldSize(flags, GREHasSequence)
-	if at > len(frame) {
-		return 0, drop.Malformed
+	keyAt := GRESize + fieldSize(flags, GREHasChecksum)
+	h.Size = keyAt + fieldSize(flags, GREHasKey) + fieldSize(flags, GREHasSequence)
+	if int(h.Size) > len(b) {
+		return h, drop.Malformed
 	}
-	if protocol == TypeERSPAN || protocol == TypeERSPANIII {
-		return h.parseERSPAN(frame, at, flags, protocol)
-	}
+	h.Carries = be.Uint16(b[2:])
+	h.HasChecksum = flags&GREHasChecksum != 0
 	if flags&GREHasKey != 0 {
-		h.Key, h.HasKey = be.Uint32(frame[keyAt:]), true
+		h.Key, h.HasKey = be.Uint32(b[keyAt:]), true
 	}
-	h.Encap, h.CarriedAt = GRE, at
-	if protocol == TypeEthernet {
-		h.Encap, h.CarriesEthernet = GREEthernet, true
-	}
-	return protocol, drop.None
+	return h, drop.None
 }
 
-func fieldSize(flags, flag uint16) int {
+func fieldSize(flags, flag uint16) uint16 {
 	if flags&flag != 0 {
-		return 4
+		return greFieldSize
 	}
 	return 0
 }
 
+func parseGRE(b []byte) (TunnelHeader, drop.Reason) {
+	h, r := greHeader(b)
+	switch h.Carries {
+	case TypeERSPAN, TypeERSPANIII:
+		return h, drop.NotUDP
+	case TypeEthernet:
+		h.Encap = GREEthernet
+	default:
+		h.Encap = GRE
+	}
+	return h, r
+}
+
+func writeGRE(b []byte, h TunnelHeader) int {
+	var flags uint16
+	size := GRESize
+	if h.HasChecksum {
+		flags |= GREHasChecksum
+		be.PutUint32(b[size:], 0)
+		size += greFieldSize
+	}
+	if h.HasKey {
+		flags |= GREHasKey
+		be.PutUint32(b[size:], h.Key)
+		size += greFieldSize
+	}
+	be.PutUint16(b, flags)
+	be.PutUint16(b[2:], h.Carries)
+	return size
+}
+
 // parseERSPAN follows draft-foschiano-erspan. Types I and II share a protocol
 // number; only II has a sequence number, and a header of its own.
-func (h *Headers) parseERSPAN(frame []byte, at int, flags, protocol uint16) (etherType uint16, r drop.Reason) {
+func parseERSPAN(b []byte) (TunnelHeader, drop.Reason) {
 	const frameTypeEthernet, frameTypeIP = 0, 2
-	b, size, frameType := frame[at:], 0, byte(frameTypeEthernet)
-	if protocol == TypeERSPANIII {
-		if size = 12; len(b) >= size {
-			frameType = b[10] >> 2 & 0x1f
-			size += 8 * int(b[11]&1) // the optional platform subheader
+	gre, r := greHeader(b)
+	if r != drop.None {
+		return gre, r
+	}
+	own := b[gre.Size:]
+	size, frameType := 0, byte(frameTypeEthernet)
+	switch {
+	case gre.Carries == TypeERSPANIII:
+		size = 12
+		if len(own) >= size {
+			frameType = own[10] >> 2 & 0x1f
+			size += 8 * int(own[11]&1) // the optional platform subheader
 		}
-	} else if flags&GREHasSequence != 0 {
+	case gre.Carries != TypeERSPAN:
+		return gre, drop.NotUDP
+	case be.Uint16(b)&GREHasSequence != 0:
 		size = 8
 	}
-	if size > len(b) {
-		return 0, drop.Malformed
+	if size > len(own) {
+		return gre, drop.Malformed
 	}
+	h := TunnelHeader{Encap: ERSPAN, Size: gre.Size + uint16(size), HasChecksum: gre.HasChecksum}
 	if size > 0 {
-		h.Key, h.HasKey = uint32(be.Uint16(b[2:])&erspanSessionMask), true
+		h.Key, h.HasKey = uint32(be.Uint16(own[2:])%(1<<erspanSessionBits)), true
 	}
-	h.Encap, h.CarriedAt, h.CarriesEthernet = ERSPAN, at+size, frameType == frameTypeEthernet
-	if frameType == frameTypeIP {
-		return TypeOfIP(b[size:]), drop.None
+	switch frameType {
+	case frameTypeEthernet:
+		h.Carries = TypeEthernet
+	case frameTypeIP:
+		h.Carries = TypeOfIP(own[size:])
 	}
-	return 0, drop.None
+	return h, drop.None
 }
 
 // TypeOfIP returns the EtherType for a bare IP packet, or 0 if b is not one.

@@ -3,6 +3,7 @@ package packet
 import (
 	"net/netip"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -71,6 +72,7 @@ type Headers struct {
 	Outer IP
 
 	// These are set once the tunnel's own headers prove sound.
+	Tunnel          flow.Tunnel
 	Encap           Encap
 	Key             uint32 // the GRE key or ERSPAN session
 	HasKey          bool
@@ -90,18 +92,15 @@ func (h *Headers) Parse(frame []byte) drop.Reason {
 	if r := h.Outer.parse(frame, at, etherType); r != drop.None {
 		return r
 	}
-	if h.Outer.Protocol != ProtoGRE {
-		h.Inner = h.Outer
-		return h.parseUDP(frame)
-	}
-	if h.Outer.End > len(frame) {
-		return drop.Truncated
-	}
-	frame = frame[:h.Outer.End]
-	etherType, r := h.parseGRE(frame)
+	etherType, r := h.parseTunnel(frame)
 	if r != drop.None {
 		return r
 	}
+	if h.Tunnel == flow.NoTunnel {
+		h.Inner = h.Outer
+		return h.parseUDP(frame)
+	}
+	frame = frame[:h.Outer.End]
 	if at = h.CarriedAt; h.CarriesEthernet {
 		etherType, at = skipEthernet(frame, at)
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math/bits"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -25,8 +26,10 @@ const (
 	wholeUDP         = packet.ProtoUDP << 24
 )
 
+var plainLayout = classify.Layout{IPAt: ipAt, UDPAt: udpAt}
+
 // quick describes a frame of the common kind: a sound, untagged IPv4 datagram
-// whose flow its port tells. It leaves any other to [classify.Table.Frame], with
+// that a flow takes. It leaves any other to [classify.Table.Frame], with
 // which a fuzz test makes it agree.
 func quick(rules *classify.Table, frame []byte, trust packet.Trust, d *packet.Desc) bool {
 	if len(frame) < payloadAt || len(frame) > 0xffff {
@@ -39,12 +42,14 @@ func quick(rules *classify.Table, frame []byte, trust packet.Trust, d *packet.De
 		end < payloadAt || end > len(frame) || end != ipAt+int(be.Uint16(h[ipAt+2:])) {
 		return false
 	}
-	s, dst := rules.Quick[0][be.Uint16(h[udpAt+2:])], le.Uint32(h[ipAt+16:])
-	flow := uint16(s & classify.FlowMask)
-	if s&classify.AnyAddress == 0 && (s == 0 || rules.Dst4[flow] != dst) {
-		return false
+	id := rules.Ports(flow.NoTunnel, false).At(be.Uint16(h[udpAt+2:]))
+	if id >= classify.Search {
+		var found bool
+		if id, _, found = rules.Decide(&plainLayout, frame); !found {
+			return false
+		}
 	}
-	addresses := uint64(le.Uint32(h[ipAt+12:])) + uint64(dst)
+	addresses := uint64(le.Uint32(h[ipAt+12:])) + uint64(le.Uint32(h[ipAt+16:]))
 	if packet.Fold(addresses+uint64(le.Uint32(h[ipAt:]))+uint64(le.Uint32(h[ipAt+4:]))+uint64(le.Uint32(h[ipAt+8:]))) != 0xffff {
 		return false
 	}
@@ -55,6 +60,6 @@ func quick(rules *classify.Table, frame []byte, trust packet.Trust, d *packet.De
 	}
 	d.Frame, d.Stamp, d.IPAt, d.UDPAt = mem.Addr(frame), 0, ipAt, udpAt
 	d.PayloadAt, d.PayloadLen, d.Trailer = payloadAt, udpLen-packet.UDPSize, uint16(len(frame)-end)
-	d.Flow, d.Encap, d.Flags = flow, packet.Plain, 0
+	d.Flow, d.Encap, d.Flags = id, packet.Plain, 0
 	return true
 }

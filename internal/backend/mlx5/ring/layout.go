@@ -3,6 +3,8 @@ package ring
 import (
 	"unsafe"
 
+	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -24,6 +26,23 @@ func newLayout(tags, gre int, v6 bool) layout {
 		l.udpAt = l.ipAt + packet.IPv6Size
 	}
 	return l
+}
+
+const greKeySize = 4
+
+// fields returns the layout in the classifier's terms.
+func (l layout) fields() classify.Layout {
+	f := classify.Layout{V6: l.v6, OuterAt: uint8(l.outerAt), IPAt: uint8(l.ipAt), UDPAt: uint8(l.udpAt)}
+	if l.tags > 0 {
+		f.VLANAt = packet.EthernetSize
+	}
+	if l.gre > 0 {
+		f.Tunnel = flow.GRE
+	}
+	if l.gre > packet.GRESize {
+		f.KeyAt = uint8(l.ipAt - greKeySize)
+	}
+	return f
 }
 
 // ipLength locates the IP header's length, and says how much more than UDP's it is.

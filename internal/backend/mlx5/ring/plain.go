@@ -3,6 +3,7 @@ package ring
 import (
 	"encoding/binary"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -14,11 +15,10 @@ import (
 func plainRun(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr, room int) int {
 	const ipAt, udpAt, payloadAt = packet.EthernetSize, packet.EthernetSize + packet.IPv4Size, 42
 	port := binary.BigEndian.Uint16(mem.At[[64]byte](frames[0])[udpAt+2:])
-	shortcut := rules.Quick[0][port]
-	if shortcut&classify.AnyAddress == 0 {
+	id := rules.Ports(flow.NoTunnel, false).At(port)
+	if id >= classify.Search {
 		return 0
 	}
-	id := shortcut & classify.FlowMask
 	descs, frames := mem.Cast[[4]uint64](b.Descs[b.N:])[:len(cqes)], frames[:len(cqes)]
 	offsets, longest := ipAt|udpAt<<16|uint64(id)<<32, uint32(min(room, 0xffff))
 	var bytes uint32

@@ -3,6 +3,7 @@ package ring
 import (
 	"encoding/binary"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -26,14 +27,14 @@ const (
 
 // quick adds packets to b for as long as they are of the common kind, and
 // returns how many it added. That kind is an untagged IPv4 datagram, plain or in
-// GRE with at most a key, which the card has verified and whose flow its port
-// tells. The result is exactly that of RX.slow; a fuzz test holds them together.
+// GRE with at most a key, which the card has verified and a flow takes.
+// The result is exactly that of RX.slow; a fuzz test holds them together.
 func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr, room int) int {
 	descs := mem.Cast[[4]uint64](b.Descs[b.N:])[:len(cqes)]
 	frames = frames[:len(cqes)]
 	var bytes uint64
 	longest := uint64(min(room, 0xffff))
-	allFlows, anyFlows := classify.FlowMask, classify.Shortcut(0)
+	allFlows, anyFlows := uint16(0xffff), uint16(0)
 	i := 0
 	for ; i < len(cqes); i++ {
 		e, f := &cqes[i], mem.At[[128]byte](frames[i])
@@ -41,14 +42,14 @@ func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr
 			break
 		}
 		size, end := uint64(be32(e.byteCnt)), packet.EthernetSize+uint64(binary.BigEndian.Uint16(f[16:]))
-		ip, ipAt, ports, encap := (*[28]byte)(f[packet.EthernetSize:]), uint64(packet.EthernetSize), rules.Quick[0], packet.Plain
+		ip, ipAt, ports, encap := (*[28]byte)(f[packet.EthernetSize:]), uint64(packet.EthernetSize), rules.Ports(flow.NoTunnel, false), packet.Plain
 		if e.tunnel&cqeTunnelled != 0 {
 			gre := le.Uint32(f[34:])
 			if le.Uint32(ip[6:])&fragmentAndProto != wholeGRE || gre&^greKeyBit != greIPv4 || !headerSumHolds(ip) {
 				break
 			}
 			ipAt = 38 + uint64(gre&greKeyBit>>3)
-			ip, ports, encap = (*[28]byte)(f[ipAt:]), rules.Quick[1], packet.GRE
+			ip, ports, encap = (*[28]byte)(f[ipAt:]), rules.Ports(flow.GRE, false), packet.GRE
 			if ip[0] != 0x45 || ipAt+uint64(binary.BigEndian.Uint16(ip[2:])) != end {
 				break
 			}
@@ -57,10 +58,12 @@ func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr
 		if le.Uint32(ip[6:])&fragmentAndProto != wholeUDP || udpLen < packet.UDPSize || udpAt+udpLen != end || end > size || size > longest {
 			break
 		}
-		s := ports[binary.BigEndian.Uint16(ip[22:])]
-		id := s & classify.FlowMask
-		if s&classify.AnyAddress == 0 && (s == 0 || rules.Dst4[id] != le.Uint32(ip[16:])) {
-			break
+		id := ports.At(binary.BigEndian.Uint16(ip[22:]))
+		if id >= classify.Search {
+			var found bool
+			if id, _, found = rules.Decide(quickLayout(ipAt), f[:]); !found {
+				break
+			}
 		}
 		payloadLen := udpLen - packet.UDPSize
 		d := &descs[i] // a packet.Desc, in four stores
@@ -74,10 +77,25 @@ func quick(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr
 	return i
 }
 
+var quickLayouts = [...]classify.Layout{
+	newLayout(0, 0, false).fields(),
+	newLayout(0, packet.GRESize, false).fields(),
+	newLayout(0, packet.GRESize+greKeySize, false).fields(),
+}
+
+// quickLayout returns the layout that has its datagram's IP header at ipAt.
+func quickLayout(ipAt uint64) *classify.Layout {
+	i := 0
+	for uint64(quickLayouts[i].IPAt) != ipAt {
+		i++
+	}
+	return &quickLayouts[i]
+}
+
 // addRun adds n packets that have been described, given their flows ORed and ANDed.
-func addRun(b *backend.Burst, n int, bytes uint64, anyFlows, allFlows classify.Shortcut) {
+func addRun(b *backend.Burst, n int, bytes uint64, anyFlows, allFlows uint16) {
 	if n > 0 {
-		b.Mixed |= uint16(allFlows^anyFlows) | (uint16(anyFlows) ^ b.Descs[0].Flow)
+		b.Mixed |= (allFlows ^ anyFlows) | (anyFlows ^ b.Descs[0].Flow)
 		b.N += n
 		b.Bytes += bytes
 	}

@@ -83,9 +83,12 @@ func (q *RX) Stop(drain func()) {
 	mmio.Publish(q.WQ.record(recordReceive), 0)
 }
 
+// Halt posts nothing more, and reports no further failure, until Restart.
+func (q *RX) Halt() { q.failed = true }
+
 // Drain is Stop for a work queue that is to be destroyed.
 func (q *RX) Drain(drain func()) {
-	q.failed = true
+	q.Halt()
 	for laps := q.CQ.Size; laps > 0; laps-- {
 		if waiting, _ := q.Fill(); waiting == 0 {
 			break

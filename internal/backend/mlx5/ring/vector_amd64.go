@@ -17,24 +17,18 @@ var widest = func() vectorSet {
 	return noVectors
 }()
 
-// For the assembly.
-//
-//nolint:unused // it reads them through go_asm.h
-const (
-	anyAddress = classify.AnyAddress
-	flowMask   = classify.FlowMask
-)
-
-// take512 describes up to n packets, until one is not of the shape or has no
-// shortcut. It also returns their payload bytes, and their flows ORed and ANDed.
+// take512 describes up to n packets, until one is not of the shape. It gives each
+// its port's shortcut as its flow, and returns those ORed and ANDed, and the
+// payload bytes. If ports is nil it gives them all the flow id instead, and also
+// stops at one that differs from the first under the mask s.alike.
 //
 //go:noescape
-func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
+func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, id uint16) (taken int, bytes uint32, anyFlows, allFlows uint16)
 
 // take256 is take512 with AVX2.
 //
 //go:noescape
-func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, dst4 *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut)
+func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, id uint16) (taken int, bytes uint32, anyFlows, allFlows uint16)
 
 // pointVector is point for a multiple of four frames, with the first one's
 // offload. It leaves the rest. AVX-512 was no faster here.

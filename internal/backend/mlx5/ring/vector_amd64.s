@@ -3,7 +3,7 @@
 
 // R8 counts up to 0, by 8 a packet, and indexes from the ends of the completions
 // (SI), the frames (R9) and the descriptors (DI). DX is the frame, BX the shape,
-// R10 ports, R15 dst4, R12 the port's offset, R13 flows ORed and R14 flows ANDed.
+// R10 ports, R12 the port's offset, R13 flows ORed and R14 flows ANDed.
 #define START \
 	MOVQ shape_portAt(BX), R12; \
 	SHLQ $3, R8;                \
@@ -26,21 +26,10 @@
 	JA    done
 
 #define FIND_FLOW \
-	MOVWLZX (DX)(R12*1), AX; \
-	ROLW    $8, AX;          \
-	MOVWLZX (R10)(AX*2), AX; \
-	SUBL    $const_anyAddress, AX
-
-#define CHECK_ADDRESS \
-	ADDL  $const_anyAddress, AX; \
-	JEQ   done;                  \
-	ANDL  $const_flowMask, AX;   \
-	MOVQ  shape_dst4At(BX), CX;  \
-	TESTQ CX, CX;                \
-	JEQ   done;                  \
-	MOVL  (DX)(CX*1), CX;        \
-	CMPL  CX, (R15)(AX*4);       \
-	JNE   done
+	MOVBLZX (DX)(R12*1), AX;   \
+	MOVBLZX 1(DX)(R12*1), R15; \
+	MOVQ    (R10)(AX*8), AX;   \
+	MOVWLZX (AX)(R15*2), AX
 
 #define ADVANCE(flow, next) \
 	MOVQ DX, (DI)(R8*4);     \
@@ -51,10 +40,9 @@
 
 // The first loop needs no lookups, for as long as packets have the first one's
 // port, which is in CX. The other arguments name labels.
-#define LOOPS(CHECK, DESCRIBE, samePort, anyPort, lookup, found, byAddress) \
+#define LOOPS(CHECK, DESCRIBE, samePort, anyPort, lookup) \
 	MOVQ    (R9)(R8*1), DX;  \
 	FIND_FLOW;               \
-	JLT     anyPort;         \
 	MOVL    AX, R13;         \
 	MOVL    AX, R14;         \
 	MOVWLZX (DX)(R12*1), CX; \
@@ -70,15 +58,20 @@ anyPort:                     \
 	CHECK;                   \
 lookup:                      \
 	FIND_FLOW;               \
-	JLT     byAddress;       \
-found:                       \
 	ORL     AX, R13;         \
 	ANDL    AX, R14;         \
 	DESCRIBE;                \
-	ADVANCE(AX, anyPort);    \
-byAddress:                   \
-	CHECK_ADDRESS;           \
-	JMP     found
+	ADVANCE(AX, anyPort)
+
+// This loop gives the flow in R13 to each packet that passes CHECK. It must not
+// begin with PCALIGN: Go's assembler never finishes if a jump leads straight to one.
+#define ALIKE_LOOP(CHECK, DESCRIBE, next) \
+	MOVL    R13, R14; \
+	PCALIGN $64;      \
+next:                 \
+	CHECK;            \
+	DESCRIBE;         \
+	ADVANCE(R13, next)
 
 DATA inverse<>(SB)/8, $0xfffefffefffeffff
 GLOBL inverse<>(SB), RODATA|NOPTR, $8
@@ -99,6 +92,18 @@ GLOBL quotient<>(SB), RODATA|NOPTR, $8
 
 #define CHECK_GRE_512 CHECK_512; CHECK_OUTER_SUM
 
+// Y25 and Y26 are the first frame's two windows, and Y27 and Y28 their masks.
+#define ALIKE_512 \
+	VPXORD   12(DX), Y25, Y29;         \
+	VPTESTMD Y27, Y29, K2;             \
+	VPXORD   -30(DX)(R12*1), Y26, Y29; \
+	VPTESTMD Y28, Y29, K3;             \
+	KORTESTW K2, K3;                   \
+	JNE      done
+
+#define CHECK_ALIKE_512 CHECK_512; ALIKE_512
+#define CHECK_GRE_ALIKE_512 CHECK_GRE_512; ALIKE_512
+
 // The dword that holds the payload's length and the trailer's is summed whole;
 // Y24 keeps only the length.
 #define DESCRIBE_512 \
@@ -114,7 +119,6 @@ TEXT ·take512(SB), NOSPLIT, $0-72
 	MOVQ         descs+24(FP), DI
 	MOVQ         n+32(FP), R8
 	MOVQ         ports+40(FP), R10
-	MOVQ         dst4+48(FP), R15
 	START
 	LEAQ         shape_wide(BX), AX
 	MOVQ         program512_window(AX), R11
@@ -125,12 +129,28 @@ TEXT ·take512(SB), NOSPLIT, $0-72
 	VMOVDQU64    program512_limit(AX), Z20
 	VPXORD       Y23, Y23, Y23
 	VPBROADCASTD R14, Y24
+	TESTQ        R10, R10
+	JEQ          alike
 	CMPQ         shape_inGRE(BX), $0
 	JNE          gre
-	LOOPS(CHECK_512, DESCRIBE_512, samePort, anyPort, lookup, found, byAddress)
+	LOOPS(CHECK_512, DESCRIBE_512, samePort, anyPort, lookup)
 
 gre:
-	LOOPS(CHECK_GRE_512, DESCRIBE_512, greSamePort, greAnyPort, greLookup, greFound, greByAddress)
+	LOOPS(CHECK_GRE_512, DESCRIBE_512, greSamePort, greAnyPort, greLookup)
+
+alike:
+	MOVWLZX   id+48(FP), R13
+	MOVQ      (R9)(R8*1), DX
+	VMOVDQU64 12(DX), Y25
+	VMOVDQU64 -30(DX)(R12*1), Y26
+	VMOVDQU64 (shape_alike+12)(BX), Y27
+	VMOVDQU64 (shape_alike-30)(BX)(R12*1), Y28
+	CMPQ      shape_inGRE(BX), $0
+	JNE       greAlike
+	ALIKE_LOOP(CHECK_ALIKE_512, DESCRIBE_512, nextAlike)
+
+greAlike:
+	ALIKE_LOOP(CHECK_GRE_ALIKE_512, DESCRIBE_512, greNextAlike)
 
 done:
 	SARQ          $3, R8
@@ -179,6 +199,17 @@ done:
 #define CHECK_256 GATHER_256; COMPARE_256
 #define CHECK_GRE_256 GATHER_256; GATHER_GRE_256; COMPARE_256; CHECK_OUTER_SUM
 
+// This compares the window that ends with the port. CX and R15 point to the
+// first frame's and to its mask. The other window is checked with the fixed bytes.
+#define ALIKE_256 \
+	VMOVDQU -30(DX)(R12*1), Y1; \
+	VPXOR   (CX), Y1, Y1;       \
+	VPAND   (R15), Y1, Y1;      \
+	VPOR    Y1, Y14, Y14
+
+#define CHECK_ALIKE_256 GATHER_256; ALIKE_256; COMPARE_256
+#define CHECK_GRE_ALIKE_256 GATHER_256; GATHER_GRE_256; ALIKE_256; COMPARE_256; CHECK_OUTER_SUM
+
 #define DESCRIBE_256 \
 	VPOR    Y7, Y0, Y0;     \
 	VMOVDQU Y0, (DI)(R8*4); \
@@ -192,7 +223,6 @@ TEXT ·take256(SB), NOSPLIT, $0-72
 	MOVQ     descs+24(FP), DI
 	MOVQ     n+32(FP), R8
 	MOVQ     ports+40(FP), R10
-	MOVQ     dst4+48(FP), R15
 	START
 	LEAQ     shape_narrow(BX), AX
 	MOVQ     program256_ipLenAt(AX), R11
@@ -210,12 +240,35 @@ TEXT ·take256(SB), NOSPLIT, $0-72
 	VPXOR    Y12, Y12, Y12
 	VPCMPEQD Y13, Y13, Y13
 	VPSRLD   $16, Y13, Y13
+	TESTQ    R10, R10
+	JEQ      alike
 	CMPQ     shape_inGRE(BX), $0
 	JNE      gre
-	LOOPS(CHECK_256, DESCRIBE_256, samePort, anyPort, lookup, found, byAddress)
+	LOOPS(CHECK_256, DESCRIBE_256, samePort, anyPort, lookup)
 
 gre:
-	LOOPS(CHECK_GRE_256, DESCRIBE_256, greSamePort, greAnyPort, greLookup, greFound, greByAddress)
+	LOOPS(CHECK_GRE_256, DESCRIBE_256, greSamePort, greAnyPort, greLookup)
+
+alike:
+	MOVWLZX id+48(FP), R13
+	MOVQ    (R9)(R8*1), DX
+	VMOVDQU (shape_alike+12)(BX), Y0
+	VPOR    Y0, Y11, Y11                   // no fixed byte is a rule's field
+	VPAND   12(DX), Y0, Y0
+	VPOR    Y0, Y10, Y10
+	LEAQ    -30(DX)(R12*1), CX
+	LEAQ    (shape_alike-30)(BX)(R12*1), R15
+	CMPQ    shape_inGRE(BX), $0
+	JNE     greAlike
+	CMPQ    R12, $(12+32-2)
+	JA      farAlike
+	ALIKE_LOOP(CHECK_256, DESCRIBE_256, nextAlike) // the first window holds every field
+
+farAlike:
+	ALIKE_LOOP(CHECK_ALIKE_256, DESCRIBE_256, farNextAlike)
+
+greAlike:
+	ALIKE_LOOP(CHECK_GRE_ALIKE_256, DESCRIBE_256, greNextAlike)
 
 done:
 	SARQ         $3, R8

@@ -10,11 +10,11 @@ import (
 
 const widest = noVectors
 
-func take256(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
+func take256(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, uint16) (taken int, bytes uint32, anyFlows, allFlows uint16) {
 	return 0, 0, 0, 0
 }
 
-func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, *uint32) (taken int, bytes uint32, anyFlows, allFlows classify.Shortcut) {
+func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, uint16) (taken int, bytes uint32, anyFlows, allFlows uint16) {
 	return 0, 0, 0, 0
 }
 
