@@ -47,6 +47,26 @@ func TestTheKernelIsFollowedWithoutPrivileges(t *testing.T) {
 	l.hears("the neighbour", host.Neighbours, func(c host.Change) bool { return slices.Contains(c.Neighbours, want) })
 }
 
+func TestRefreshSeesAChangeAtOnce(t *testing.T) {
+	if !testutil.Isolate(t) {
+		return
+	}
+	m := testutil.Monitor(t)
+	fd := testutil.Must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0))
+	defer unix.Close(fd)
+	request := testutil.Must(unix.NewIfreq("lo"))
+	for mtu := 2000; mtu < 2500; mtu++ {
+		request.SetUint32(uint32(mtu))
+		testutil.Check(t, unix.IoctlIfreq(fd, unix.SIOCSIFMTU, request))
+		if got := testutil.Must(m.Refresh())[0].MTU; got != mtu {
+			t.Fatalf("the MTU is %d, not %d", mtu, got)
+		}
+	}
+	testutil.Eventually(t, "Refresh to stop reading", func() bool {
+		return testing.AllocsPerRun(10, func() { testutil.Must(m.Refresh()) }) < 20
+	})
+}
+
 func TestLinkToFollowsAMulticastRoute(t *testing.T) {
 	if !testutil.Isolate(t) {
 		return

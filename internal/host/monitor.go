@@ -17,6 +17,8 @@ import (
 type Monitor struct {
 	source Source
 	links  atomic.Pointer[[]Link]
+	// linkWatcher is nil unless the source is Linux.
+	linkWatcher atomic.Pointer[watcher]
 
 	stale   chan struct{} // the links must be read again
 	broken  chan struct{} // something has failed, and must be retried
@@ -49,7 +51,7 @@ func NewMonitor(source Source) *Monitor {
 	}
 	m.links.Store(new([]Link))
 	m.adjustWatches()
-	_, _ = m.Refresh() // it records its error
+	m.reread()
 	m.workers.Go(m.followLinks)
 	m.workers.Go(m.retry)
 	return m
@@ -58,18 +60,44 @@ func NewMonitor(source Source) *Monitor {
 // Links returns the latest reading, which the caller must not change. It never waits.
 func (m *Monitor) Links() []Link { return *m.links.Load() }
 
-// Refresh reads the links now, for a caller who may know of a change whose
-// notification is still on its way. With an error it returns the last good reading.
+// Refresh is Links for a caller who may know of a change whose notification is
+// still on its way. It is cheap if there is none. With an error it returns the
+// last good reading.
 func (m *Monitor) Refresh() ([]Link, error) {
 	m.reading.Lock()
 	defer m.reading.Unlock()
+	if w := m.linkWatcher.Load(); w != nil && w.unchanged() {
+		return m.Links(), nil
+	}
+	err := m.readLocked()
+	return m.Links(), err
+}
+
+func (m *Monitor) reread() {
+	m.reading.Lock()
+	defer m.reading.Unlock()
+	_ = m.readLocked() // it announces its error
+}
+
+func (m *Monitor) readLocked() error {
+	w := m.linkWatcher.Load()
+	if w != nil {
+		w.current.Store(true) // first, so that a change during the reading clears it
+	}
+	start := time.Now()
 	links, err := m.source.Links()
+	if w != nil {
+		w.readTime.Store(int64(time.Since(start)))
+		if err != nil {
+			w.current.Store(false)
+		}
+	}
 	if err == nil && !reflect.DeepEqual(links, m.Links()) {
 		m.links.Store(&links)
 		m.publish(Change{Topics: Links})
 	}
 	m.setReadErr(err)
-	return m.Links(), err
+	return err
 }
 
 // Subscribe calls notify after each change to any of the topics, one call at a
@@ -141,7 +169,7 @@ func (m *Monitor) publish(c Change) {
 func (m *Monitor) followLinks() {
 	for m.await(m.stale) {
 		start := time.Now()
-		_, _ = m.Refresh() // it records its error
+		m.reread()
 		m.sleep(min(time.Since(start), time.Second))
 	}
 }

@@ -54,6 +54,9 @@ func (m *Monitor) startWatch(topic Topic, afterFailure bool) {
 	if err == nil {
 		m.watches[topic] = w
 	}
+	if kernel, ok := w.(*watcher); ok && topic == Links {
+		m.linkWatcher.Store(kernel)
+	}
 	if afterFailure {
 		m.changed(Change{Topics: topic}) // nobody was listening
 	}
@@ -81,7 +84,7 @@ func (m *Monitor) retry() {
 			return
 		}
 		m.adjustWatches()
-		_, _ = m.Refresh() // it records its error
+		m.reread()
 		delay = min(2*delay, slowestRetry)
 		last = time.Now()
 	}

@@ -26,9 +26,10 @@ var groups = map[Topic]uint32{
 	Neighbours: unix.RTMGRP_NEIGH,
 }
 
-// pollInterval bounds the wait for what the kernel does not announce: a sysctl,
-// or a queue count that changes other than through ethtool.
-const pollInterval = 5 * time.Second
+// Polling finds what the kernel does not announce: a sysctl, or a queue count
+// that changes other than through ethtool. Between these bounds, it takes a
+// thousandth of a core's time.
+const fastestPoll, slowestPoll = 5 * time.Second, time.Minute
 
 // A watcher passes on the kernel's notifications about one topic. Each topic
 // has its own socket, so that a flood of routes cannot crowd out a link.
@@ -38,6 +39,11 @@ type watcher struct {
 	conns   []*netlink.Conn
 	closed  atomic.Bool
 	readers sync.WaitGroup
+
+	// These serve the topic Links.
+	current  atomic.Bool  // no notification has been taken since the links were last read
+	ended    atomic.Bool  // a socket is no longer read
+	readTime atomic.Int64 // how long that reading took
 }
 
 // Watch implements [Source].
@@ -80,6 +86,7 @@ func (w *watcher) start(conn *netlink.Conn, poll bool) {
 	w.conns = append(w.conns, conn)
 	w.readers.Go(func() {
 		err := w.read(conn, poll)
+		w.ended.Store(true)
 		if !w.closed.Load() {
 			w.notify(Change{Topics: Failures, Err: err})
 		}
@@ -90,11 +97,12 @@ func (w *watcher) start(conn *netlink.Conn, poll bool) {
 func (w *watcher) read(conn *netlink.Conn, poll bool) error {
 	for {
 		if poll {
-			if err := conn.SetReadDeadline(time.Now().Add(pollInterval)); err != nil {
+			interval := min(max(1000*time.Duration(w.readTime.Load()), fastestPoll), slowestPoll)
+			if err := conn.SetReadDeadline(time.Now().Add(interval)); err != nil {
 				return err
 			}
 		}
-		messages, err := conn.Receive()
+		messages, err := w.receive(conn)
 		// ENOBUFS says that notifications were lost. With no messages, anything may have changed.
 		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return err
@@ -104,6 +112,48 @@ func (w *watcher) read(conn *netlink.Conn, poll bool) error {
 			change.Neighbours = parseNeighbours(messages)
 		}
 		w.notify(change)
+	}
+}
+
+// receive clears current before it takes a notification about links, so that
+// unchanged always sees either the one or the other.
+func (w *watcher) receive(conn *netlink.Conn) ([]netlink.Message, error) {
+	if w.topic == Links {
+		raw, err := conn.SyscallConn()
+		if err != nil {
+			return nil, err
+		}
+		if err := raw.Read(readable); err != nil {
+			return nil, err
+		}
+		w.current.Store(false)
+	}
+	return conn.Receive()
+}
+
+// unchanged reports whether the kernel has announced nothing since current was
+// set. The kernel queues a notification before the call that caused it returns.
+func (w *watcher) unchanged() bool {
+	for _, conn := range w.conns {
+		waiting := true
+		raw, err := conn.SyscallConn()
+		if err == nil {
+			err = raw.Control(func(fd uintptr) { waiting = readable(fd) })
+		}
+		if err != nil || waiting {
+			return false
+		}
+	}
+	return w.current.Load() && !w.ended.Load()
+}
+
+// readable reports whether a read would return at once. In doubt it says yes.
+func readable(fd uintptr) bool {
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return n != 0
+		}
 	}
 }
 

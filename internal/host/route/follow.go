@@ -111,7 +111,6 @@ func (r *Router) follow() {
 			}
 		case <-time.After(max(sweepInterval, 20*took)):
 			if entries > 0 {
-				_, _ = r.monitor.Refresh() // for the links' sysctls; the monitor reports its own errors
 				r.configStale.Store(true)
 			}
 		}
