@@ -20,7 +20,7 @@ var bugs = []bug{
 	{"receive key in host order", "backend/mlx5/ring/rx.go", "be32(uint32(q.Room)), be32(q.LKey)", "be32(uint32(q.Room)), q.LKey", driver},
 	{"send counter in host order", "backend/mlx5/ring/tx.go", "int(be16(e.wqeCounter))", "int(e.wqeCounter)", send},
 	{"rule's port in host order", "backend/mlx5/uverbs/flow.go", "be.PutUint16(value.dstPort", "binary.LittleEndian.PutUint16(value.dstPort", rules},
-	{"vector port in host order", "backend/mlx5/ring/vector_amd64.s", "ROLW    $8, AX", "ROLW    $16, AX", ring},
+	{"vector port in host order", "backend/mlx5/ring/vector_amd64.s", "MOVBLZX 1(DX)(R12*1), R15", "MOVBLZX (DX)(R12*1), R15", ring},
 
 	// Ownership.
 	{"owner bit never flips", "backend/mlx5/ring/cq.go", "min(n&uint32(q.Size), 1)", "0", ring},
@@ -72,7 +72,8 @@ var bugs = []bug{
 	// Trust and counts.
 	{"one checksum bit is enough", "backend/mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
 	{"vector skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "CHECK_512; CHECK_OUTER_SUM", "CHECK_512", ring},
-	{"AVX2 skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "COMPARE_256; CHECK_OUTER_SUM", "COMPARE_256", ring},
+	{"AVX2 skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "GATHER_GRE_256; COMPARE_256; CHECK_OUTER_SUM", "GATHER_GRE_256; COMPARE_256", ring},
+	{"AVX2 skips the outer checksum of alike frames", "backend/mlx5/ring/vector_amd64.s", "ALIKE_256; COMPARE_256; CHECK_OUTER_SUM", "ALIKE_256; COMPARE_256", ring},
 	{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
 	{"VLAN priority matched", "backend/mlx5/uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
 	{"panicked batch not counted", "datapath/loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},

@@ -41,12 +41,12 @@ type Device struct {
 	attached     attachment
 	filter       *filter.Filter
 	sockets      []*xsk.Socket // by queue
-	steered      []flow.Rule
 	unsubscribe  func()
 	counterAlarm backend.CounterAlarm
 	dropped      uint64 // the last count, which outlasts the sockets
 }
 
+var _ backend.Grower = (*Device)(nil)
 var _ backend.Device = (*Device)(nil)
 
 // Open binds to every receive queue of cfg.Interface. It takes no traffic until

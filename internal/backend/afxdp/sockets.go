@@ -11,9 +11,8 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 )
 
-// Grow serves the receive queues that have appeared, as after `ethtool -L`.
-// Until then their packets go to the kernel. After an error nothing has changed,
-// and it can be called again.
+// Grow implements [backend.Grower]. Until a queue is served, its packets go to the
+// kernel. After an error nothing has changed, and it can be called again.
 //
 // There is no Shrink: the kernel refuses to remove a queue that has a socket
 // (ethnl_set_channels).

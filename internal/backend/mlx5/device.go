@@ -15,7 +15,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
@@ -51,7 +50,6 @@ type Device struct {
 	health       [][2]queueHealth // by tile and direction
 	rssTable     rssTable
 	steering     *backend.Steering[rule]
-	steered      []flow.Rule
 	tag          uint32
 	port         portCounter
 	counterAlarm backend.CounterAlarm
@@ -59,6 +57,8 @@ type Device struct {
 	// The card may write to memory until its objects are gone, so it goes last.
 	objects, memory undo.Stack
 }
+
+var _ backend.Repairer = (*Device)(nil)
 
 // Open sets up the port behind cfg.Interface. It takes no traffic until Add.
 // After an error nothing is left behind.

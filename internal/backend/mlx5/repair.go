@@ -59,7 +59,7 @@ func (d *Device) Halt(tile int) error {
 			return withFix(err)
 		}
 	}
-	t.rx.Drain(func() {})
+	t.rx.Halt()
 	t.halted = kind
 	return nil
 }

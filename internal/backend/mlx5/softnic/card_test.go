@@ -19,7 +19,7 @@ func TestLinkChangesAreAnnounced(t *testing.T) {
 	card := softnic.New(softnic.Config{MTU: 9000})
 	k := card.Kernel()
 	seen := make(chan host.Link)
-	watch := testutil.Must(k.WatchLinks(func() { seen <- testutil.Must(k.Links())[0] }))
+	watch := testutil.Must(card.Watch(host.Links, func(host.Change) { seen <- testutil.Must(k.Links())[0] }))
 	card.SetLink(false)
 	if l := <-seen; l.Carrier || l.MTU != 9000 || l.Name != card.Interface() {
 		t.Errorf("got %+v", l)
