@@ -1,16 +1,16 @@
 package output
 
 import (
-	"context"
 	"sync/atomic"
 
+	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/tile"
 )
 
 // echo answers each datagram with its own payload, from the tile itself.
 type echo struct{ sent, failed atomic.Uint64 }
 
-func openEcho(context.Context, Spec, Env) (Output, error) { return new(echo), nil }
+func newEcho(kind.Env) Output { return new(echo) }
 
 func (e *echo) NewHandler(string, int) tile.Handler {
 	return func(b *tile.Batch) {
@@ -20,7 +20,8 @@ func (e *echo) NewHandler(string, int) tile.Handler {
 				failed++
 			}
 		}
-		if e.sent.Add(uint64(len(packets) - failed)); failed > 0 {
+		e.sent.Add(uint64(len(packets) - failed))
+		if failed > 0 {
 			e.failed.Add(uint64(failed))
 		}
 	}

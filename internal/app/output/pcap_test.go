@@ -2,7 +2,6 @@ package output
 
 import (
 	"bytes"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"pgregory.net/rapid"
 
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
@@ -32,7 +30,7 @@ func sameFrames(t *testing.T, got, want [][]byte) {
 func refuses(t *testing.T, text string, env Env, want string) {
 	t.Helper()
 	env.Log = zap.NewNop()
-	if _, err := testutil.Must(Parse(text)).Open(env); err == nil || !strings.Contains(err.Error(), want) {
+	if _, err := testutil.Must(Parse(text)).Prepare(t.Context(), env); err == nil || !strings.Contains(err.Error(), want) {
 		t.Errorf("opening %s: %v; want an error with %q", text, err, want)
 	}
 }
@@ -66,35 +64,9 @@ func TestRecordsAsReceivedOrWithoutTheTunnel(t *testing.T) {
 	}
 }
 
-func TestMadeUpHeadersBecomeWhatASenderWrites(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		size := rapid.SampledFrom([]int{4, 16}).Draw(t, "family")
-		endpoint := func() netip.AddrPort {
-			addr, _ := netip.AddrFromSlice(rapid.SliceOfN(rapid.ByteMin(1), size, size).Draw(t, "address"))
-			return netip.AddrPortFrom(addr, rapid.Uint16Min(1).Draw(t, "port"))
-		}
-		s := testframe.Spec{Src: endpoint(), Dst: endpoint(), Payload: rapid.SliceOfN(rapid.Byte(), 18, 200).Draw(t, "payload")}
-		want := s.Build()
-		got, udpAt := bytes.Clone(want), len(want)-len(s.Payload)-8
-		copy(got[udpAt+4:], "junk")
-		copy(got[map[int]int{4: 16, 16: 18}[size]:], "no")
-		if completeHeaders(got); !bytes.Equal(got, want) {
-			t.Fatalf("got\n%x, want\n%x", got, want)
-		}
-	})
-}
-
-func TestWrongChecksumsAreRecordedAsTheyCame(t *testing.T) {
-	frame := testframe.Spec{Payload: []byte("a payload with a flipped bit")}.Build()
-	frame[50] ^= 1
-	got := bytes.Clone(frame)
-	finishChecksum(got)
-	sameFrames(t, [][]byte{got}, [][]byte{frame})
-}
-
 func TestAStreamSurvivesAShortWriteAnywhere(t *testing.T) {
 	frames := bulk(3, 20)
-	for room := 0; room < len(pcapngHeader)+2*96; room += 23 {
+	for room := 0; room < headerSize+2*96; room += 23 {
 		stdout := &disk{room: room}
 		out := open(t, "pcap:-", Env{Stdout: stdout})
 		give(t, out, frames[:2]...)

@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -45,16 +47,9 @@ func bulk(count, size int) [][]byte {
 	return framesOf(testframe.Spec{}, numbered(slices.Repeat([]int{size}, count)...))
 }
 
-// stalled returns a pipe that nobody reads once a recording's header is through.
-func stalled() (*io.PipeReader, *io.PipeWriter) {
-	r, w := io.Pipe()
-	go func() { _, _ = io.ReadFull(r, make([]byte, len(pcapngHeader))) }()
-	return r, w
-}
-
 func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {
 	testutil.NoLeaks(t)
-	r, w := stalled()
+	r, w := io.Pipe()
 	out := open(t, "pcap:-,queue=1MiB", Env{Stdout: w})
 	frames := bulk(100*128, 200) // 100 rings' worth
 	give(t, out, frames...)
@@ -68,13 +63,13 @@ func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {
 	give(t, out, frames[len(frames)-1])
 	finish(t, out, len(frames)+1)
 	w.Close()
-	got, _ := readFrames(t, slices.Concat(pcapngHeader, <-rest))
+	got, _ := readFrames(t, <-rest)
 	sameFrames(t, got, append(frames[:s.Queued:s.Queued], frames[len(frames)-1]))
 }
 
 func TestCloseGivesUpOnAStalledWriter(t *testing.T) {
 	t.Parallel()
-	r, w := stalled()
+	r, w := io.Pipe()
 	defer r.Close()
 	out := open(t, "pcap:-", Env{Stdout: w})
 	give(t, out, bulk(10, 10)...)
@@ -160,4 +155,56 @@ func TestNothingIsAllocatedForAPacket(t *testing.T) {
 			t.Errorf("%s: %v allocations a packet", text, allocations)
 		}
 	}
+}
+
+// Each tile is given a batch many times over, under flow names that count up.
+func TestTilesKeepTheirOrderAndTheCountsAreExact(t *testing.T) {
+	const tiles, rounds = 4, 3000
+	for _, lossless := range []bool{false, true} {
+		var stdout bytes.Buffer
+		out := open(t, "json,queue=1MiB", Env{Stdout: &stdout, Lossless: lossless})
+		deliver(t, func(b *tile.Batch) {
+			b.Time(&b.Packets()[0]) // from here on the batch is only read
+			var running sync.WaitGroup
+			for id := range tiles {
+				running.Go(func() {
+					for round := range rounds {
+						out.NewHandler(strconv.Itoa(round*tiles+id), id)(b)
+					}
+				})
+			}
+			running.Wait()
+		}, bulk(1, 700)...)
+		s := finish(t, out, tiles*rounds)
+		var next [tiles]int
+		var lines uint64
+		for line := range strings.Lines(stdout.String()) {
+			n := testutil.Must(strconv.Atoi(strings.Split(line, `"`)[7]))
+			if n < next[n%tiles] {
+				t.Fatalf("%d came after %d", n, next[n%tiles]-1)
+			}
+			next[n%tiles] = n + 1
+			lines++
+		}
+		if lines != s.Sent || lossless && lines != tiles*rounds {
+			t.Errorf("lossless %v: %d lines, %+v", lossless, lines, s)
+		}
+	}
+}
+
+func TestTilesShareTheLimitAndNoneIsShutOut(t *testing.T) {
+	const tiles, size = 4, 1000
+	out := prepare(t, "json,queue=2MiB", Env{}) // nothing is written without a commit
+	var handlers []tile.Handler
+	for id := range tiles {
+		handlers = append(handlers, out.NewHandler("feed", id))
+	}
+	for id, h := range handlers {
+		before := out.Stats().Queued
+		deliver(t, h, bulk(2000, size)...)
+		if s := out.Stats(); s.Queued == before || s.Queued*size > 2<<20 {
+			t.Fatalf("after tile %d: %+v", id, s)
+		}
+	}
+	finish(t, out, tiles*2000)
 }

@@ -29,16 +29,24 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func open(t *testing.T, text string, env Env) Output {
+// headerSize is the size of a recording that has no packet.
+const headerSize = 60
+
+func prepare(t *testing.T, text string, env Env) Output {
 	t.Helper()
 	if env.Log == nil {
 		env.Log = zap.NewNop()
 	}
-	out, err := testutil.Must(Parse(text)).Open(env)
-	if err != nil {
-		t.Fatal(err)
-	}
+	out, err := testutil.Must(Parse(text)).Prepare(t.Context(), env)
+	testutil.Check(t, err)
 	t.Cleanup(func() { out.Close() })
+	return out
+}
+
+func open(t *testing.T, text string, env Env) Output {
+	t.Helper()
+	out := prepare(t, text, env)
+	out.Commit()
 	return out
 }
 

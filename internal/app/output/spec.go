@@ -2,55 +2,22 @@ package output
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/app/output/kind"
 )
 
-// Help is the help text of the --output flag.
-const Help = "send every flow to an `output` (repeatable): count (the default), echo, verify, json[:FILE],\n" +
-	"udp:HOST:PORT[+HOST:PORT...] with any of ,keep-source ,ttl=N ,interface=IF ,queue=SIZE\n" +
-	"or pcap:FILE with any of ,decap ,rotate-size=SIZE ,rotate-time=D ,keep=N ,overwrite ,queue=SIZE;\n" +
-	"a FILE of - is standard output"
-
-// A kind is one sort of output. A new one needs an entry in kinds, and words in Help.
-type kind struct {
-	name, form string
-	// parse reads what follows the name and its colon. It is nil if nothing may.
-	parse func(s *Spec, text string) error
-	open  func(context.Context, Spec, Env) (Output, error)
-}
-
-var kinds = []kind{
-	{"count", "count", nil, openCount},
-	{"verify", "verify", nil, openVerify},
-	{"echo", "echo", nil, openEcho},
-	{"json", "json[:FILE]", parseJSON, openJSON},
-	{"pcap", "pcap:FILE", parsePcap, openPcap},
-	{"udp", "udp:HOST:PORT", parseUDP, openUDP},
-}
-
 // A Spec describes an output. Specs are comparable: texts that mean the same
-// give equal ones.
+// give equal ones. A Spec keeps only the text, so a kind's own settings need not be.
 type Spec struct {
 	Kind string
 	File string // what it writes; "-" is standard output
 
-	destinations string // sorted, and joined by +
-	keepSource   bool
-	ttl          int
-	hasTTL       bool
-	link         string
-
-	decap, overwrite bool
-	rotateSize       int64
-	rotateTime       time.Duration
-	keep             int
-
-	queueSize int64 // 0 for the default
+	text                     string
+	needsNetRaw, keepsNetRaw bool
 }
 
 // Parse reads an output's text form.
@@ -59,50 +26,23 @@ func Parse(text string) (Spec, error) {
 	if err != nil {
 		return Spec{}, fmt.Errorf("output %q: %w", text, err)
 	}
-	return s, nil
-}
-
-func parse(text string) (Spec, error) {
-	name, rest, hasRest := strings.Cut(text, ":")
-	var forms []string
-	for _, k := range kinds {
-		s := Spec{Kind: name}
-		switch {
-		case k.name != name:
-			forms = append(forms, k.form)
-			continue
-		case hasRest && (rest == "" || k.parse == nil):
-			return s, errors.New("want " + k.form)
-		case k.parse == nil:
-			return s, nil
-		}
-		err := k.parse(&s, rest)
-		return s, err
-	}
-	return Spec{}, errors.New("want one of " + strings.Join(forms, ", "))
+	d := s.description
+	return Spec{Kind: s.kind.Name, File: d.File, text: s.String(), needsNetRaw: d.NeedsNetRaw, keepsNetRaw: d.KeepsNetRaw}, nil
 }
 
 // String returns the text form, which also names the output in statistics.
 func (s Spec) String() string {
-	text := s.Kind
-	if target := s.File + s.destinations; target != "" && (target != "-" || s.Kind != "json") {
-		text += ":" + target
+	if s.text == "" {
+		return s.Kind
 	}
-	for _, o := range options {
-		if value, isSet := o.get(&s); isSet && o.value == "" {
-			text += "," + o.name
-		} else if isSet {
-			text += "," + o.name + "=" + value
-		}
-	}
-	return text
+	return s.text
 }
 
-// NeedsNetRaw reports whether Open takes CAP_NET_RAW. An open output needs none.
-func (s Spec) NeedsNetRaw() bool { return s.keepSource }
+// NeedsNetRaw reports whether Prepare takes CAP_NET_RAW.
+func (s Spec) NeedsNetRaw() bool { return s.needsNetRaw }
 
 // KeepsNetRaw reports whether the running output may need CAP_NET_RAW again.
-func (s Spec) KeepsNetRaw() bool { return s.keepSource && s.link != "" }
+func (s Spec) KeepsNetRaw() bool { return s.keepsNetRaw }
 
 // Open prepares an output and commits it.
 func (s Spec) Open(env Env) (Output, error) {
@@ -115,16 +55,21 @@ func (s Spec) Open(env Env) (Output, error) {
 	return out, err
 }
 
-// Prepare does all that can fail, and leaves no mark.
+// Prepare does all that can fail, and leaves no mark. The context bounds only this call.
 func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
+	parsed, err := parse(s.String())
+	if err != nil {
+		return nil, err
+	}
 	if env.Group == nil {
 		env.Group = new(Group)
 	}
-	env.Log = env.Log.With(zap.Stringer("output", s))
-	for _, k := range kinds {
-		if k.name == s.Kind {
-			return k.open(ctx, s, env)
-		}
+	if env.Event == nil {
+		env.Event = func(string) {}
 	}
-	return nil, fmt.Errorf("unknown output %q", s.Kind)
+	return parsed.config.Prepare(ctx, kind.Env{
+		Common: parsed.common, Text: s.String(), Log: env.Log.With(zap.Stringer("output", s)),
+		Stdout: env.Stdout, Lossless: env.Lossless, Event: env.Event, Host: env.Host,
+		Files: &env.Group.files, Names: &env.Group.names, Loops: &env.Group.loops,
+	})
 }

@@ -7,11 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
 var canonical = map[string]string{
+	"json:-,queue=2000kB": "json,queue=2MB", "json:a,b,queue=2MB": "json:a,b,queue=2MB",
 	"count": "count", "echo": "echo", "json": "json", "json:-": "json", "json:a,b": "json:a,b", "pcap:-,decap": "pcap:-,decap",
 	"udp:[::ffff:127.0.0.1]:02055":                           "udp:127.0.0.1:2055",
 	"udp:B.example:2+a.example:1,queue=32MiB":                "udp:a.example:1+b.example:2",
@@ -32,13 +32,13 @@ func TestParseErrorsNameTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "want one of count, ", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
 		"udp": "udp:HOST:PORT", "udp:2055": "udp:HOST:PORT", "udp::2055": "udp:HOST:PORT", "udp:::1:2055": "[::1]", "udp:a:1+": "udp:HOST:PORT",
-		"udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
+		"count,x": "count takes none", "json,x": "json takes queue=", "udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
 		"udp:[fe80::1%eth0]:5": "interface=eth0", "udp:[fe80::1]:5": "interface=IF", "udp:239.1.1.1:5,keep-source": "interface=IF",
 		"udp:a:1,ttl=256": "0 to 255", "udp:127.0.0.1:1,ttl=0": "multicast", "udp:a:1,ttl": "ttl=N", "udp:a:1,ttl=1,ttl=2": "twice",
 		"udp:a:1,decap": "udp takes keep-source", "udp:a:1,keep-source=no": "as keep-source", "udp:a:1,queue=1": "1MB to 4GiB",
 		"pcap": "pcap:FILE", "pcap:dir/": "pcap:FILE", "pcap:f,keep=2": "needs rotate", "pcap:-,rotate-time=1h": "name a file",
 		"pcap:f,rotate-time=15": "15m", "pcap:f,rotate-size=big": "100MB", "pcap:f,rotate-size=1MB,overwrite": "leave out",
-		"udp:a:1" + strings.Repeat("+a:1", maxPool): "at most 256",
+		"udp:a:1" + strings.Repeat("+a:1", 256): "at most 256",
 	} {
 		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Parse(%q): %v; want an error with %q", text, err, want)
@@ -47,14 +47,15 @@ func TestParseErrorsNameTheFix(t *testing.T) {
 }
 
 func TestHelpNamesEverything(t *testing.T) {
-	for _, k := range kinds {
-		if !strings.Contains(Help, k.form) {
-			t.Errorf("Help lacks %s", k.form)
+	kindNames, optionNames := Vocabulary()
+	for _, name := range kindNames {
+		if !strings.Contains(Help, "\n"+name) {
+			t.Errorf("Help lacks %s", name)
 		}
 	}
-	for _, o := range options {
-		if !strings.Contains(Help, ","+o.form()) {
-			t.Errorf("Help lacks %s", o.form())
+	for _, name := range optionNames {
+		if !strings.Contains(Help, ","+name) {
+			t.Errorf("Help lacks %s", name)
 		}
 	}
 }
@@ -116,15 +117,7 @@ func TestCheck(t *testing.T) {
 		"udp:1 json:old json:hard":                                  {0, 1},
 		"udp:1 json:a pcap:" + testutil.Must(filepath.Abs("././a")): {0, 1},
 	} {
-		var flows []FlowOutputs
-		for text := range strings.SplitSeq(config, ";") {
-			words := strings.Fields(text)
-			f := FlowOutputs{Name: words[0], Rule: testutil.Must(flow.Parse(words[0]))}
-			for _, word := range words[1:] {
-				f.Outputs = append(f.Outputs, testutil.Must(Parse(word)))
-			}
-			flows = append(flows, f)
-		}
+		flows := flowsOf(strings.Split(config, ";")...)
 		err, got := Check(flows), fine
 		if blamed, ok := errors.AsType[*CheckError](err); ok {
 			got = [2]int{blamed.Flow, blamed.Output}

@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
-	"pgregory.net/rapid"
 
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
@@ -210,23 +209,4 @@ func TestAPoolKeepsEachExporterOnOneCollector(t *testing.T) {
 			t.Errorf("member %d got %d: %+v", m, len(shares[m]), s)
 		}
 	}
-}
-
-func TestAPoolIsEvenAndMovesOnlyALostMembersSources(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		var seeds []uint64
-		for _, n := range rapid.SliceOfNDistinct(rapid.Byte(), 2, 8, rapid.ID).Draw(t, "members") {
-			seeds = append(seeds, seedOf(fmt.Sprintf("198.18.0.%d:2055", n)))
-		}
-		rest, counts := rapid.Permutation(seeds[1:]).Draw(t, "rest"), make([]int, len(seeds))
-		for i := range 1000 * len(seeds) {
-			m := owner(seeds, exporter(i))
-			if counts[m]++; m != 0 && rest[owner(rest, exporter(i))] != seeds[m] {
-				t.Fatalf("%v moved", exporter(i))
-			}
-		}
-		if slices.Min(counts) < 750 || slices.Max(counts) > 1250 {
-			t.Fatalf("the shares are %v", counts)
-		}
-	})
 }

@@ -1,13 +1,13 @@
 package output
 
 import (
-	"context"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -21,8 +21,8 @@ type verify struct {
 	logging sync.WaitGroup
 }
 
-func openVerify(_ context.Context, _ Spec, env Env) (Output, error) {
-	return &verify{log: env.Log, stop: make(chan struct{})}, nil
+func newVerify(env kind.Env) Output {
+	return &verify{log: env.Log, stop: make(chan struct{})}
 }
 
 func (v *verify) Commit() { v.logging.Go(v.logChanges) }

@@ -2,25 +2,32 @@ package file
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
+	"syscall"
+	"time"
 )
+
+// handoverTimeout is how long Claim waits for a file that it cannot take over, in
+// case its output is closing.
+const handoverTimeout = time.Second
 
 // A Registry knows the files of one daemon's outputs. An output that claims a
 // file which another has is its successor: it goes on writing where that one
 // ends. The zero value is ready to use.
 type Registry struct {
 	mu    sync.Mutex
-	files []*sharedFile
+	files map[string]*sharedFile // by canonical path
 }
 
 type sharedFile struct {
 	*File
-	place  Place
+	path   string
 	claims int           // guarded by the registry
 	writer chan struct{} // full while one claim has the right to write
+	closed chan struct{}
 }
 
 // A Claim is one output's use of a file. Acquire must come before any write.
@@ -33,47 +40,59 @@ type Claim struct {
 
 // Claim prepares to write a file. It creates, empties and deletes nothing.
 func (r *Registry) Claim(ctx context.Context, o Options) (*Claim, error) {
-	place := PlaceOf(o.Path)
-	shared, err := r.join(place, o)
+	path := canonical(o.Path)
+	shared, joined := r.join(path, o)
+	if joined {
+		return &Claim{File: shared.File, registry: r, shared: shared}, nil
+	}
+	if shared != nil {
+		ctx, cancel := context.WithTimeout(ctx, handoverTimeout)
+		defer cancel()
+		select {
+		case <-shared.closed:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("another %s output is still writing that file; name another, or restart", shared.options.Format)
+		}
+	}
+	f, err := prepare(ctx, o)
 	if err != nil {
 		return nil, err
 	}
-	if shared == nil {
-		f, err := prepare(ctx, o)
-		if err != nil {
-			return nil, err
-		}
-		shared = &sharedFile{File: f, place: place, claims: 1, writer: make(chan struct{}, 1)}
-		r.mu.Lock()
-		r.files = append(r.files, shared)
-		r.mu.Unlock()
-	}
-	return &Claim{File: shared.File, registry: r, shared: shared}, nil
-}
-
-// join returns nil if no output has the file.
-func (r *Registry) join(place Place, o Options) (*sharedFile, error) {
+	shared = &sharedFile{File: f, path: path, claims: 1, writer: make(chan struct{}, 1), closed: make(chan struct{})}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	i := slices.IndexFunc(r.files, func(f *sharedFile) bool { return f.isAt(place) })
-	if i < 0 || o.Path == os.DevNull {
-		return nil, nil
+	if r.files == nil {
+		r.files = map[string]*sharedFile{}
 	}
-	if r.files[i].options.Format != o.Format {
-		return nil, busyError(o.Path)
-	}
-	r.files[i].claims++
-	return r.files[i], nil
+	r.files[path] = shared
+	return &Claim{File: f, registry: r, shared: shared}, nil
 }
 
-// isAt goes by the open file where there is one, as it may have been renamed.
-func (f *sharedFile) isAt(place Place) bool {
+// join returns the file that an output has at path, if any, and claims it if it can.
+func (r *Registry) join(path string, o Options) (f *sharedFile, joined bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f = r.files[path]
+	if f == nil || path == os.DevNull || f.moved() {
+		return nil, false
+	}
+	newlyReplaces := o.IfExists == Replace && f.options.IfExists != Replace
+	if f.options.Format != o.Format || newlyReplaces {
+		return f, false
+	}
+	f.claims++
+	return f, true
+}
+
+// moved reports whether the open file has been renamed or deleted.
+func (f *sharedFile) moved() bool {
 	handle := f.handle.Load()
 	if handle == nil {
-		return f.place.Same(place)
+		return false
 	}
-	info, err := handle.Stat()
-	return err == nil && os.SameFile(info, place.info)
+	open, _ := handle.Stat()
+	named, _ := os.Stat(f.options.Path)
+	return !os.SameFile(open, named)
 }
 
 // TryAcquire takes the right to write, unless a predecessor still has it.
@@ -96,44 +115,55 @@ func (c *Claim) Acquire() {
 
 // Close passes the file to a successor, or closes it.
 func (c *Claim) Close() error {
+	r, f := c.registry, c.shared
 	if c.acquired {
-		<-c.shared.writer
+		<-f.writer
 	}
-	r := c.registry
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	c.shared.claims--
-	if c.shared.claims > 0 {
+	f.claims--
+	last := f.claims == 0
+	if last && r.files[f.path] == f {
+		delete(r.files, f.path)
+	}
+	r.mu.Unlock()
+	if !last {
 		return nil
 	}
-	r.files = slices.DeleteFunc(r.files, func(f *sharedFile) bool { return f == c.shared })
-	return c.File.Close()
+	defer close(f.closed)
+	return f.Close()
 }
 
-// A Place is where a file is, or will be.
-type Place struct {
-	path string
-	info os.FileInfo
-}
+// IsStdout reports whether a path is a name for standard output.
+func IsStdout(path string) bool { return path == Stdout || path == "/dev/stdout" }
 
-// PlaceOf sees through links and other spellings of a path.
-func PlaceOf(path string) Place {
-	if path == Stdout || path == "/dev/stdout" {
-		info, _ := os.Stdout.Stat()
-		return Place{Stdout, info}
+func canonical(path string) string {
+	if IsStdout(path) {
+		return Stdout
 	}
-	info, _ := os.Stat(path)
 	if absolute, err := filepath.Abs(path); err == nil {
 		path = absolute
 	}
 	if dir, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
 		path = filepath.Join(dir, filepath.Base(path))
 	}
-	return Place{path, info}
+	return path
 }
 
-// Same reports whether two places are one file.
-func (p Place) Same(other Place) bool { return p.path == other.path || os.SameFile(p.info, other.info) }
+// A Place is where a file is, or will be. Two names for one file give equal Places.
+type Place struct {
+	device, inode uint64
+	path          string // only of a file that does not exist
+}
 
-// IsStdout reports whether the place was named as standard output.
-func (p Place) IsStdout() bool { return p.path == Stdout }
+// PlaceOf sees through links and other spellings of a path.
+func PlaceOf(path string) Place {
+	info, err := os.Stat(path)
+	if IsStdout(path) {
+		info, err = os.Stdout.Stat()
+	}
+	if err != nil {
+		return Place{path: canonical(path)}
+	}
+	stat := info.Sys().(*syscall.Stat_t)
+	return Place{device: stat.Dev, inode: stat.Ino}
+}

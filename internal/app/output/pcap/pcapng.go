@@ -1,9 +1,10 @@
-package output
+package pcap
 
 import (
 	"encoding/binary"
 	"net/netip"
 
+	forwarding "github.com/millrace-io/millrace/internal/app/output/udp"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -76,7 +77,7 @@ func completeHeaders(frame []byte) {
 		be.PutUint16(header[10:], 0)
 		be.PutUint16(header[10:], ^packet.Fold(packet.Sum(header[:packet.IPv4Size], 0)))
 	}
-	putUDPHeader(udp, netip.AddrPortFrom(ip.Src(frame), be.Uint16(udp)), netip.AddrPortFrom(ip.Dst(frame), be.Uint16(udp[2:])))
+	forwarding.PutHeader(udp, netip.AddrPortFrom(ip.Src(frame), be.Uint16(udp)), netip.AddrPortFrom(ip.Dst(frame), be.Uint16(udp[2:])))
 }
 
 // finishChecksum does what a sender on this host left for a card to do. A
@@ -85,6 +86,6 @@ func finishChecksum(frame []byte) {
 	var h packet.Headers
 	if h.Parse(frame) == drop.None && h.VerifyDatagram(frame, 0) != drop.None && h.VerifyDatagram(frame, packet.TrustUnfinished) == drop.None {
 		udp := frame[h.Inner.Next:][:packet.UDPSize+h.PayloadLen]
-		putUDPChecksum(udp, packet.Sum(udp, 0))
+		forwarding.PutChecksum(udp, packet.Sum(udp, 0))
 	}
 }

@@ -1,12 +1,10 @@
-package output
+package udp
 
 import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
 	"net/netip"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,10 +13,10 @@ import (
 	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
-// patience is how long a socket may send nothing before its destination counts
+// stallTimeout is how long a socket may send nothing before its destination counts
 // as dead. It allows for one lost ARP request, and is less than the three seconds
 // after which the kernel discards what it holds.
-const patience = 2 * time.Second
+const stallTimeout = 2 * time.Second
 
 // A socket sends to one destination. It is not connected, so it opens without a
 // route and follows the host's addresses. It must be pinned while in use.
@@ -38,36 +36,28 @@ type socket struct {
 	}
 }
 
-func openSocket(to netip.AddrPort, s Spec) (_ *socket, err error) {
-	k := &socket{to: to}
-	k.isLocal = slices.ContainsFunc(ownAddresses(), func(p netip.Prefix) bool { return p.Contains(to.Addr()) })
-	if s.link != "" {
-		link, err := net.InterfaceByName(s.link)
-		if err != nil {
-			return nil, fmt.Errorf("interface=%s: %w; ip link lists them", s.link, err)
-		}
-		k.link = link.Index
-	}
+func openSocket(to netip.AddrPort, link int, c *config) (_ *socket, err error) {
+	k := &socket{to: to, link: link}
 	family, kind := unix.AF_INET6, unix.SOCK_DGRAM
 	if to.Addr().Is4() {
 		family = unix.AF_INET
 	}
-	if s.keepSource {
+	if c.keepSource {
 		kind = unix.SOCK_RAW
 	}
 	k.fd, err = unix.Socket(family, kind|unix.SOCK_CLOEXEC, unix.IPPROTO_UDP)
-	if s.keepSource && errors.Is(err, unix.EPERM) {
+	if c.keepSource && errors.Is(err, unix.EPERM) {
 		return nil, fmt.Errorf("keep-source needs CAP_NET_RAW: %w; run as root, or grant it with setcap cap_net_raw+ep or AmbientCapabilities=", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("opening a socket: %w", err)
 	}
-	if err := k.configure(s); err != nil {
+	if err := k.configure(c); err != nil {
 		return nil, errors.Join(fmt.Errorf("setting up the socket: %w", err), k.close())
 	}
 	return k, nil
 }
 
-func (k *socket) configure(s Spec) (err error) {
+func (k *socket) configure(c *config) (err error) {
 	// set takes an option's numbers for IPv4 and for IPv6.
 	set := func(option4, option6, value int) {
 		if k.to.Addr().Is4() {
@@ -77,15 +67,15 @@ func (k *socket) configure(s Spec) (err error) {
 		}
 	}
 	set(unix.IP_RECVERR, unix.IPV6_RECVERR, 1)
-	if s.hasTTL && k.to.Addr().IsMulticast() {
-		set(unix.IP_MULTICAST_TTL, unix.IPV6_MULTICAST_HOPS, s.ttl)
-	} else if s.hasTTL {
-		set(unix.IP_TTL, unix.IPV6_UNICAST_HOPS, s.ttl)
+	if c.ttl != defaultTTL && k.to.Addr().IsMulticast() {
+		set(unix.IP_MULTICAST_TTL, unix.IPV6_MULTICAST_HOPS, c.ttl)
+	} else if c.ttl != defaultTTL {
+		set(unix.IP_TTL, unix.IPV6_UNICAST_HOPS, c.ttl)
 	}
-	if s.link != "" {
-		err = errors.Join(err, unix.BindToDevice(k.fd, s.link))
+	if c.link != "" {
+		err = errors.Join(err, unix.BindToDevice(k.fd, c.link))
 	}
-	if !s.keepSource {
+	if !c.keepSource {
 		if unix.SetsockoptInt(k.fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil {
 			k.unsegmented = math.MaxInt
 		}
@@ -140,7 +130,7 @@ func (k *socket) waitBelow(held int) bool {
 	start := time.Now()
 	for k.unsent() >= held {
 		waited := time.Since(start)
-		if waited > patience {
+		if waited > stallTimeout {
 			return false
 		}
 		// The runtime's timers would round this up to a millisecond.

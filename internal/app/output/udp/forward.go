@@ -1,4 +1,4 @@
-package output
+package udp
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/internal/app/output/queue"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 )
 
@@ -40,45 +41,53 @@ type forwarder struct {
 	dead   bool
 	// late has the losses that ICMP has reported of datagrams counted as sent.
 	// Counts never fall, so later datagrams are counted as lost in their stead.
-	late tally
+	late queue.Counts
 
 	// These are of the current chunk.
-	tally *tally
-	next  int
-	loss  error
+	counts *queue.Counts
+	next   int
+	loss   error
 
 	// The last error is kept, so that a run of them allocates nothing.
 	lastErrno unix.Errno
 	lastErr   error
 }
 
-func (f *forwarder) forward(c composer, data []byte, count int, t *tally) error {
+// forward sends the datagrams from first to end, which lie in data.
+func (f *forwarder) forward(c composer, data []byte, first, end int, counts *queue.Counts) error {
 	f.pinner.Pin(f.socket)
 	f.pinner.Pin(&data[:1][0])
 	defer f.pinner.Unpin()
-	f.tally, f.next, f.loss = t, 0, nil
+	f.counts = counts
+	f.next = first
+	f.loss = nil
 	if f.dead || time.Since(f.probed) > probeInterval {
 		f.probes = probeCount
 	}
-	for alive := true; f.next < count; f.dead = !alive {
-		if !alive {
-			f.loss = errSilent
-			f.settle(unreachable, count-f.next)
-		} else if f.probes > 0 {
-			alive = f.probe(c)
+	for f.next < end {
+		if f.probes > 0 {
+			f.dead = !f.probe(c)
 		} else {
-			alive = f.send(c, count-f.next)
+			f.dead = !f.send(c, end-f.next)
+		}
+		if f.dead {
+			f.loss = errSilent
+			f.settle(unreachable, end-f.next)
 		}
 	}
 	for why, n := range f.late {
-		n = min(n, t[sent])
-		f.late[why], t[sent], t[why] = f.late[why]-n, t[sent]-n, t[why]+n
+		if n > 0 {
+			n = min(n, counts[queue.Sent])
+			f.late[why] -= n
+			counts[queue.Sent] -= n
+			counts[why] += n
+		}
 	}
 	return f.loss
 }
 
-func (f *forwarder) settle(why reason, datagrams int) {
-	f.tally.add(why, datagrams)
+func (f *forwarder) settle(why queue.Reason, datagrams int) {
+	f.counts.Add(why, datagrams)
 	f.next += datagrams
 }
 
@@ -87,19 +96,21 @@ func (f *forwarder) probe(c composer) (alive bool) {
 	if f.dead && f.unsent() > 0 || !f.drain() {
 		return false
 	}
-	if f.takeReports(); f.dead { // they were of earlier probes, which have been counted
-		f.late = tally{}
+	f.takeReports()
+	if f.dead { // they were of earlier probes, which have been counted
+		f.late = queue.Counts{}
 	}
-	before := f.tally[sent]
+	before := f.counts[queue.Sent]
 	alive = f.send(c, 1) && f.drain()
 	if alive {
 		f.takeReports()
-	} else if f.tally[sent] > before {
-		f.tally[sent]--
-		f.tally[unreachable]++
+	} else if f.counts[queue.Sent] > before {
+		f.counts[queue.Sent]--
+		f.counts[unreachable]++
 		f.loss = errSilent
 	}
-	f.probes, f.probed = f.probes-1, time.Now()
+	f.probes--
+	f.probed = time.Now()
 	return alive
 }
 
@@ -142,9 +153,9 @@ func (f *forwarder) send(c composer, most int) (alive bool) {
 func (f *forwarder) accepted(runs []uint8) {
 	last := len(runs) - 1
 	for _, run := range runs[:last] {
-		f.settle(sent, int(run))
+		f.settle(queue.Sent, int(run))
 	}
-	why := sent
+	why := queue.Sent
 	if errno := f.nextReport(); errno != 0 && f.isLocal {
 		why = f.explain(errno)
 		for f.nextReport() != 0 { // older kernels report each segment
@@ -164,9 +175,10 @@ func (f *forwarder) takeReports() (found bool) {
 }
 
 // explain makes an error the chunk's loss, and returns its reason.
-func (f *forwarder) explain(errno unix.Errno) reason {
+func (f *forwarder) explain(errno unix.Errno) queue.Reason {
 	if errno != f.lastErrno {
-		f.lastErrno, f.lastErr = errno, fmt.Errorf("sending to %v: %w", f.to, errno)
+		f.lastErrno = errno
+		f.lastErr = fmt.Errorf("sending to %v: %w", f.to, errno)
 	}
 	f.loss = f.lastErr
 	switch errno {
@@ -177,5 +189,5 @@ func (f *forwarder) explain(errno unix.Errno) reason {
 	case unix.EMSGSIZE:
 		return tooLarge
 	}
-	return writeError
+	return queue.WriteError
 }

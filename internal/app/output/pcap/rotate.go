@@ -1,4 +1,4 @@
-package output
+package pcap
 
 import (
 	"math"
@@ -6,16 +6,16 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/app/output/queue"
 )
 
 // A rotatingRecorder writes a series of files.
 type rotatingRecorder struct {
 	encoder
-	series   series
-	maxSize  int64         // 0 for no limit
-	interval time.Duration // 0 for no limit
-	keep     int           // 0 for all
-	log      *zap.Logger
+	series series
+	config *config
+	log    *zap.Logger
 
 	mu      sync.Mutex // against the timer
 	current recording  // its File is nil until one has begun
@@ -31,34 +31,34 @@ func (r *rotatingRecorder) Commit() {
 	if err := r.rotate(); err != nil {
 		r.log.Error("the recording cannot begin", zap.Error(err))
 	}
-	if r.interval != 0 {
+	if r.config.rotateTime != 0 {
 		r.timer = time.AfterFunc(r.untilRotation(), r.onTimer)
 	}
 }
 
 func (*rotatingRecorder) Start() {}
 
-func (r *rotatingRecorder) Write(c *chunk[blockNote], counts *tally) error {
+func (r *rotatingRecorder) Write(c *queue.Chunk[blockNote], counts *queue.Counts) error {
 	finishBlocks(c)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var err error
 	next := 0
-	for next < c.len() && err == nil {
+	for next < c.Len() && err == nil {
 		next, err = r.writeSome(c, next)
 	}
-	counts.add(sent, next)
-	counts.add(failure(err), c.len()-next)
+	counts.Add(queue.Sent, next)
+	counts.Add(queue.FileFailure(err), c.Len()-next)
 	return err
 }
 
 // writeSome writes the blocks that fit in the current file, or begins the next.
-func (r *rotatingRecorder) writeSome(c *chunk[blockNote], first int) (next int, err error) {
+func (r *rotatingRecorder) writeSome(c *queue.Chunk[blockNote], first int) (next int, err error) {
 	if r.current.File == nil {
 		return first, r.rotate()
 	}
 	wasEmpty := !r.current.hasPackets()
-	end := c.fit(first, r.room())
+	end := c.Fit(first, r.room())
 	if end == first && !wasEmpty {
 		return first, r.rotate()
 	}
@@ -70,10 +70,10 @@ func (r *rotatingRecorder) writeSome(c *chunk[blockNote], first int) (next int, 
 }
 
 func (r *rotatingRecorder) room() int64 {
-	if r.maxSize == 0 {
+	if r.config.rotateSize == 0 {
 		return math.MaxInt64
 	}
-	return r.maxSize - r.current.Size()
+	return r.config.rotateSize - r.current.Size()
 }
 
 // rotate moves to a new file. If that cannot begin, it stays in the old one.
@@ -95,17 +95,17 @@ func (r *rotatingRecorder) rotate() error {
 }
 
 func (r *rotatingRecorder) prune() {
-	if r.keep == 0 {
+	if r.config.keep == 0 {
 		return
 	}
-	if err := r.series.prune(r.keep); err != nil {
+	if err := r.series.prune(r.config.keep); err != nil {
 		r.log.Error("old files cannot be deleted", zap.Error(err))
 	}
 }
 
 // untilRotation counts to the next multiple of the interval, in UTC.
 func (r *rotatingRecorder) untilRotation() time.Duration {
-	return time.Until(time.Now().Truncate(r.interval).Add(r.interval))
+	return time.Until(time.Now().Truncate(r.config.rotateTime).Add(r.config.rotateTime))
 }
 
 func (r *rotatingRecorder) onTimer() {

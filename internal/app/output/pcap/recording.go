@@ -1,10 +1,11 @@
-package output
+package pcap
 
 import (
 	"bytes"
 	"errors"
 
 	"github.com/millrace-io/millrace/internal/app/output/file"
+	"github.com/millrace-io/millrace/internal/app/output/queue"
 )
 
 // A recording is one pcapng file or stream, which stays readable after a write
@@ -36,7 +37,7 @@ func (r recording) begin() error {
 
 // append writes the blocks from first to end, and returns the end of those that
 // it wrote. A recording that is to be overwritten lasts until this call.
-func (r recording) append(c *chunk[blockNote], first, end int) (int, error) {
+func (r recording) append(c *queue.Chunk[blockNote], first, end int) (int, error) {
 	if err := r.Create(); err != nil {
 		return first, err
 	}
@@ -49,14 +50,14 @@ func (r recording) append(c *chunk[blockNote], first, end int) (int, error) {
 		return first, err
 	}
 	before := r.Size()
-	n, err := r.Write(c.bytes(first, end))
+	n, err := r.Write(c.Bytes(first, end))
 	if err == nil {
 		return end, nil
 	}
-	end = c.fit(first, int64(n))
-	whole := len(c.bytes(first, end))
+	end = c.Fit(first, int64(n))
+	whole := len(c.Bytes(first, end))
 	if n > whole && (!r.Regular() || r.Truncate(before+int64(whole)) != nil) {
-		r.Unfinished = bytes.Clone(c.bytes(first, end+1)[n:])
+		r.Unfinished = bytes.Clone(c.Bytes(first, end+1)[n:])
 	}
 	return end, err
 }

@@ -1,0 +1,128 @@
+package output
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/millrace-io/millrace/internal/app/output/kind"
+	"github.com/millrace-io/millrace/internal/app/output/queue"
+)
+
+// settings are an output's text, parsed.
+type settings struct {
+	kind        kind.Kind
+	config      kind.Config
+	common      kind.Common
+	options     []kind.Option // in the order in which they are written
+	description kind.Description
+}
+
+// newSettings binds a kind's own options, and then those that kinds share.
+func newSettings(k kind.Kind) *settings {
+	s := &settings{kind: k, config: k.New(), common: kind.Common{QueueSize: queue.DefaultSize}}
+	s.options = s.config.Options()
+	if k.Queued {
+		s.options = append(s.options, kind.Size("queue", &s.common.QueueSize, 1e6, 4<<30))
+	}
+	return s
+}
+
+func parse(text string) (*settings, error) {
+	name := text
+	if end := strings.IndexAny(text, ":,"); end >= 0 {
+		name = text[:end]
+	}
+	var forms []string
+	for _, k := range kinds {
+		if k.Name == name {
+			s := newSettings(k)
+			return s, s.parse(text)
+		}
+		forms = append(forms, k.Form)
+	}
+	return nil, errors.New("want one of " + strings.Join(forms, ", "))
+}
+
+func (s *settings) parse(text string) (err error) {
+	head, options := s.splitOptions(text)
+	_, target, hasTarget := strings.Cut(head, ":")
+	if hasTarget && (target == "" || s.kind.Form == s.kind.Name) {
+		return errors.New("want " + s.kind.Form)
+	}
+	if err := s.setOptions(options); err != nil {
+		return err
+	}
+	s.description, err = s.config.Parse(target)
+	return err
+}
+
+func (s *settings) splitOptions(text string) (head string, options []string) {
+	fields := strings.Split(text, ",")
+	first := 1
+	if s.kind.CommaInTarget && fields[0] != s.kind.Name {
+		first = len(fields)
+		for first > 1 && s.indexOf(fields[first-1]) >= 0 {
+			first--
+		}
+	}
+	return strings.Join(fields[:first], ","), fields[first:]
+}
+
+// indexOf returns the option that a field names, or -1.
+func (s *settings) indexOf(field string) int {
+	name, _, _ := strings.Cut(field, "=")
+	return slices.IndexFunc(s.options, func(o kind.Option) bool { return o.Name == name })
+}
+
+func (s *settings) setOptions(fields []string) error {
+	given := make([]bool, len(s.options))
+	for _, field := range fields {
+		name, value, hasValue := strings.Cut(field, "=")
+		i := s.indexOf(field)
+		if i < 0 {
+			return fmt.Errorf("unknown option %q; %s takes %s", name, s.kind.Name, s.optionForms())
+		}
+		o := s.options[i]
+		if given[i] {
+			return fmt.Errorf("%s is given twice", name)
+		}
+		given[i] = true
+		if hasValue != (o.Placeholder != "") || hasValue && value == "" {
+			return fmt.Errorf("write %q as %s", field, o.Form())
+		}
+		if err := o.Set(value); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func (s *settings) optionForms() string {
+	if len(s.options) == 0 {
+		return "none"
+	}
+	var forms []string
+	for _, o := range s.options {
+		forms = append(forms, o.Form())
+	}
+	return strings.Join(forms, ", ")
+}
+
+// String returns the one spelling of the settings.
+func (s *settings) String() string {
+	text := s.kind.Name
+	if s.description.Target != "" {
+		text += ":" + s.description.Target
+	}
+	for _, o := range s.options {
+		value, isSet := o.Get()
+		if isSet && o.Placeholder == "" {
+			text += "," + o.Name
+		} else if isSet {
+			text += "," + o.Name + "=" + value
+		}
+	}
+	return text
+}

@@ -1,0 +1,272 @@
+// Package queue copies packets from tiles to a writer, so that a slow one holds no
+// frames and stalls no tile. Each tile has a ring of its own.
+package queue
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/app/output/kind"
+	"github.com/millrace-io/millrace/tile"
+)
+
+const (
+	// DefaultSize is the default of queue=.
+	DefaultSize = 32 << 20
+	// A lossless queue makes its handlers wait, so it gains nothing by length.
+	losslessSize = 1 << 20
+
+	// closeTimeout is how long Close waits for a writer that makes no progress.
+	closeTimeout = 5 * time.Second
+	// recoveryTime is how long an output must lose nothing to be reported as working.
+	recoveryTime = 30 * time.Second
+)
+
+// A Writer does an output's own work. It keeps a note N beside each packet's bytes.
+type Writer[N any] interface {
+	// Encode adds a record for a batch's packet i, or says why it cannot. It runs
+	// on many tiles at once, and adds at most MaxFraming to the frame's size.
+	Encode(c *Chunk[N], b *tile.Batch, i int, flow *string) Reason
+	// Commit makes the output's first mark. It must not wait for anyone.
+	Commit()
+	// Start follows Commit, on the goroutine that will call Write. It may wait.
+	Start()
+	// Write counts each of the chunk's records, and explains any loss.
+	Write(c *Chunk[N], counts *Counts) error
+	// Close follows the last Write, or comes with no Commit before it.
+	Close() error
+}
+
+// A Queue is an output made of a Writer. Its memory grows only when the writer
+// falls behind.
+type Queue[N any] struct {
+	writer    Writer[N]
+	reasons   []Reason // those that it can report
+	env       kind.Env
+	chunkSize int
+
+	// Beyond their own chunks, rings borrow from the queue.
+	free        chan *Chunk[N]
+	unallocated atomic.Int64 // chunks that may still be made for lending
+
+	work    chan struct{} // wakes the writer
+	closing atomic.Bool
+	begun   sync.Once // by Commit, or else by Close
+	done    chan struct{}
+
+	// These belong to the writer's goroutine, until done is closed.
+	chunkCounts         Counts
+	firstLoss, closeErr error
+	lastLoss            time.Time
+	failing             bool
+
+	mu        sync.Mutex // no handler takes it
+	rings     []*Ring[N]
+	ringOf    map[int]*Ring[N] // by tile
+	counts    Counts
+	finished  uint64 // the sum of counts
+	abandoned bool
+}
+
+// New returns a queue that reports the given reasons, beside Full and WriteError.
+func New[N any](w Writer[N], env kind.Env, reasons ...Reason) *Queue[N] {
+	size := env.QueueSize
+	if env.Lossless {
+		size = losslessSize
+	}
+	chunkSize := int64(maxChunkSize)
+	if size < DefaultSize && !env.Lossless {
+		chunkSize = minChunkSize // so that the rings' own chunks fit a short queue
+	}
+	q := &Queue[N]{
+		writer: w, reasons: slices.Concat(reasons, []Reason{Full, WriteError}), env: env, chunkSize: int(chunkSize),
+		free: make(chan *Chunk[N], size/chunkSize), work: make(chan struct{}, 1), done: make(chan struct{}),
+		ringOf: map[int]*Ring[N]{},
+	}
+	q.unallocated.Store(size / chunkSize)
+	return q
+}
+
+// Ring returns a tile's ring.
+func (q *Queue[N]) Ring(tileID int) *Ring[N] {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	r := q.ringOf[tileID]
+	if r == nil {
+		// There is a slot for every chunk that it could hold.
+		r = &Ring[N]{queue: q, slots: make([]*Chunk[N], cap(q.free)+ownChunks), room: make(chan struct{}, 1)}
+		q.unallocated.Add(-ownChunks)
+		q.ringOf[tileID] = r
+		q.rings = append(q.rings, r)
+	}
+	return r
+}
+
+// NewHandler returns a handler that queues every packet.
+func (q *Queue[N]) NewHandler(flow string, tileID int) tile.Handler {
+	r := q.Ring(tileID)
+	return func(b *tile.Batch) { r.Add(b, 1<<len(b.Packets())-1, &flow) }
+}
+
+// lend returns an empty chunk, or nil if the queue has reached its size.
+func (q *Queue[N]) lend() *Chunk[N] {
+	select {
+	case c := <-q.free:
+		return c
+	default:
+	}
+	for n := q.unallocated.Load(); n > 0; n = q.unallocated.Load() {
+		if q.unallocated.CompareAndSwap(n, n-1) {
+			return newChunk[N](q.chunkSize)
+		}
+	}
+	return nil
+}
+
+// Commit starts the writer.
+func (q *Queue[N]) Commit() {
+	q.begun.Do(func() {
+		q.writer.Commit()
+		go q.run()
+	})
+}
+
+func (q *Queue[N]) run() {
+	defer close(q.done)
+	q.writer.Start()
+	for {
+		closing := q.closing.Load() // read first, so that a last round follows it
+		if q.writeRound() {
+			continue
+		}
+		if closing {
+			break
+		}
+		<-q.work
+	}
+	q.closeErr = q.writer.Close()
+}
+
+// writeRound writes a chunk from each ring that has one.
+func (q *Queue[N]) writeRound() (wrote bool) {
+	q.mu.Lock()
+	rings, abandoned := q.rings, q.abandoned
+	q.mu.Unlock()
+	if abandoned {
+		return false
+	}
+	for _, r := range rings {
+		c := r.take()
+		if c == nil {
+			continue
+		}
+		wrote = true
+		q.chunkCounts = Counts{}
+		records := c.Len()
+		if records > 0 {
+			q.report(q.writer.Write(c, &q.chunkCounts))
+		}
+		r.recycle(c)
+		if !q.finish(records) {
+			return false
+		}
+	}
+	return wrote
+}
+
+// report logs when losses begin and end, but not each time if they come and go.
+func (q *Queue[N]) report(loss error) {
+	switch {
+	case loss != nil:
+		q.firstLoss = cmp.Or(q.firstLoss, loss)
+		q.lastLoss = time.Now()
+		if !q.failing {
+			q.failing = true
+			q.env.Log.Error("the output is losing packets", zap.Error(loss))
+		}
+	case q.failing && time.Since(q.lastLoss) > recoveryTime:
+		q.failing = false
+		q.env.Log.Info("the output works again")
+	}
+}
+
+// finish counts a chunk's records, unless Close has counted them as lost.
+func (q *Queue[N]) finish(records int) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.abandoned {
+		return false
+	}
+	q.finished += uint64(records)
+	for why := range reasonNames {
+		q.counts[why] += q.chunkCounts[why]
+	}
+	return true
+}
+
+// queued needs the lock.
+func (q *Queue[N]) queued() (packets uint64) {
+	for _, r := range q.rings {
+		packets += r.accepted.Load()
+	}
+	return packets - q.finished
+}
+
+// Stats never waits for the writer.
+func (q *Queue[N]) Stats() kind.Stats {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	s := kind.Stats{Sent: q.counts[Sent], Drops: map[string]uint64{}, Queued: q.queued()}
+	for _, why := range q.reasons {
+		dropped := q.counts[why]
+		for _, r := range q.rings {
+			dropped += r.refused[why].Load()
+		}
+		s.Drops[reasonNames[why]] = dropped
+	}
+	return s
+}
+
+// Close returns the writer's first loss if the queue is lossless, as nothing
+// may then be lost.
+func (q *Queue[N]) Close() error {
+	q.begun.Do(func() {
+		q.abandonAt(q.Stats().Queued)
+		q.closeErr = q.writer.Close()
+		close(q.done)
+	})
+	q.closing.Store(true)
+	signal(q.work)
+	for {
+		before := q.Stats().Queued
+		select {
+		case <-q.done:
+			if q.env.Lossless {
+				return cmp.Or(q.firstLoss, q.closeErr)
+			}
+			return q.closeErr
+		case <-time.After(closeTimeout):
+		}
+		if !q.env.Lossless && q.abandonAt(before) {
+			return errors.New("nothing is reading it, so what was queued is lost")
+		}
+	}
+}
+
+// abandonAt counts what is queued as lost, if that is still so many packets.
+func (q *Queue[N]) abandonAt(queued uint64) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.queued() == queued {
+		q.counts[WriteError] += queued
+		q.finished += queued
+		q.abandoned = true
+	}
+	return q.abandoned
+}
