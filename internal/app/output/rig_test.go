@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 
@@ -81,8 +82,14 @@ func deliver(t *testing.T, h tile.Handler, frames ...[]byte) {
 	if err := e.Start(); err != nil {
 		t.Fatal(err)
 	}
+	var handled sync.WaitGroup
+	handled.Add(len(frames))
+	counting := func(b *tile.Batch) {
+		h(b)
+		handled.Add(-len(b.Packets()))
+	}
 	for _, rule := range []string{"udp:*", "gre", "erspan"} {
-		testutil.Must(e.AddFlow(engine.FlowConfig{Name: rule, Rule: testutil.Must(flow.Parse(rule)), NewHandler: func(int) tile.Handler { return h }}))
+		testutil.Must(e.AddFlow(engine.FlowConfig{Name: rule, Rule: testutil.Must(flow.Parse(rule)), NewHandler: func(int) tile.Handler { return counting }}))
 	}
 	for i, frame := range frames {
 		fate := softnic.Full
@@ -93,6 +100,7 @@ func deliver(t *testing.T, h tile.Handler, frames ...[]byte) {
 			t.Fatalf("frame %d: %v", i, fate)
 		}
 	}
+	handled.Wait() // closing the engine allocates, which must not count against a handler
 }
 
 func give(t *testing.T, out Output, frames ...[]byte) {

@@ -15,7 +15,7 @@ const verifyLogInterval = 5 * time.Second
 
 // verify checks the sequence numbers of millrace gen.
 type verify struct {
-	ledger  stamp.Ledger
+	tracker stamp.Tracker
 	log     *zap.Logger
 	stop    chan struct{}
 	logging sync.WaitGroup
@@ -28,18 +28,18 @@ func newVerify(env kind.Env) Output {
 func (v *verify) Commit() { v.logging.Go(v.logChanges) }
 
 func (v *verify) NewHandler(string, int) tile.Handler {
-	clerk := &stamp.Clerk{Ledger: &v.ledger}
+	recorder := &stamp.Recorder{Tracker: &v.tracker}
 	return func(b *tile.Batch) {
 		packets := b.Packets()
 		for i := range packets {
-			clerk.Enter(packets[i].Payload())
+			recorder.Record(packets[i].Payload())
 		}
-		clerk.Done()
+		recorder.Done()
 	}
 }
 
 func (v *verify) Stats() Stats {
-	c := v.ledger.Counts()
+	c := v.tracker.Counts()
 	return Stats{Sent: c.Unique + c.Duplicates + c.Late + c.Untracked + c.Unstamped, Drops: map[string]uint64{}, Sequence: &c}
 }
 
@@ -49,11 +49,11 @@ func (v *verify) logChanges() {
 	for last := (stamp.Counts{}); ; {
 		select {
 		case <-v.stop:
-			v.log.Info("verified", zap.Reflect("sequence", v.ledger.Counts()))
+			v.log.Info("verified", zap.Reflect("sequence", v.tracker.Counts()))
 			return
 		case <-tick.C:
 		}
-		if c := v.ledger.Counts(); c != last {
+		if c := v.tracker.Counts(); c != last {
 			v.log.Info("verified so far", zap.Reflect("sequence", c))
 			last = c
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -94,9 +95,9 @@ func (e encoder) Encode(c *queue.Chunk[blockNote], b *tile.Batch, i int, _ *stri
 func finishBlocks(c *queue.Chunk[blockNote]) {
 	for i, note := range c.Notes {
 		if frame := frameOf(c.Bytes(i, i+1)); note.madeUp {
-			completeHeaders(frame)
+			header.CompleteReceived(frame)
 		} else {
-			finishChecksum(frame)
+			header.FinishChecksum(frame)
 		}
 	}
 }

@@ -2,10 +2,7 @@ package pcap
 
 import (
 	"encoding/binary"
-	"net/netip"
 
-	forwarding "github.com/millrace-io/millrace/internal/app/output/udp"
-	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -61,31 +58,4 @@ func appendCarried(b []byte, unixNano int64, frame []byte) []byte {
 		binary.BigEndian.PutUint16(etherType[:], packet.TypeOfIP(carried))
 	}
 	return appendBlock(b, unixNano, frame[:packet.EthernetSize-2], etherType[:], carried)
-}
-
-// completeHeaders gives a socket's made-up headers their lengths and checksums.
-// Datagrams that the kernel coalesced come with those of the first.
-func completeHeaders(frame []byte) {
-	be, ip := binary.BigEndian, packet.IP{At: packet.EthernetSize}
-	header := frame[ip.At:]
-	udp := header[packet.IPv4Size:]
-	if ip.V6 = packet.TypeOfIP(header) == packet.TypeIPv6; ip.V6 {
-		udp = header[packet.IPv6Size:]
-		be.PutUint16(header[4:], uint16(len(udp)))
-	} else {
-		be.PutUint16(header[2:], uint16(len(header)))
-		be.PutUint16(header[10:], 0)
-		be.PutUint16(header[10:], ^packet.Fold(packet.Sum(header[:packet.IPv4Size], 0)))
-	}
-	forwarding.PutHeader(udp, netip.AddrPortFrom(ip.Src(frame), be.Uint16(udp)), netip.AddrPortFrom(ip.Dst(frame), be.Uint16(udp[2:])))
-}
-
-// finishChecksum does what a sender on this host left for a card to do. A
-// checksum that is simply wrong stays so.
-func finishChecksum(frame []byte) {
-	var h packet.Headers
-	if h.Parse(frame) == drop.None && h.VerifyDatagram(frame, 0) != drop.None && h.VerifyDatagram(frame, packet.TrustUnfinished) == drop.None {
-		udp := frame[h.Inner.Next:][:packet.UDPSize+h.PayloadLen]
-		forwarding.PutChecksum(udp, packet.Sum(udp, 0))
-	}
 }

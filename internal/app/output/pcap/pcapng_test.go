@@ -9,6 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
+	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
 func TestMadeUpHeadersBecomeWhatASenderWrites(t *testing.T) {
@@ -23,7 +24,7 @@ func TestMadeUpHeadersBecomeWhatASenderWrites(t *testing.T) {
 		got, udpAt := bytes.Clone(want), len(want)-len(s.Payload)-8
 		copy(got[udpAt+4:], "junk")
 		copy(got[map[int]int{4: 16, 16: 18}[size]:], "no")
-		if completeHeaders(got); !bytes.Equal(got, want) {
+		if header.CompleteReceived(got); !bytes.Equal(got, want) {
 			t.Fatalf("got\n%x, want\n%x", got, want)
 		}
 	})
@@ -33,7 +34,7 @@ func TestWrongChecksumsAreRecordedAsTheyCame(t *testing.T) {
 	frame := testframe.Spec{Payload: []byte("a payload with a flipped bit")}.Build()
 	frame[50] ^= 1
 	got := bytes.Clone(frame)
-	finishChecksum(got)
+	header.FinishChecksum(got)
 	if !bytes.Equal(got, frame) {
 		t.Fatalf("got\n%x, want\n%x", got, frame)
 	}

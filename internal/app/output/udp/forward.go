@@ -23,12 +23,9 @@ const (
 
 var errSilent = errors.New("nothing leaves for the destination: it, or its gateway, does not answer ARP or neighbour discovery")
 
-// A composer turns a chunk's datagrams into messages.
-type composer interface {
-	// compose adds a message to the outbox, of at least one datagram from first
-	// on, and returns how many.
-	compose(first, most int) int
-	size(i int) int
+// A filler adds a chunk's datagrams to a batch, from first on, until end or until it is full.
+type filler interface {
+	fill(batch *mmsg.Batch, first, end int)
 }
 
 // A forwarder gets datagrams through a socket, and learns what it can of their fate.
@@ -54,7 +51,7 @@ type forwarder struct {
 }
 
 // forward sends the datagrams from first to end, which lie in data.
-func (f *forwarder) forward(c composer, data []byte, first, end int, counts *queue.Counts) error {
+func (f *forwarder) forward(c filler, data []byte, first, end int, counts *queue.Counts) error {
 	f.pinner.Pin(f.socket)
 	f.pinner.Pin(&data[:1][0])
 	defer f.pinner.Unpin()
@@ -72,7 +69,7 @@ func (f *forwarder) forward(c composer, data []byte, first, end int, counts *que
 		}
 		if f.dead {
 			f.loss = errSilent
-			f.settle(unreachable, end-f.next)
+			f.count(unreachable, end-f.next)
 		}
 	}
 	for why, n := range f.late {
@@ -86,13 +83,13 @@ func (f *forwarder) forward(c composer, data []byte, first, end int, counts *que
 	return f.loss
 }
 
-func (f *forwarder) settle(why queue.Reason, datagrams int) {
+func (f *forwarder) count(why queue.Reason, datagrams int) {
 	f.counts.Add(why, datagrams)
 	f.next += datagrams
 }
 
 // probe reports whether one datagram, sent alone, left the host or was refused.
-func (f *forwarder) probe(c composer) (alive bool) {
+func (f *forwarder) probe(c filler) (alive bool) {
 	if f.dead && f.unsent() > 0 || !f.drain() {
 		return false
 	}
@@ -115,67 +112,54 @@ func (f *forwarder) probe(c composer) (alive bool) {
 }
 
 // send sends some of the next datagrams. It reports false if the socket is stuck.
-func (f *forwarder) send(c composer, most int) (alive bool) {
-	var runs [mmsg.OutboxSize]uint8 // datagrams by message
-	f.outbox.Reset()
-	for n := 0; n < most && f.outbox.Len() < mmsg.OutboxSize; {
-		run := c.compose(f.next+n, most-n)
-		runs[f.outbox.Len()-1] = uint8(run)
-		n += run
-	}
-	for m := 0; m < f.outbox.Len(); {
-		n, errno := f.outbox.Send(f.fd, m)
-		if n > 0 {
-			f.accepted(runs[m : m+n])
-			m += n
-			continue
-		}
-		switch run := int(runs[m]); {
+func (f *forwarder) send(c filler, most int) (alive bool) {
+	f.batch.Reset()
+	c.fill(&f.batch, f.next, f.next+most)
+	for f.batch.Pending() {
+		n, errno := f.batch.Send(f.fd)
+		switch {
+		case errno == 0:
+			f.accepted(n)
 		case f.takeReports() || errno == unix.EINTR: // the error was an earlier datagram's
 		case errno == unix.EAGAIN || errno == unix.ENOBUFS && f.unsent() > 0:
 			if !f.waitForRoom() {
 				return false
 			}
-		case run > 1 && (errno == unix.EINVAL || errno == unix.EMSGSIZE || errno == unix.EIO):
-			// Segments must fit the MTU, and some devices and IPsec take none.
-			f.unsegmented = c.size(f.next)
+		case f.batch.FallBack(errno):
 			return true
 		default:
-			f.settle(f.explain(errno), run)
-			m++
+			f.count(f.recordLoss(errno), f.batch.Skip())
 		}
 	}
 	return true
 }
 
-// accepted counts messages that the kernel took. This host refuses a message
-// before the call goes on to the next, and that ends the call.
-func (f *forwarder) accepted(runs []uint8) {
-	last := len(runs) - 1
-	for _, run := range runs[:last] {
-		f.settle(queue.Sent, int(run))
-	}
+// accepted counts datagrams that the kernel took. This host refuses a message
+// before the call goes on to the next, so only the last can have been refused.
+func (f *forwarder) accepted(datagrams int) {
+	last := f.batch.Last()
+	f.count(queue.Sent, datagrams-last)
 	why := queue.Sent
 	if errno := f.nextReport(); errno != 0 && f.isLocal {
-		why = f.explain(errno)
+		why = f.recordLoss(errno)
 		for f.nextReport() != 0 { // older kernels report each segment
 		}
 	} else if errno != 0 {
-		f.late[f.explain(errno)]++
+		f.late[f.recordLoss(errno)]++
 	}
-	f.settle(why, int(runs[last]))
+	f.count(why, last)
 }
 
 func (f *forwarder) takeReports() (found bool) {
 	for errno := f.nextReport(); errno != 0; errno = f.nextReport() {
-		f.late[f.explain(errno)]++
+		f.late[f.recordLoss(errno)]++
 		found = true
 	}
 	return found
 }
 
-// explain makes an error the chunk's loss, and returns its reason.
-func (f *forwarder) explain(errno unix.Errno) queue.Reason {
+// recordLoss keeps an error for the log, and returns the reason to count it under.
+func (f *forwarder) recordLoss(errno unix.Errno) queue.Reason {
 	if errno != f.lastErrno {
 		f.lastErrno = errno
 		f.lastErr = fmt.Errorf("sending to %v: %w", f.to, errno)

@@ -3,7 +3,6 @@ package udp
 import (
 	"errors"
 	"fmt"
-	"math"
 	"net/netip"
 	"time"
 
@@ -21,13 +20,12 @@ const stallTimeout = 2 * time.Second
 // A socket sends to one destination. It is not connected, so it opens without a
 // route and follows the host's addresses. It must be pinned while in use.
 type socket struct {
-	fd          int
-	to          netip.AddrPort
-	link        int
-	isLocal     bool
-	unsegmented int // the least size that GSO does not take
+	fd      int
+	to      netip.AddrPort
+	link    int
+	isLocal bool
 
-	outbox mmsg.Outbox
+	batch  mmsg.Batch
 	query  unix.Msghdr
 	report struct {
 		unix.Cmsghdr
@@ -76,9 +74,7 @@ func (k *socket) configure(c *config) (err error) {
 		err = errors.Join(err, unix.BindToDevice(k.fd, c.link))
 	}
 	if !c.keepSource {
-		if unix.SetsockoptInt(k.fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil {
-			k.unsegmented = math.MaxInt
-		}
+		k.batch.GSO = mmsg.CanSegment(k.fd)
 		return err
 	}
 	set(unix.IP_TRANSPARENT, unix.IPV6_TRANSPARENT, 1)

@@ -2,19 +2,13 @@ package udp
 
 import (
 	"cmp"
-	"encoding/binary"
 	"net/netip"
 
 	"github.com/millrace-io/millrace/internal/app/output/queue"
-	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"
-)
-
-// What every kernel with UDP GSO takes in one message.
-const (
-	maxSegments     = 64
-	maxSegmentBytes = 65535 - packet.IPv6Size - packet.UDPSize
 )
 
 // The reasons for which only this kind loses packets.
@@ -53,28 +47,12 @@ func (w *plainSender) Write(c *queue.Chunk[struct{}], counts *queue.Counts) erro
 	return w.forwarder.forward(w, c.Data, 0, c.Len(), counts)
 }
 
-// compose joins datagrams of one size, and a last one that may be shorter.
-func (w *plainSender) compose(first, most int) (n int) {
-	c := w.chunk
-	size := c.Size(first)
-	if n = 1; size > 0 && size < w.forwarder.unsegmented {
-		most = min(most, maxSegments, maxSegmentBytes/size)
-		for n < most && c.Size(first+n) == size {
-			n++
-		}
-		if n < most && c.Size(first+n) < size && c.Size(first+n) > 0 {
-			n++
-		}
+func (w *plainSender) fill(batch *mmsg.Batch, first, end int) {
+	batch.To(netip.Addr{}, w.forwarder.to, w.forwarder.link)
+	for first < end && batch.Add(w.chunk.Bytes(first, first+1)) {
+		first++
 	}
-	w.forwarder.outbox.Start(netip.Addr{}, w.forwarder.to, w.forwarder.link)
-	data := c.Bytes(first, first+n)
-	if w.forwarder.outbox.Append(mem.Addr(data), len(data)); n > 1 {
-		w.forwarder.outbox.Segment(size)
-	}
-	return n
 }
-
-func (w *plainSender) size(i int) int { return w.chunk.Size(i) }
 
 // A sourceKeeper sends from the exporters' addresses. It writes the UDP header,
 // and leaves the IP header and fragments to a raw socket.
@@ -108,7 +86,7 @@ func (w *sourceKeeper) Write(c *queue.Chunk[netip.AddrPort], counts *queue.Count
 	for first := 0; first < c.Len(); {
 		end := first
 		for ; end < c.Len() && c.Notes[end].Addr().Is4() == to.Addr().Is4(); end++ {
-			PutHeader(c.Bytes(end, end+1), c.Notes[end], to)
+			header.PutUDP(c.Bytes(end, end+1), c.Notes[end], to)
 		}
 		if end == first {
 			counts.Add(badSource, 1)
@@ -121,30 +99,12 @@ func (w *sourceKeeper) Write(c *queue.Chunk[netip.AddrPort], counts *queue.Count
 	return loss
 }
 
-func (w *sourceKeeper) compose(first, _ int) int {
-	// In a raw socket's address, the port is the protocol or 0.
-	w.forwarder.outbox.Start(w.chunk.Notes[first].Addr(), netip.AddrPortFrom(w.forwarder.to.Addr(), 0), w.forwarder.link)
-	w.forwarder.outbox.Append(mem.Addr(w.chunk.Bytes(first, first+1)), w.size(first))
-	return 1
-}
-
-func (w *sourceKeeper) size(i int) int { return w.chunk.Size(i) }
-
-// PutHeader fills in the first bytes of a datagram.
-func PutHeader(udp []byte, src, dst netip.AddrPort) {
-	be := binary.BigEndian
-	be.PutUint64(udp, uint64(src.Port())<<48|uint64(dst.Port())<<32|uint64(len(udp))<<16)
-	// The ::ffff: before an IPv4 address adds nothing in ones' complement.
-	from, to := src.Addr().As16(), dst.Addr().As16()
-	pseudo := packet.Sum(from[:], packet.Sum(to[:], packet.SumOf(packet.ProtoUDP)+packet.SumOf(uint16(len(udp)))))
-	PutChecksum(udp, packet.Sum(udp, pseudo))
-}
-
-// PutChecksum completes a sum.
-func PutChecksum(udp []byte, sum uint64) {
-	field := ^packet.Fold(sum)
-	if field == 0 { // which would mean that there is none
-		field = 0xffff
+func (w *sourceKeeper) fill(batch *mmsg.Batch, first, end int) {
+	to := netip.AddrPortFrom(w.forwarder.to.Addr(), 0) // in a raw socket's address, the port is the protocol or 0
+	for i := first; i < end; i++ {
+		batch.To(w.chunk.Notes[i].Addr(), to, w.forwarder.link)
+		if !batch.Add(w.chunk.Bytes(i, i+1)) {
+			return
+		}
 	}
-	binary.BigEndian.PutUint16(udp[6:], field)
 }
