@@ -23,8 +23,6 @@ type Burst struct {
 	// before it steers, so the table then knows every packet's flow.
 	Rules *atomic.Pointer[classify.Table]
 	Drops *drop.Counts
-	// ByKernel counts all that sockets have ever given, dropped or not.
-	ByKernel uint64
 }
 
 // Add classifies a frame, and adds it or counts it as dropped.

@@ -1,5 +1,5 @@
-// Package socket moves packets through the kernel's sockets, as a
-// [backend.Device]: on its own, or as the companion of a bypass back end, to
+// Package socket moves packets through the kernel's sockets, for all of an
+// engine's interfaces: on its own, or as the companion of a bypass back end, to
 // which it brings reassembled fragments and local traffic.
 //
 //	rule -> an endpoint for each family -> a socket for each tile -> the tile's queue
@@ -29,7 +29,6 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -86,7 +85,6 @@ type Device struct {
 	nextQueue int
 	leftovers *reader // empties sockets before they close
 	resources undo.Stack
-	steering  steering
 
 	// portsMu lets tiles read ports, what they hold, and endpoints' sockets. A
 	// writer holds mu as well.
@@ -107,10 +105,6 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 		return nil, fmt.Errorf("a receive buffer of %d bytes: give a positive size, or 0 for the default", opts.ReceiveBuffer)
 	}
 	opts.ReceiveBuffer = cmp.Or(opts.ReceiveBuffer, defaultBuffer)
-	opts.Spread = opts.Spread || !opts.Companion
-	if len(opts.Interfaces) == 0 && cfg.Interface != "" {
-		opts.Interfaces = []string{cfg.Interface}
-	}
 	d := &Device{
 		cfg: cfg, opts: opts,
 		bound: map[flow.Rule]int{}, added: map[flow.Rule]int{},
@@ -230,7 +224,7 @@ func (d *Device) Info() backend.Info {
 // doubles it for its own bookkeeping.
 func (d *Device) Buffer() (asked, granted int) { return d.opts.ReceiveBuffer, d.granted }
 
-// Queues implements [backend.Device].
+// Queues returns the receive queues that a tile must poll.
 func (d *Device) Queues(tile int) []backend.Queue {
 	if tile >= len(d.queues) {
 		return nil
@@ -238,14 +232,11 @@ func (d *Device) Queues(tile int) []backend.Queue {
 	return []backend.Queue{d.queues[tile]}
 }
 
-// SendRing implements [backend.Device]. Sockets take no whole frames; see Sender.
-func (d *Device) SendRing(int) *sendring.Ring { return nil }
-
 // Sender returns a tile's sender.
 func (d *Device) Sender(tile int) *Sender { return d.senders[tile] }
 
-// Drops implements [backend.Device]. It includes the packets that were still in
-// a socket when it closed, and may be called after Close.
+// Drops adds the packets that the kernel dropped, and those that were still in a
+// socket when it closed. It may be called after Close.
 func (d *Device) Drops(total *drop.Counts) {
 	d.statsMu.Lock()
 	defer d.statsMu.Unlock()

@@ -130,7 +130,6 @@ func (q *queue) Poll(b *backend.Burst) int {
 			break
 		}
 		if n := q.take(b); n > 0 {
-			b.ByKernel += uint64(n)
 			return n
 		}
 	}

@@ -113,12 +113,7 @@ func (r *rig) listen(on netip.Addr) netip.AddrPort {
 
 func (r *rig) poll(q backend.Queue) int {
 	r.burst.N, r.burst.Bytes, r.burst.Mixed, r.burst.Rules, r.burst.Drops = 0, 0, 0, &r.rules, &r.drops
-	r.burst.ByKernel = 0
-	taken := q.Poll(&r.burst)
-	if r.burst.ByKernel != uint64(taken) {
-		r.t.Errorf("%d of %d packets were counted as the kernel's", r.burst.ByKernel, taken)
-	}
-	return taken
+	return q.Poll(&r.burst)
 }
 
 // drain takes what waits now.
