@@ -16,9 +16,10 @@ import (
 type Source interface {
 	// Links lists the network interfaces.
 	Links() ([]Link, error)
-	// WatchLinks calls changed, on a goroutine of its own, after each change
-	// to what Links returns. Close waits for the call in progress.
-	WatchLinks(changed func()) (io.Closer, error)
+	// Watch calls notify after each change to one topic, until Close, which
+	// waits for the calls in progress. A change with an Err means that the watch
+	// has failed and must be replaced. Only a [Monitor] calls Watch.
+	Watch(topic Topic, notify func(Change)) (io.Closer, error)
 }
 
 // Linux is the running kernel. It implements [Source].

@@ -34,8 +34,6 @@ func (h *fakeHost) Links() ([]host.Link, error) {
 	return []host.Link{{MTU: h.mtu}}, h.readErr
 }
 
-func (h *fakeHost) WatchLinks(func()) (io.Closer, error) { return nil, errors.ErrUnsupported }
-
 func (h *fakeHost) Watch(topic host.Topic, notify func(host.Change)) (io.Closer, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

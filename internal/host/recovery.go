@@ -43,7 +43,7 @@ func (m *Monitor) startWatch(topic Topic, afterFailure bool) {
 	// The new watch may fail at once, and clearing the old error must not erase that.
 	started := make(chan struct{})
 	defer close(started)
-	w, err := watch(m.source, topic, func(c Change) {
+	w, err := m.source.Watch(topic, func(c Change) {
 		if c.Err != nil {
 			<-started
 			m.setWatchErr(topic, c.Err)

@@ -178,22 +178,3 @@ func (w *watcher) Close() (err error) {
 	w.readers.Wait()
 	return err
 }
-
-// WatchLinks implements [Source].
-func (l Linux) WatchLinks(changed func()) (io.Closer, error) {
-	var mu sync.Mutex
-	return l.Watch(Links, func(Change) {
-		mu.Lock()
-		defer mu.Unlock()
-		changed()
-	})
-}
-
-func watch(source Source, topic Topic, notify func(Change)) (io.Closer, error) {
-	if s, ok := source.(interface {
-		Watch(Topic, func(Change)) (io.Closer, error)
-	}); ok {
-		return s.Watch(topic, notify)
-	}
-	return source.WatchLinks(func() { notify(Change{Topics: topic}) })
-}

@@ -57,16 +57,6 @@ func rank(allowed, near []int, sysfs fs.FS) []int {
 	return slices.SortedStableFunc(slices.Values(allowed), func(a, b int) int { return cost[a] - cost[b] })
 }
 
-// Choose picks n of the allowed CPUs, and repeats them if they are too few.
-func Choose(n int, allowed, near []int, sysfs fs.FS) []int {
-	ranked := rank(allowed, near, sysfs)
-	chosen := make([]int, n)
-	for i := range chosen {
-		chosen[i] = ranked[i%len(ranked)]
-	}
-	return chosen
-}
-
 // ParseList reads the kernel's form of a CPU list, such as "2,4-7".
 func ParseList(text string) ([]int, error) {
 	var cpus []int

@@ -153,18 +153,3 @@ func withSocket(name string, call func(int, unix.Sockaddr) error) (fd int, err e
 	}
 	return fd, err
 }
-
-// Retain gives up every claim that none of the rules needs.
-func (s *Set) Retain(rules []flow.Rule) {
-	needed := make(map[string]bool, len(rules))
-	for _, r := range rules {
-		_, name := s.name(r)
-		needed[name] = true
-	}
-	for name, c := range s.held {
-		if !needed[name] {
-			unix.Close(c.fd)
-			delete(s.held, name)
-		}
-	}
-}

@@ -72,8 +72,6 @@ func (k *fakeKernel) Links() ([]host.Link, error) { return k.links, nil }
 
 func (k *fakeKernel) Watch(host.Topic, func(host.Change)) (io.Closer, error) { return k, nil }
 
-func (k *fakeKernel) WatchLinks(func()) (io.Closer, error) { return k, nil }
-
 // add makes a link whose index, which is also the last byte of its MAC and its address, comes next.
 func (k *fakeKernel) add(l host.Link) {
 	l.Index = len(k.links) + 1

@@ -66,17 +66,6 @@ func New(monitor *host.Monitor, physical, named string, report func(error)) (*Ro
 	return r, nil
 }
 
-// Open is New with a monitor of its own.
-func Open(physical, named string) (*Router, error) {
-	monitor := host.NewMonitor(host.Linux{})
-	r := newRouter(monitor, dialKernel, func(error) {})
-	r.resources.Push(monitor.Close)
-	if err := r.start(physical, named); err != nil {
-		return nil, errors.Join(err, r.Close())
-	}
-	return r, nil
-}
-
 func newRouter(monitor *host.Monitor, dial func() (host.Netlink, error), report func(error)) *Router {
 	r := &Router{
 		monitor: monitor, report: report, conn: &kernelConn{dial: dial}, neighbours: map[host.Neighbour]*neighbour{},
