@@ -110,7 +110,8 @@ var imix = [...]int{46, 576, 46, 46, 576, 46, 1500, 46, 576, 46, 46, 576}
 // sizes returns the payload sizes to go round. Those of IMIX give way to the
 // stamp and to the MTU.
 func (c *Config) sizes(spec *header.Spec, maxPayload int) (sizes []int, err error) {
-	if sizes = []int{c.Size}; c.IMIX {
+	sizes = []int{c.Size}
+	if c.IMIX {
 		sizes = nil
 		for _, size := range imix {
 			sizes = append(sizes, max(min(spec.MaxPayload(size), maxPayload), stamp.Size))

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -111,19 +112,12 @@ func (l *layout) putDatagram(b []byte, src, dst netip.AddrPort, ttl, tos uint8) 
 
 // putGRE appends a GRE header.
 func (l *layout) putGRE(b []byte, t *Tunnel, protocol uint16) {
-	var flags uint16
 	l.greAt = l.size
-	l.size += packet.GRESize
 	if t.Checksum {
-		flags |= packet.GREHasChecksum
-		l.greChecksum, l.offload = true, sendring.NoOffload
-		l.putWord(b, 0)
+		l.greChecksum = true
+		l.offload = sendring.NoOffload
 	}
-	if t.HasKey {
-		flags |= packet.GREHasKey
-		l.putWord(b, t.Key)
-	}
-	be.PutUint32(b[l.greAt:], uint32(flags)<<16|uint32(protocol))
+	l.size += packet.Tunnels[flow.GRE].Write(b[l.size:], packet.TunnelHeader{Carries: protocol, Key: t.Key, HasKey: t.HasKey, HasChecksum: t.Checksum})
 }
 
 func (l *layout) putWord(b []byte, word uint32) {

@@ -34,7 +34,8 @@ func (in *Inbox) Receive(fd int) int {
 		in.headers[i].nameLen, in.headers[i].controlLen = uint32(len(Name{})), uint64(len(control{}))
 	}
 	n, _, errno := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), mem.AddrOf(&in.headers), InboxSize, unix.MSG_DONTWAIT, 0, 0)
-	if in.used = int(n); errno != 0 {
+	in.used = int(n)
+	if errno != 0 {
 		in.used = 0
 	}
 	return in.used
