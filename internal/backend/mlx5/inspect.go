@@ -28,7 +28,7 @@ func (d Inspector) Tag() uint32 { return d.tag }
 // port's own address only. It cannot be mixed with Add.
 func (d Inspector) SteerOwn(f flow.Rule, scope *backend.Scope) error {
 	wanted := map[rule]bool{}
-	for _, r := range (flowTable{d.Device}).RuleEntries(f, scope) {
+	for _, r := range flowTable(d).RuleEntries(f, scope) {
 		r.match = r.match.From(d.card.Physical.MAC)
 		wanted[r] = true
 	}

@@ -67,8 +67,9 @@ type watcher struct {
 	once          sync.Once
 }
 
-// WatchLinks implements [sys.Kernel]. Changes in quick succession can share a call.
-func (c *Card) WatchLinks(changed func()) (io.Closer, error) {
+// Watch implements [sys.Kernel]. The card's host has only links to change.
+// Changes in quick succession can share a call.
+func (c *Card) Watch(topic host.Topic, notify func(host.Change)) (io.Closer, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.enter(WatchLinks); err != nil {
@@ -79,19 +80,12 @@ func (c *Card) WatchLinks(changed func()) (io.Closer, error) {
 	go func() {
 		defer close(w.done)
 		for range w.pending {
-			changed()
+			if topic&host.Links != 0 {
+				notify(host.Change{Topics: host.Links})
+			}
 		}
 	}()
 	return w, nil
-}
-
-// Watch implements [sys.Kernel]. The card's host has only links to change.
-func (c *Card) Watch(topic host.Topic, notify func(host.Change)) (io.Closer, error) {
-	return c.WatchLinks(func() {
-		if topic&host.Links != 0 {
-			notify(host.Change{Topics: host.Links})
-		}
-	})
 }
 
 func (w *watcher) Close() error {
