@@ -39,12 +39,13 @@ func randomRule(r *rand.Rand) (flow.Rule, error) {
 	if tunnel != "" && r.IntN(6) == 0 {
 		text = tunnel[:len(tunnel)-1]
 	}
-	return flow.Parse(text + pick(r, "", "", ",src=198.18.0.0/25", ",src=198.18.0.128/25", ",src=fd00::/8") +
+	return flow.Parse(text + pick(r, "", "", ",src=198.18.0.0/25", ",src=198.18.0.128/25", ",src=fd00::/8", ",src=198.18.0.1", ",src=0.0.0.0/0", ",src=fd00::1", ",src=fd00::/127") +
 		pick(r, "", "", ",vlan=1", ",vlan=2") + pick(r, "", "", ",key=1", ",key=2"))
 }
 
 func randomSpec(r *rand.Rand) testframe.Spec {
-	ends := pick(r, [2]string{"198.18.0.1", "198.18.0.2"}, [2]string{"198.18.0.200", "198.18.0.3"}, [2]string{"fd00::1", "fd00::2"})
+	ends := pick(r, [2]string{"198.18.0.1", "198.18.0.2"}, [2]string{"198.18.0.200", "198.18.0.3"}, [2]string{"fd00::1", "fd00::2"},
+		[2]string{"198.18.0.5", "198.18.0.2"}, [2]string{"fd00::3", "fd00::4"})
 	return testframe.Spec{
 		Src: netip.AddrPortFrom(netip.MustParseAddr(ends[0]), 5), Dst: netip.AddrPortFrom(netip.MustParseAddr(ends[1]), pick[uint16](r, 1, 2, 3, 4)),
 		Tunnel: pick(r, testframe.None, testframe.None, testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2),

@@ -72,8 +72,10 @@ func chain(pages []*hashPage, hash uint64) *leaf {
 	return pages[hash/bucketsPerPage&uint64(len(pages)-1)].buckets[hash%bucketsPerPage]
 }
 
-func (h *hashTable) find(k *key, s scope) *leaf {
-	l := chain(h.pages, k.hash(s))
+func (h *hashTable) find(k *key, s scope) *leaf { return chain(h.pages, k.hash(s)).find(k, s) }
+
+// find follows the chain from l.
+func (l *leaf) find(k *key, s scope) *leaf {
 	for l != nil && !l.is(k, s) {
 		l = l.next
 	}

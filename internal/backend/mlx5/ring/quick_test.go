@@ -54,6 +54,10 @@ func newJudge(t testing.TB, fast func(*backend.Burst, *classify.Table, []cqe, []
 		{"udp:7", "udp:198.18.0.3:9000", "udp:198.18.0.2:9000", "gre/udp:198.18.0.2:*"},
 		{"udp:*", "gre", "erspan"},
 		{"udp:7", "udp:9000,src=198.18.0.0/31", "gre/udp:9000,key=7", "gre/udp:0.0.0.0:9001"},
+		{"udp:7,src=198.18.0.1", "udp:[fd00::2]:9000,src=fd00::1", "udp:198.18.0.2:9000,src=198.18.0.1", "gre/udp:198.18.0.2:9000,src=198.18.0.1"},
+		{"udp:7", "udp:9000,vlan=5", "udp:9000", "gre/udp:9000,key=7", "gre,src=198.18.0.0/15", "gre"},
+		{"udp:*", "udp:*,src=198.18.0.1", "udp:[fd00::2]:*,vlan=5", "udp:9001,src=fd00::/64", "gre/udp:*,key=7", "gre/udp:9001"},
+		{"udp:0.0.0.0:7", "udp:[::]:9000", "udp:0.0.0.0:9000", "udp:9000,src=198.18.0.0/24", "gre,key=7"},
 	} {
 		var entries []classify.Entry
 		for i, text := range texts {
@@ -80,7 +84,7 @@ func completion(size int, tunnelled bool) (e cqe) {
 // past the completion's length, as it would hold an older packet.
 func (j *judge) agree(t testing.TB, e cqe, frame []byte, setting uint8) bool {
 	clear(j.buffer[copy(j.buffer[:testRoom], frame):])
-	rules := j.tables[int(setting&3)]
+	rules := j.tables[int(setting&3|setting>>2&4)]
 	q := RX{RXConfig: RXConfig{Room: testRoom, Trust: packet.Trust(setting>>2) & (packet.TrustAll | packet.TrustUnfinished), Failed: func(error) {}}}
 	cqes, frames := []cqe{completion(60, false), e}, []uintptr{mem.Addr(j.first), mem.Addr(j.buffer)}
 	var drops drop.Counts
@@ -236,4 +240,41 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 			t.Fatalf("%d segments %x, want %d: %x", made, got, n, want)
 		}
 	})
+}
+
+// Each form of rule must stay on the vector path, and notice any bit in which a
+// packet differs from those before it.
+func TestVectorsTellAlikeFromUnlike(t *testing.T) {
+	const stride, run = 256, 4
+	buffer := testutil.Mapped(t, run*stride)
+	for _, j := range newJudges(t)[2:] {
+		for _, s := range slices.Concat(commonKinds, vectorKinds) {
+			whole := s.Build()
+			cqes := slices.Repeat([]cqe{completion(len(whole), s.Tunnel != testframe.None)}, run)
+			var frames []uintptr
+			for i := range run {
+				frames = append(frames, mem.Addr(buffer[i*stride:]))
+				copy(buffer[i*stride:], whole)
+			}
+			for _, rules := range j.tables {
+				for bit := range 8 * len(whole) {
+					odd := slices.Clone(whole)
+					odd[bit/8] ^= 1 << (bit % 8)
+					if s.Tunnel != testframe.None {
+						odd = withHeaderSum(odd)
+					}
+					copy(buffer[(run-2)*stride:], odd)
+					q := RX{RXConfig: RXConfig{Room: testRoom}}
+					fast, slow := backend.Burst{}, backend.Burst{Drops: new(drop.Counts)}
+					n := j.fast(&fast, rules, cqes, frames)
+					for i := range max(n, 1) {
+						q.slow(&slow, rules, &cqes[i], frames[i])
+					}
+					if fast.N != slow.N || fast.Bytes != slow.Bytes || (fast.Mixed == 0) != (slow.Mixed == 0) || fast.Descs != slow.Descs {
+						t.Fatalf("%+v with bit %d changed: vectors gave %+v, slow %+v", s, bit, fast.Descs[:fast.N], slow.Descs[:slow.N])
+					}
+				}
+			}
+		}
+	}
 }
