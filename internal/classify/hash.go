@@ -53,14 +53,17 @@ const (
 
 func (s scope) seed() uint64 { return uint64(s) * root2 }
 
+// salt is the part of a hash that does not depend on the addresses.
+func salt(tags, seed uint64) uint64 { return tags*root3 + seed }
+
 // hash4 is hash for a key whose addresses fill one word.
-func hash4(addrs, tags, seed uint64) uint64 { return mix(addrs^(tags*root3+seed), golden) }
+func hash4(addrs, salt uint64) uint64 { return mix(addrs^salt, golden) }
 
 // foldAddrs reduces the addresses to one word. It leaves those of IPv4 as they are.
 func foldAddrs(a, b, c, d uint64) uint64 { return a ^ mix(b, root2) ^ mix(c^mix(d, golden), root3) }
 
 func (k *key) hash(s scope) uint64 {
-	return hash4(foldAddrs(k.addrs[0], k.addrs[1], k.addrs[2], k.addrs[3]), k.tags, s.seed())
+	return hash4(foldAddrs(k.addrs[0], k.addrs[1], k.addrs[2], k.addrs[3]), salt(k.tags, s.seed()))
 }
 
 func (l *leaf) is(k *key, s scope) bool {

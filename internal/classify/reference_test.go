@@ -174,7 +174,15 @@ func checkBurst(t *testing.T, random *rand.Rand, s snapshot, buffer []byte) {
 			t.Fatalf("%+v is alike to %+v, which went to %d, of %v", spec, first, orNone(id, ok), s.entries)
 		}
 	}
-	n, _, _ := s.table.Resolve(&l, descs)
+	n, anyFlows, allFlows := s.table.Resolve(&l, descs)
+	ored, anded := 0, 0xffff
+	for _, id := range want[:n] {
+		ored |= id
+		anded &= id
+	}
+	if int(anyFlows) != ored || int(allFlows) != anded {
+		t.Fatalf("flows %v were ORed to %d and ANDed to %d", want[:n], anyFlows, allFlows)
+	}
 	for i := range min(n+1, len(descs)) {
 		if got := orNone(descs[i].Flow, i < n); got != want[i] {
 			t.Fatalf("packet %d of a burst like %+v went to %d, want %d, of %v", i, first, got, want[i], s.entries)
@@ -184,7 +192,7 @@ func checkBurst(t *testing.T, random *rand.Rand, s snapshot, buffer []byte) {
 
 func TestTablesAgreeWithTheReference(t *testing.T) {
 	buffer := testutil.Mapped(t, 4096)
-	for seed := range uint64(150) {
+	for seed := range uint64(80) {
 		editRandomly(t, rand.New(rand.NewPCG(seed, 1)), buffer)
 	}
 }

@@ -9,7 +9,7 @@ import (
 // whose frames have HeadSize bytes of memory. It gives them their flows, up to
 // the first that has none. It returns how many that is, and their flows ORed and ANDed.
 func (t *Table) Resolve(l *Layout, descs []packet.Desc) (n int, anyFlows, allFlows uint16) {
-	allFlows = 0xffff
+	n, anyFlows, allFlows = t.resolveOnePort(l, descs)
 	probed := 0
 	for ; n < len(descs); n++ {
 		d := &descs[n]
@@ -28,6 +28,46 @@ func (t *Table) Resolve(l *Layout, descs []packet.Desc) (n int, anyFlows, allFlo
 		allFlows &= d.Flow
 	}
 	return n, anyFlows, allFlows
+}
+
+// resolveOnePort is Resolve for the commonest crowd of rules: IPv4 addresses or
+// sources on one port. All but the addresses is then constant and fits in registers.
+func (t *Table) resolveOnePort(l *Layout, descs []packet.Desc) (n int, anyFlows, allFlows uint16) {
+	if len(descs) == 0 || descs[0].Flow <= Search || l.V6 || class(descs[0].Flow)&(byVLAN|byKey) != 0 || l.UDPAt != l.IPAt+packet.IPv4Size {
+		return 0, 0, 0xffff
+	}
+	c := class(descs[0].Flow &^ Search)
+	var mask key
+	c.mask(&mask, false)
+	addrsAt := uintptr(l.IPAt) + src4At
+	port := mem.At[addrsAndPorts](descs[0].Frame + addrsAt).dstPort
+	want := leaf{scope: scopeOf(spaceOf(l.Tunnel, false), c)}
+	want.tags = uint64(be.Uint16(port[:])) & mask.tags
+	salted, pages := salt(want.tags, want.scope.seed()), t.hash.pages
+	// The flows' complements are ORed in the high half, which saves a register.
+	var flows uint32
+	for ; n < len(descs); n++ {
+		d := &descs[n]
+		h := mem.At[addrsAndPorts](d.Frame + addrsAt)
+		addrs := le.Uint64(h.addrs[:]) & mask.addrs[0]
+		found := chain(pages, hash4(addrs, salted))
+		for found != nil && found.addrs[0] != addrs {
+			found = found.next
+		}
+		if found == nil || found.tags != want.tags || found.scope != want.scope || h.dstPort != port {
+			break
+		}
+		d.Flow = found.flow
+		flows |= uint32(found.flow) | uint32(^found.flow)<<16
+	}
+	return n, uint16(flows), ^uint16(flows >> 16)
+}
+
+// addrsAndPorts is the end of an IPv4 header with no options, and the start of UDP's.
+type addrsAndPorts struct {
+	addrs   [8]byte
+	_       [2]byte
+	dstPort [2]byte
 }
 
 const probeSize = 64
@@ -96,7 +136,7 @@ func (p *probe) load4(descs []packet.Desc) {
 		}
 		tags &= p.mask.tags
 		p.tags[i] = tags
-		p.chains[i] = chain(p.pages, hash4(p.addrs4(frame), tags, p.seed))
+		p.chains[i] = chain(p.pages, hash4(p.addrs4(frame), salt(tags, p.seed)))
 	}
 }
 
