@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/millrace-io/millrace/internal/app/daemon"
 )
 
 func (a *app) checkCommand() *cobra.Command {
@@ -17,14 +19,17 @@ func (a *app) checkCommand() *cobra.Command {
 			"interface, port or output, so it is safe beside a running daemon.",
 		Example: "  millrace check --config /etc/millrace/millrace.toml",
 		Args:    cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
+		RunE: func(cmd *cobra.Command, _ []string) error {
 			cfg, err := f.load()
 			if err != nil {
 				return err
 			}
+			for _, warning := range daemon.Warnings(cmd.Context(), cfg.Flows) {
+				a.log.Warn(warning.Error())
+			}
 			var report strings.Builder
 			fmt.Fprintf(&report, "valid: backend %s, interface %s, tiles %d, metrics %s\n", cfg.Engine.Backend,
-				cmp.Or(cfg.Engine.Interface, "none"), max(cfg.Engine.Tiles, len(cfg.Engine.CPUs), 1), cmp.Or(cfg.Metrics, "off"))
+				cmp.Or(strings.Join(cfg.Interfaces(), " and "), "none"), max(cfg.Engine.Tiles, len(cfg.Engine.CPUs), 1), cmp.Or(cfg.Metrics, "off"))
 			for _, flow := range cfg.Flows {
 				fmt.Fprintf(&report, "flow %q takes %v\n", flow.Label(), flow.Rule)
 				for _, spec := range flow.Outputs {

@@ -56,7 +56,7 @@ func (a *app) demo(ctx context.Context, f *demoFlags) (err error) {
 	defer func() { err = errors.Join(err, card.Close()) }()
 	cfg.Engine.Interface = seam.Plug(&cfg.Engine, card)
 	makeRoomFor(cfg.Engine)
-	d, err := daemon.Start(cfg)
+	d, err := daemon.Start(ctx, cfg)
 	if err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/config"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/rss"
 )
@@ -26,7 +27,7 @@ type flowFlags struct {
 
 func (f *flowFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.rules, "flow", nil,
-		"take the traffic of a `rule` (repeatable): [gre/|erspan/]udp:[ADDR:]PORT, gre or erspan,\nthen any of ,src=PREFIX ,vlan=N ,key=N; PORT may be *")
+		"take the traffic of a `rule` (repeatable): [gre/|erspan/]udp:[ADDR:]PORT, gre or erspan,\nthen any of ,src=PREFIX ,vlan=N ,key=N ,if=NAME; PORT may be *")
 	flags.StringArrayVar(&f.outputs, "output", nil, output.Help)
 	flags.StringVar(&f.checksums, "checksums", "verify", "`verify` drops and counts packets with wrong checksums; ignore delivers them")
 }
@@ -57,16 +58,19 @@ func (f *flowFlags) parse(cfg *daemon.Config) (outputs []output.Spec, err error)
 			outputs = append(outputs, spec)
 		}
 	}
-	for _, text := range f.rules {
+	if len(f.rules) > classify.MaxFlows {
+		return nil, usagef("--flow is given %d times, and the limit is %d flows", len(f.rules), classify.MaxFlows)
+	}
+	rules := classify.New(nil).Edit()
+	for i, text := range f.rules {
 		rule, err := flow.Parse(text)
 		if err != nil {
 			return nil, usageError{err}
 		}
-		for _, other := range cfg.Flows {
-			if other.Rule.Overlaps(rule) {
-				return nil, usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
-			}
+		if other, found := rules.Overlapping(rule); found {
+			return nil, usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
 		}
+		rules.Add(classify.Entry{Rule: rule, Flow: uint16(i)})
 		cfg.Flows = append(cfg.Flows, daemon.Flow{Name: rule.String(), Rule: rule, Outputs: outputs})
 	}
 	return outputs, nil
@@ -76,12 +80,13 @@ func (f *flowFlags) parse(cfg *daemon.Config) (outputs []output.Spec, err error)
 type engineFlags struct {
 	flags                       *pflag.FlagSet
 	cfg                         engine.Config
+	interfaces                  []string
 	cpus, rssKey, receiveBuffer string
 }
 
 func (f *engineFlags) register(flags *pflag.FlagSet) {
 	f.flags = flags
-	flags.StringVar(&f.cfg.Interface, "interface", "", "network `interface`; without one, sockets on every address")
+	flags.StringArrayVar(&f.interfaces, "interface", nil, "network `interface` (repeatable); without one, sockets on every address")
 	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp or socket")
 	flags.IntVar(&f.cfg.Tiles, "tiles", 0, "`number` of polling threads (default 1, or one for each of --cpus)")
 	flags.StringVar(&f.cpus, "cpus", "", "`list` of CPUs to pin the tiles to, such as 2,4-7 (default: near the card)")
@@ -105,6 +110,13 @@ func (f *engineFlags) config() (engine.Config, error) {
 // parse leaves out the checks between flags, which a file may yet satisfy.
 func (f *engineFlags) parse() (cfg engine.Config, err error) {
 	cfg = f.cfg
+	for _, name := range f.interfaces {
+		if cfg.Interface == "" {
+			cfg.Interface = name
+		} else if name != "" {
+			cfg.Interfaces = append(cfg.Interfaces, name)
+		}
+	}
 	if f.flags.Changed("tiles") && cfg.Tiles < 1 {
 		return cfg, usagef("--tiles is %d and must be at least 1", cfg.Tiles)
 	}
@@ -157,7 +169,7 @@ func (f *serviceFlags) limit(ctx context.Context) (context.Context, context.Canc
 	return context.WithTimeout(ctx, f.duration)
 }
 
-// makeRoomFor keeps spinning tiles from taking turns with the other goroutines.
+// makeRoomFor raises GOMAXPROCS, so that spinning tiles leave threads for the other goroutines.
 func makeRoomFor(cfg engine.Config) {
 	if need := max(cfg.Tiles, len(cfg.CPUs), 1) + 2; os.Getenv("GOMAXPROCS") == "" && runtime.GOMAXPROCS(0) < need {
 		runtime.GOMAXPROCS(need)

@@ -83,7 +83,7 @@ func (a *app) replay(ctx context.Context, path string, f *replayFlags) (err erro
 	defer func() { err = errors.Join(err, card.Close()) }()
 	cfg.Engine.Interface = seam.Plug(&cfg.Engine, card)
 	makeRoomFor(cfg.Engine)
-	d, err := daemon.Start(cfg)
+	d, err := daemon.Start(ctx, cfg)
 	if err != nil {
 		return err
 	}

@@ -33,6 +33,7 @@ func (a *app) runCommand() *cobra.Command {
 			"the outputs of every flow.",
 		Example: "  millrace run --flow udp:9000 --output json\n" +
 			"  millrace run --interface eth0 --tiles 4 --flow udp:2055 --flow gre/udp:9001 --metrics :9464\n" +
+			"  millrace run --interface eth0 --interface eth1 --flow udp:2055,if=eth0 --output udp:198.18.1.10:9995\n" +
 			"  millrace run --config /etc/millrace/millrace.toml --user millrace",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return a.run(cmd.Context(), &f) },
@@ -46,18 +47,13 @@ func (a *app) run(ctx context.Context, f *runFlags) error {
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP) // until the process ends, so that it cannot cut the drain short
 	signal.Ignore(syscall.SIGPIPE)         // a reader that goes away costs only its own output
-	cfg, err := f.load()
-	if err = errors.Join(err, f.summary.check()); err != nil {
-		return err
+	d, cfg, err := a.start(ctx, f)
+	if err != nil && ctx.Err() != nil {
+		a.log.Info("stopped before the start had finished", zap.Error(err))
+		return nil
 	}
-	cfg.Env = output.Env{Stdout: a.stdout, Log: a.log}
-	makeRoomFor(cfg.Engine)
-	d, err := daemon.Start(cfg)
 	if err != nil {
 		return err
-	}
-	if err := f.checkAccess(cfg); err != nil {
-		return errors.Join(err, d.Stop())
 	}
 	ctx, cancel := f.service.limit(ctx)
 	defer cancel()
@@ -65,7 +61,7 @@ func (a *app) run(ctx context.Context, f *runFlags) error {
 		a.notify(systemd.SdNotifyReady)
 		select {
 		case <-hangups:
-			a.reload(d, f, cfg)
+			a.reload(ctx, d, f, cfg)
 		case <-ctx.Done():
 		}
 	}
@@ -74,33 +70,45 @@ func (a *app) run(ctx context.Context, f *runFlags) error {
 	return errors.Join(err, writeSummary(f.summary, a.stdout, summary))
 }
 
-// checkAccess finds out now whether the new user can reach the files of later.
-func (f *runFlags) checkAccess(cfg daemon.Config) error {
-	if cfg.User == nil {
-		return nil
-	}
-	err := f.summary.check()
-	if denied := unix.Access(f.path, unix.R_OK); denied == unix.EACCES {
-		err = usagef("--config %s: %w, so it could not be reloaded; let that user read it", f.path, denied)
-	}
+func (a *app) start(ctx context.Context, f *runFlags) (*daemon.Daemon, daemon.Config, error) {
+	cfg, err := daemon.Await(ctx, func() (daemon.Config, error) {
+		cfg, err := f.load()
+		return cfg, errors.Join(err, f.summary.check())
+	}, nil)
 	if err != nil {
-		return fmt.Errorf("as user %s: %w", cfg.User.Name, err)
+		return nil, cfg, err
 	}
-	return nil
+	cfg.Env = output.Env{Stdout: a.stdout, Log: a.log}
+	cfg.CheckAccess = f.checkAccess
+	makeRoomFor(cfg.Engine)
+	d, err := daemon.Start(ctx, cfg)
+	return d, cfg, err
 }
 
-func (a *app) reload(d *daemon.Daemon, f *runFlags, running daemon.Config) {
+// checkAccess finds out at start whether the new user will be able to reload the
+// configuration and to write the summary.
+func (f *runFlags) checkAccess() error {
+	if err := unix.Access(f.path, unix.R_OK); err == unix.EACCES {
+		return usagef("--config %s: %w, so it could not be reloaded; let that user read it", f.path, err)
+	}
+	return f.summary.check()
+}
+
+func (a *app) reload(ctx context.Context, d *daemon.Daemon, f *runFlags, running daemon.Config) {
 	if f.path == "" {
 		a.log.Info("SIGHUP changes nothing without --config")
 		return
 	}
 	a.notify(systemd.SdNotifyReloading + "\n" + systemd.SdNotifyMonotonicUsec())
-	_ = d.Reload(func() ([]daemon.Flow, []string, error) { // which logs its failure
+	_ = d.Reload(ctx, func() (next daemon.Revision, err error) { // Reload logs its failure
 		if info, err := os.Stat(f.path); err == nil && !info.Mode().IsRegular() {
-			return nil, nil, fmt.Errorf("%s is not a regular file, so it cannot be read again", f.path)
+			return next, fmt.Errorf("%s is not a regular file, so it cannot be read again", f.path)
 		}
 		cfg, err := f.load()
-		return cfg.Flows, config.NeedRestart(running, cfg), err
+		if err != nil {
+			return next, err
+		}
+		return daemon.Revision{Flows: cfg.Flows, NeedRestart: config.NeedRestart(running, cfg)}, nil
 	})
 }
 

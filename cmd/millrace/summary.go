@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 )
 
@@ -45,7 +46,8 @@ func writeSummary[S any](f summaryFile, stdout io.Writer, summary S) error {
 		return nil
 	}
 	text, err := json.Marshal(summary)
-	if text = append(text, '\n'); err == nil && f == "-" {
+	text = append(text, '\n')
+	if err == nil && f == "-" {
 		_, err = stdout.Write(text)
 	} else if err == nil {
 		err = os.WriteFile(string(f), text, 0o644)
@@ -62,6 +64,12 @@ func (a *app) stop(d *daemon.Daemon) (daemon.Summary, error) {
 	s := d.Summary()
 	a.log.Info("stopped", zap.Uint64("received", s.Received), zap.Uint64("delivered", s.Delivered), zap.Uint64("sent", s.Sent),
 		zap.Reflect("drops", nonZero(s.Drops)))
+	for _, p := range s.Ports {
+		if len(s.Ports) > 1 && p.Backend != engine.Socket {
+			a.log.Info("port totals", zap.String("interface", p.Interface), zap.Uint64("received", p.Received), zap.Uint64("sent", p.Sent),
+				zap.Reflect("drops", nonZero(p.Drops)))
+		}
+	}
 	for name, out := range s.Outputs {
 		if drops := nonZero(out.Drops); len(drops) > 0 {
 			a.log.Warn("an output lost packets", zap.String("output", name), zap.Reflect("drops", drops))

@@ -33,11 +33,18 @@ groups:
           summary: "{{ $labels.instance }} does not answer"
 
       - alert: MillraceDegraded
-        expr: millrace_degraded == 1
+        expr: millrace_port_degraded == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has lost its device"
+          summary: "{{ $labels.instance }} has lost the device of {{ $labels.interface }}"
+
+      - alert: MillraceLinkDown
+        expr: millrace_port_link_up{interface!=""} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no link on {{ $labels.interface }}"
 
       - alert: MillraceTileStalled
         expr: millrace_tile_stalled == 1

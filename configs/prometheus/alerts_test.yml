@@ -68,15 +68,32 @@ tests:
   - name: the device stays lost
     interval: 1m
     input_series:
-      - series: 'millrace_degraded{instance="a"}'
+      - series: 'millrace_port_degraded{instance="a",interface="eth1"}'
         values: 0 1 0 1 1
+      - series: 'millrace_port_degraded{instance="a",interface="eth0"}'
+        values: 0x4
     alert_rule_test:
       - {alertname: MillraceDegraded, eval_time: 1m}
       - alertname: MillraceDegraded
         eval_time: 4m
         exp_alerts:
-          - exp_labels: {instance: a, severity: critical}
-            exp_annotations: {summary: "a has lost its device"}
+          - exp_labels: {instance: a, interface: eth1, severity: critical}
+            exp_annotations: {summary: "a has lost the device of eth1"}
+
+  - name: one port's link stays down
+    interval: 1m
+    input_series:
+      - series: 'millrace_port_link_up{instance="a",interface="eth0"}'
+        values: 1 0 1 0 0
+      - series: 'millrace_port_link_up{instance="a",interface="eth1"}'
+        values: 1x4
+    alert_rule_test:
+      - {alertname: MillraceLinkDown, eval_time: 1m}
+      - alertname: MillraceLinkDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: a, interface: eth0, severity: critical}
+            exp_annotations: {summary: "a has no link on eth0"}
 
   - name: a tile stalls
     interval: 1m

@@ -191,3 +191,6 @@ func Eventually(t testing.TB, what string, done func() bool) {
 		}
 	}
 }
+
+// Path returns the file of the peer's namespace, as "ip link add ... netns" takes it.
+func (p *Peer) Path() string { return p.path }

@@ -59,7 +59,13 @@ func TestCountsFollowNames(t *testing.T) {
 	awaitFlow(t, "b", 22)
 	awaitFlow(t, "gone", -1)
 	testutil.Must(net.ListenPacket("udp", ":9002")).Close()
-	if got, want := fmt.Sprint(r.summary().Flows), "[{a 11 2200} {b 22 4400} {gone 4 800}]"; got != want {
+	r.mustReload(flow("gone", "udp:9003") + flow("a", "udp:9001"))
+	send(9003, 40)
+	awaitFlow(t, "gone", 44)
+	awaitMetric(t, `flow_bytes_total{flow="gone"}`, 44*payloadSize)
+	r.mustReload(flow("b", "udp:9000") + flow("a", "udp:9001"))
+	awaitFlow(t, "b", 22)
+	if got, want := fmt.Sprint(r.summary().Flows), "[{b 22 4400} {a 11 2200} {gone 44 8800}]"; got != want {
 		t.Errorf("the summary has %s, want %s", got, want)
 	}
 }
@@ -181,13 +187,15 @@ func TestCheck(t *testing.T) {
 	dir := t.TempDir()
 	write(t, filepath.Join(dir, "good.toml"), "backend = 'afxdp'\n"+flow("a", "udp:9000", "pcap:a.pcapng"))
 	for args, want := range map[string]string{
-		"check --config good.toml --interface eth9": `^0 valid: backend afxdp, interface eth9.*\nflow "a" takes udp:9000\n  to pcap:a.pcapng$`,
-		"check --config good.toml":                  `^2 millrace: good.toml:1: backend: `,
-		"run --config good.toml":                    `^2 millrace: good.toml:1: backend: `,
-		"check --config none.toml":                  `^2 millrace: .*none.toml: no such file`,
-		"check":                                     `^2 millrace: no flow`,
-		"check --flow udp:1 --user no-such-user":    `^2 millrace: --user: there is no user`,
-		"check --flow udp:1 --output udp:[::1]:1":   `^2 millrace: output udp:`,
+		"check --config good.toml --interface eth9":           `^0 valid: backend afxdp, interface eth9.*\nflow "a" takes udp:9000\n  to pcap:a.pcapng$`,
+		"check --flow udp:1,if=b --interface a --interface b": `^0 valid: backend auto, interface a and b,`,
+		"check --flow udp:1,if=b --interface a":               `^2 millrace: udp:1,if=b names an interface that is not configured; .* another --interface$`,
+		"check --config good.toml":                            `^2 millrace: good.toml:1: backend: `,
+		"run --config good.toml":                              `^2 millrace: good.toml:1: backend: `,
+		"check --config none.toml":                            `^2 millrace: .*none.toml: no such file`,
+		"check":                                               `^2 millrace: no flow`,
+		"check --flow udp:1 --user no-such-user":              `^2 millrace: --user: there is no user`,
+		"check --flow udp:1 --output udp:[::1]:1":             `^2 millrace: output udp:`,
 	} {
 		status, out := millrace(t, dir, strings.Fields(args)...)
 		expect(t, fmt.Sprint(status, " ", out), want)

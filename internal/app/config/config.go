@@ -3,6 +3,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/classify"
 )
 
 const (
@@ -44,7 +46,7 @@ func Load(path string, flags Flags) (cfg daemon.Config, err error) {
 		cfg = f.merge(flags)
 	}
 	if len(f.errs) == 0 {
-		cfg.Flows = f.mergeFlows(flags)
+		cfg.Flows = f.mergeFlows(flags, cfg.Interfaces())
 	}
 	return cfg, errors.Join(f.errs...)
 }
@@ -55,13 +57,15 @@ type file struct {
 	settings settings
 	given    map[string]value
 	flows    []fileFlow
+	rules    *classify.Editor // each entry's Flow is an index into flows
+	names    map[string]int   // indexes into flows
 	errs     []error
 }
 
 func decode(name string, data []byte) *file {
-	f := &file{name: name, data: normalize(data), given: map[string]value{}}
+	f := &file{name: name, data: normalize(data), given: map[string]value{}, rules: classify.New(nil).Edit(), names: map[string]int{}}
 	entries := f.parse()
-	// The keys of a later version would only bury this error under others.
+	// Check the version first: a later one's unknown keys would hide this error.
 	if i := slices.IndexFunc(entries, func(v value) bool { return v.key == "version" }); i >= 0 {
 		n, err := positive(entries[i])
 		if n > version {
@@ -73,6 +77,9 @@ func decode(name string, data []byte) *file {
 	}
 	skip := "" // the entries of a table that has been refused
 	for _, v := range entries {
+		if f.tooManyErrors() {
+			break
+		}
 		if (skip == "" || !strings.HasPrefix(v.key, skip)) && f.fail(v, f.take(v)) {
 			skip = v.key + "."
 		}
@@ -121,8 +128,8 @@ func (f *file) fail(v value, err error) bool {
 	case err == nil:
 		return false
 	case len(f.errs) == maxErrors:
-		f.errs = append(f.errs, fmt.Errorf("%s: more errors follow", f.name))
-	case len(f.errs) > maxErrors:
+		f.errs = append(f.errs, fmt.Errorf("%s: more errors follow", cmp.Or(f.name, "the command line")))
+	case f.tooManyErrors():
 	case v.kind == unstable.Invalid:
 		f.errs = append(f.errs, err)
 	default:
@@ -131,10 +138,12 @@ func (f *file) fail(v value, err error) bool {
 	return true
 }
 
+func (f *file) tooManyErrors() bool { return len(f.errs) > maxErrors }
+
 func (f *file) line(v value) int { return 1 + bytes.Count(f.data[:v.offset], []byte("\n")) }
 
-// merge adds the file's keys to the flags one at a time, to see which of them
-// brings on the complaint that is left at the end.
+// merge combines the file's keys with the flags. It validates after each key, so
+// that an error in the result is reported at the key that caused it.
 func (f *file) merge(flags Flags) settings {
 	s := settings{Engine: engine.Config{Backend: engine.Auto}}
 	var fromFile []key

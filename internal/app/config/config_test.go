@@ -17,6 +17,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -24,6 +25,7 @@ const oneFlow = "[[flow]]\nrule = \"udp:9000\"\n"
 
 var everyKey = `version = 1
 interface = "eth7"
+interfaces = ["eth8", "eth9"]
 backend = "afxdp"
 tiles = 3
 cpus = [1, "4-5"]
@@ -80,8 +82,8 @@ func mustLoad(t *testing.T, text string, flags Flags) daemon.Config {
 func TestEveryKeyIsRead(t *testing.T) {
 	cfg := mustLoad(t, everyKey, Flags{})
 	e := cfg.Engine
-	got := fmt.Sprintln(e.Interface, e.Backend, e.Tiles, e.CPUs, e.RingSize, e.SendRingSize, e.ReceiveBuffer, e.Spin, e.XDP.Mode, cfg.Metrics, cfg.User.Name)
-	if want := fmt.Sprintln("eth7 afxdp 3 [1 4 5] 1024 2048", 64<<20, 50*time.Microsecond, "copy 127.0.0.1:9464 1000:1000"); got != want {
+	got := fmt.Sprintln(cfg.Interfaces(), e.Backend, e.Tiles, e.CPUs, e.RingSize, e.SendRingSize, e.ReceiveBuffer, e.Spin, e.XDP.Mode, cfg.Metrics, cfg.User.Name)
+	if want := fmt.Sprintln("[eth7 eth8 eth9] afxdp 3 [1 4 5] 1024 2048", 64<<20, 50*time.Microsecond, "copy 127.0.0.1:9464 1000:1000"); got != want {
 		t.Errorf("got %swant %s", got, want)
 	}
 	if got, want := fmt.Sprint(cfg.Flows), "[{föö udp:9000 [json count]} {gre gre [json]}]"; got != want {
@@ -142,21 +144,26 @@ func TestErrorsNameLineKeyAndFix(t *testing.T) {
 		"tiles =\u00a02\n":             `:1: tiles: .*no-break space`,
 		"spin = 200\n":                 `:1: spin: .* with a unit`,
 		"user = 'root'\n":              `:1: user: .* is root`,
-		"ring_size = 1000\ntiles = 2\nspin = '1s'\n" + oneFlow:              `:1: ring_size: .* power of two`,
-		"tiles = 2\ncpus = '1-3'\n" + oneFlow:                               `:2: cpus: .* 3 for 2 tiles`,
-		"tiles = 2\nbackend = 'mlx5'\n" + oneFlow:                           `:2: backend: .* needs an interface`,
-		"pprof = true\n" + oneFlow:                                          `:1: pprof: .* metrics`,
-		"tiles = 2\n":                                                       `: no flow to take`,
-		oneFlow + "[[flow]]\nname = 'a'\n":                                  `:3: flow: this flow has no rule`,
-		"[[flow]]\nrule = 'ersapn'\n":                                       `:2: flow.rule: .*did you mean "erspan"`,
-		"[[flow]]\nrule = 'udp:70000'\n":                                    `:2: flow.rule: .* 65535, or \*$`,
-		oneFlow + "[[flow]]\nrule = 'udp:*'\n":                              `:4: flow.rule: udp:\* overlaps udp:9000 on line 2`,
-		"flow = [\n{name='a', rule='gre'},\n{name='a', rule='udp:1'}]\n":    `:3: flow.name: .* line 2 is also named "a"`,
-		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                      `:5: flow.outputs: .*"?json"?`,
-		oneFlow + "outputs = [\n'json',\n'udp:127.0.0.1:9000',\n'count']\n": `:5: flow.outputs: .*udp:127.0.0.1:9000`,
-		"a = 1\nb = 2\n":                                                    `:1: a: .*\nm.toml:2: b: `,
-		"a = " + strings.Repeat("[", 1<<20):                                 `:1: a: `,
-		strings.Repeat("#", maxFileSize+1):                                  ` is over 4 MiB`,
+		"ring_size = 1000\ntiles = 2\nspin = '1s'\n" + oneFlow:                 `:1: ring_size: .* power of two`,
+		"tiles = 2\ncpus = '1-3'\n" + oneFlow:                                  `:2: cpus: .* 3 for 2 tiles`,
+		"tiles = 2\nbackend = 'mlx5'\n" + oneFlow:                              `:2: backend: .* needs an interface`,
+		"pprof = true\n" + oneFlow:                                             `:1: pprof: .* metrics`,
+		"tiles = 2\n":                                                          `: no flow to take`,
+		oneFlow + "[[flow]]\nname = 'a'\n":                                     `:3: flow: this flow has no rule`,
+		"[[flow]]\nrule = 'ersapn'\n":                                          `:2: flow.rule: .*did you mean "erspan"`,
+		"[[flow]]\nrule = 'udp:70000'\n":                                       `:2: flow.rule: .* 65535, or \*$`,
+		oneFlow + "[[flow]]\nrule = 'udp:*'\n":                                 `:4: flow.rule: udp:\* overlaps udp:9000 on line 2`,
+		"flow = [\n{name='a', rule='gre'},\n{name='a', rule='udp:1'}]\n":       `:3: flow.name: .* line 2 is also named "a"`,
+		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                         `:5: flow.outputs: .*"?json"?`,
+		oneFlow + "outputs = [\n'json',\n'udp:127.0.0.1:9000',\n'count']\n":    `:5: flow.outputs: .*udp:127.0.0.1:9000`,
+		"interface = ['a', 'b']\n":                                             `:1: interface: .* use the key interfaces$`,
+		"interfaces = 'a, b'\n":                                                `:1: interfaces: .* write a list`,
+		"[[flow]]\nrule = 'udp:1,if=a'\n":                                      `:2: flow.rule: .* add interfaces = \["a"\]`,
+		"interfaces = ['a']\n[[flow]]\nrule = 'udp:1,if=b'\n":                  `:3: flow.rule: .* use one of \["a"\], or add "b" to interfaces`,
+		"a = " + strings.Repeat("{b=", 9000) + "1" + strings.Repeat("}", 9000): `:1: a: unknown key`,
+		"a = 1\nb = 2\n":                                                       `:1: a: .*\nm.toml:2: b: `,
+		"a = " + strings.Repeat("[", 1<<20):                                    `:1: a: `,
+		strings.Repeat("#", maxFileSize+1):                                     ` is over 4 MiB`,
 	} {
 		if _, err := load(t, text, Flags{}); err == nil || !regexp.MustCompile(`^m\.toml`+want).MatchString(err.Error()) {
 			t.Errorf("%.200q:\ngot  %.300v\nwant %s", text, err, want)
@@ -183,6 +190,54 @@ func TestFlagsOverrideTheFile(t *testing.T) {
 	}
 	if _, err := load(t, "tiles = 2\n"+oneFlow, flags); fmt.Sprint(err) != "the mlx5 backend needs an interface" {
 		t.Errorf("a flag's fault gives %v", err)
+	}
+}
+
+// Such a file skips the library's validation, so each form must be refused here.
+func TestVeryManyKeysAreRefused(t *testing.T) {
+	var many []string
+	for i := range 2 * maxDistinctKeys {
+		many = append(many, fmt.Sprintf("k%d = 1", i))
+	}
+	lines, inline := strings.Join(many, "\n")+"\n", "{"+strings.Join(many, ",")+"}"
+	texts := []string{lines + oneFlow, oneFlow + lines, oneFlow + "[xdp]\n" + lines, oneFlow + "outputs = [" + inline + "]"}
+	for _, k := range append(keys, key{name: "version"}, key{name: "xdp"}) {
+		texts = append(texts, k.name+" = "+inline+"\n"+oneFlow, k.name+" = ["+inline+"]\n"+oneFlow)
+	}
+	for _, text := range texts {
+		if errs := decode("f", []byte(text)).errs; len(errs) == 0 || len(errs) > maxErrors+1 {
+			t.Errorf("%.40q gives %d errors", text, len(errs))
+		}
+	}
+}
+
+func TestInterfaces(t *testing.T) {
+	both := mustLoad(t, "interface = 'a'\ninterfaces = 'b'\n"+oneFlow, Flags{})
+	list := "interfaces = ['a', 'b']\n"
+	if keys := NeedRestart(both, mustLoad(t, list+"[[flow]]\nrule = 'udp:1,if=a'\n[[flow]]\nrule = 'udp:1,if=b'\n", Flags{})); keys != nil {
+		t.Errorf("the same ports need a restart for %v", keys)
+	}
+	flags := Flags{Values: daemon.Config{Engine: engine.Config{Interface: "c"}}, Given: func(flag string) bool { return flag == "interface" }}
+	if got := mustLoad(t, list+oneFlow, flags).Interfaces(); !slices.Equal(got, []string{"c"}) {
+		t.Errorf("with --interface c, the ports are %v", got)
+	}
+}
+
+// BenchmarkLoad should give about the same time for each flow, however many there are.
+func BenchmarkLoad(b *testing.B) {
+	for _, flows := range []int{1024, classify.MaxFlows} {
+		b.Run(fmt.Sprint(flows), func(b *testing.B) {
+			var text []byte
+			for i := range flows {
+				text = fmt.Appendf(text, "[[flow]]\nname = 'f%d'\nrule = 'udp:%[1]d'\noutputs = ['json:%[1]d.json', 'udp:198.18.1.1:%[1]d']\n", 1+i)
+			}
+			path := filepath.Join(b.TempDir(), "m.toml")
+			testutil.Check(b, os.WriteFile(path, text, 0o600))
+			for b.Loop() {
+				testutil.Must(Load(path, Flags{}))
+			}
+			b.ReportMetric(float64(b.Elapsed().Microseconds())/float64(b.N*flows), "us/flow")
+		})
 	}
 }
 

@@ -30,9 +30,9 @@ func (f *file) takeFlows(array value) error {
 		var ff fileFlow
 		failed := false
 		for _, v := range table.items {
-			failed = f.takePart(&ff, v) || failed
+			failed = f.tooManyErrors() || f.takePart(&ff, v) || failed
 		}
-		if !failed && len(f.errs) <= maxErrors {
+		if !failed && !f.tooManyErrors() {
 			f.add(ff, table)
 		}
 	}
@@ -44,7 +44,8 @@ func (f *file) takePart(ff *fileFlow, v value) (failed bool) {
 	switch v.key {
 	case "flow.name":
 		ff.name = v
-		if ff.Name, err = text(v); len(ff.Name) > maxName {
+		ff.Name, err = text(v)
+		if len(ff.Name) > maxName {
 			err = fmt.Errorf("want at most %d bytes", maxName)
 		}
 	case "flow.rule":
@@ -53,18 +54,30 @@ func (f *file) takePart(ff *fileFlow, v value) (failed bool) {
 			err = suggest(err, v.text, ruleWords)
 		}
 	case "flow.outputs":
-		for _, item := range list(v) {
-			spec, err := parsed(output.Parse)(item)
-			if err != nil {
-				failed = f.fail(item, suggest(err, item.text, outputWords))
-			} else if !slices.Contains(ff.Outputs, spec) {
-				ff.Outputs, ff.outputs = append(ff.Outputs, spec), append(ff.outputs, item)
-			}
-		}
+		return f.takeOutputs(ff, v)
 	default:
 		err = unknownKey(v.key)
 	}
 	return f.fail(v, err) || failed
+}
+
+// takeOutputs skips an output that the flow has already.
+func (f *file) takeOutputs(ff *fileFlow, v value) (failed bool) {
+	seen := map[output.Spec]bool{}
+	for _, item := range list(v) {
+		spec, err := parsed(output.Parse)(item)
+		switch {
+		case f.tooManyErrors():
+			return true
+		case err != nil:
+			failed = f.fail(item, suggest(err, item.text, outputWords))
+		case !seen[spec]:
+			seen[spec] = true
+			ff.Outputs = append(ff.Outputs, spec)
+			ff.outputs = append(ff.outputs, item)
+		}
+	}
+	return failed
 }
 
 func (f *file) add(ff fileFlow, table value) {
@@ -79,19 +92,32 @@ func (f *file) add(ff fileFlow, table value) {
 	if ff.Name == "" {
 		ff.Name, ff.name = ff.Label(), ff.rule
 	}
-	for i := range f.flows {
-		if other := &f.flows[i]; other.Rule.Overlaps(ff.Rule) {
-			f.fail(ff.rule, fmt.Errorf("%v overlaps %v on line %d; a packet can belong to only one flow, so narrow one of the rules", ff.Rule, other.Rule, f.line(other.rule)))
-			return
-		} else if other.Name == ff.Name {
-			f.fail(ff.name, fmt.Errorf("the flow on line %d is also named %q; rename one", f.line(other.name), ff.Name))
-			return
-		}
+	if entry, found := f.rules.Overlapping(ff.Rule); found {
+		other := f.flows[entry.Flow]
+		f.fail(ff.rule, fmt.Errorf("%v overlaps %v on line %d; a packet can belong to only one flow, so narrow one of the rules", ff.Rule, other.Rule, f.line(other.rule)))
+		return
 	}
+	if i, found := f.names[ff.Name]; found {
+		f.fail(ff.name, fmt.Errorf("the flow on line %d is also named %q; rename one", f.line(f.flows[i].name), ff.Name))
+		return
+	}
+	f.rules.Add(classify.Entry{Rule: ff.Rule, Flow: uint16(len(f.flows))})
+	f.names[ff.Name] = len(f.flows)
 	f.flows = append(f.flows, ff)
 }
 
-func (f *file) mergeFlows(flags Flags) []daemon.Flow {
+// checkInterface refuses a rule whose if= is none of the configured interfaces.
+func checkInterface(rule flow.Rule, interfaces []string) error {
+	switch {
+	case rule.Interface == "" || slices.Contains(interfaces, rule.Interface):
+		return nil
+	case len(interfaces) == 0:
+		return fmt.Errorf("%v names an interface, and none is configured; add interfaces = [%q], or --interface %[2]q", rule, rule.Interface)
+	}
+	return fmt.Errorf("%v names an interface that is not configured; use one of %q, or add %q to interfaces or as another --interface", rule, interfaces, rule.Interface)
+}
+
+func (f *file) mergeFlows(flags Flags, interfaces []string) []daemon.Flow {
 	if len(flags.Values.Flows) > 0 {
 		f.flows = nil
 		for _, given := range flags.Values.Flows {
@@ -104,6 +130,7 @@ func (f *file) mergeFlows(flags Flags) []daemon.Flow {
 		if len(flags.Outputs) > 0 {
 			ff.Outputs, ff.outputs = flags.Outputs, make([]value, len(flags.Outputs))
 		}
+		f.fail(ff.rule, checkInterface(ff.Rule, interfaces))
 		flows = append(flows, ff.Flow)
 	}
 	var blamed *output.CheckError

@@ -2,6 +2,7 @@ package config
 
 import (
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/millrace-io/millrace/engine"
@@ -15,7 +16,8 @@ type settings = daemon.Config
 // keys are all but version and the flows. Their names never change. A key comes
 // after those it depends on, so that a conflict is blamed on the right one.
 var keys = []key{
-	newKey("interface", "interface", text, func(s *settings) *string { return &s.Engine.Interface }),
+	newKey("interface", "interface", oneInterface, func(s *settings) *string { return &s.Engine.Interface }),
+	newKey("interfaces", "interface", interfaceList, func(s *settings) *[]string { return &s.Engine.Interfaces }),
 	newKey("backend", "backend", oneOf[engine.Backend]("auto", "mlx5", "afxdp", "socket"), func(s *settings) *engine.Backend { return &s.Engine.Backend }),
 	newKey("tiles", "tiles", positive, func(s *settings) *int { return &s.Engine.Tiles }),
 	newKey("cpus", "cpus", cpuList, func(s *settings) *[]int { return &s.Engine.CPUs }),
@@ -59,7 +61,10 @@ type key struct {
 func newKey[T any](name, flag string, read func(value) (T, error), field func(*settings) *T) key {
 	return key{
 		name: name, flag: flag,
-		read:    func(s *settings, v value) (err error) { *field(s), err = read(v); return err },
+		read: func(s *settings, v value) (err error) {
+			*field(s), err = read(v)
+			return err
+		},
 		copy:    func(to, from *settings) { *field(to) = *field(from) },
 		differs: func(a, b *settings) bool { return !reflect.DeepEqual(field(a), field(b)) },
 	}
@@ -67,6 +72,10 @@ func newKey[T any](name, flag string, read func(value) (T, error), field func(*s
 
 // NeedRestart lists the keys in which two configurations differ, flows apart.
 func NeedRestart(running, loaded daemon.Config) (names []string) {
+	if slices.Equal(running.Interfaces(), loaded.Interfaces()) { // whichever of the two keys names them
+		loaded.Engine.Interface = running.Engine.Interface
+		loaded.Engine.Interfaces = running.Engine.Interfaces
+	}
 	for _, k := range keys {
 		if k.differs(&running, &loaded) {
 			names = append(names, k.name)

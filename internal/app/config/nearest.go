@@ -7,12 +7,14 @@ import (
 	"strings"
 
 	"github.com/agnivade/levenshtein"
+
+	"github.com/millrace-io/millrace/internal/app/output"
 )
 
 const maxShown = 64
 
 // nearest returns the valid name that takes the fewest edits to reach, and
-// whether they are few enough for a slip of the hand.
+// whether they are few enough to be a typing error.
 func nearest(name string, valid []string) (best string, near bool) {
 	name = strings.ToLower(name[:min(len(name), maxShown)])
 	distance := func(to string) int {
@@ -28,10 +30,8 @@ func nearest(name string, valid []string) (best string, near bool) {
 
 // The words of rules and outputs, for suggestions only.
 var (
-	ruleWords   = []string{"udp", "gre", "erspan", "gre/udp", "erspan/udp", "src", "vlan", "key"}
-	outputWords = []string{
-		"udp", "pcap", "json", "echo", "count", "verify", "keep-source", "ttl", "interface", "queue", "decap", "rotate-size", "rotate-time", "keep", "overwrite",
-	}
+	ruleWords   = []string{"udp", "gre", "erspan", "gre/udp", "erspan/udp", "src", "vlan", "key", "if"}
+	outputWords = slices.Concat(output.Vocabulary())
 )
 
 // suggest adds to the error about a rule or an output, if its kind or one of

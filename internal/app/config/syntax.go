@@ -21,26 +21,57 @@ type value struct {
 	items  []value // an array's elements, or a table's entries
 }
 
-// parse returns the file's entries. Those of a table are listed under dotted
-// keys, after the table itself; those of an array's tables are their items.
-func (f *file) parse() (entries []value) {
+// A file that reaches either limit has a key or a value that is refused.
+const (
+	maxDistinctKeys = 200
+	maxDepth        = 4 // of arrays and inline tables; flow = [{outputs = ["json"]}] has 3
+)
+
+// parse returns the file's entries, if it is valid TOML.
+func (f *file) parse() []value {
+	entries := readEntries(f.data)
+	// The library's validation takes time by the square of the number of keys. With
+	// this many, the file is refused anyway, for those that are unknown.
+	distinct := map[string]bool{}
+	collectKeys(distinct, entries)
+	if len(distinct) > maxDistinctKeys {
+		return entries
+	}
 	if err := toml.Unmarshal(f.data, new(map[string]any)); err != nil {
 		f.errs = append(f.errs, f.syntaxError(err))
 		return nil
 	}
+	return entries
+}
+
+func collectKeys(keys map[string]bool, values []value) {
+	for _, v := range values {
+		if len(keys) > maxDistinctKeys {
+			return
+		}
+		keys[v.key] = true
+		collectKeys(keys, v.items)
+	}
+}
+
+// readEntries reads up to the first syntax error. A table's entries are listed under
+// dotted keys, after the table itself; those of an array's tables are their items.
+func readEntries(data []byte) (entries []value) {
 	var p unstable.Parser
-	p.Reset(f.data)
+	p.Reset(data)
 	for prefix, into := "", &entries; p.NextExpression(); {
 		switch n := p.Expression(); n.Kind {
 		case unstable.KeyValue:
-			*into = appendEntry(*into, prefix, n)
+			*into = appendEntry(*into, prefix, n, 0)
 		case unstable.Table:
 			table := keyed("", n)
-			prefix, into, entries = table.key+".", &entries, append(entries, table)
+			entries = append(entries, table)
+			prefix, into = table.key+".", &entries
 		case unstable.ArrayTable:
 			array := keyed("", n)
 			array.kind, array.items = unstable.Array, []value{{key: array.key, offset: array.offset, kind: unstable.Table}}
-			prefix, into, entries = array.key+".", &array.items[0].items, append(entries, array)
+			entries = append(entries, array)
+			prefix, into = array.key+".", &array.items[0].items
 		}
 	}
 	return entries
@@ -51,32 +82,38 @@ func keyed(prefix string, n *unstable.Node) value {
 	v := value{kind: unstable.Table}
 	var parts []string
 	for it := n.Key(); it.Next(); {
-		parts, v.offset = append(parts, string(it.Node().Data)), int(it.Node().Raw.Offset)
+		parts = append(parts, string(it.Node().Data))
+		v.offset = int(it.Node().Raw.Offset)
 	}
 	v.key = prefix + strings.Join(parts, ".")
 	return v
 }
 
-func appendEntry(entries []value, prefix string, n *unstable.Node) []value {
-	v := keyed(prefix, n).holding(n.Value())
-	if entries = append(entries, v); v.kind == unstable.Table {
+func appendEntry(entries []value, prefix string, n *unstable.Node, depth int) []value {
+	v := keyed(prefix, n).holding(n.Value(), depth)
+	entries = append(entries, v)
+	if v.kind == unstable.Table {
 		entries = append(entries, v.items...)
 	}
 	return entries
 }
 
-func (v value) holding(n *unstable.Node) value {
+// holding returns v with the contents of n.
+func (v value) holding(n *unstable.Node, depth int) value {
 	v.kind, v.text, v.items = n.Kind, string(n.Data), nil
 	v.offset = max(v.offset, int(n.Raw.Offset))
+	if depth == maxDepth {
+		return v
+	}
 	switch n.Kind {
 	case unstable.InlineTable:
 		v.kind = unstable.Table
 		for it := n.Children(); it.Next(); {
-			v.items = appendEntry(v.items, v.key+".", it.Node())
+			v.items = appendEntry(v.items, v.key+".", it.Node(), depth+1)
 		}
 	case unstable.Array:
 		for it := n.Children(); it.Next(); {
-			v.items = append(v.items, v.holding(it.Node()))
+			v.items = append(v.items, v.holding(it.Node(), depth+1))
 		}
 	}
 	return v

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/pelletier/go-toml/v2/unstable"
 
@@ -66,7 +67,8 @@ func parsed[T any](parse func(string) (T, error)) func(value) (T, error) {
 
 func oneOf[T ~string](valid ...string) func(value) (T, error) {
 	return parsed(func(name string) (T, error) {
-		if name = strings.ToLower(name); !slices.Contains(valid, name) {
+		name = strings.ToLower(name)
+		if !slices.Contains(valid, name) {
 			best, _ := nearest(name, valid)
 			return "", fmt.Errorf("%q is not one of %s; the nearest is %q", name, strings.Join(valid, ", "), best)
 		}
@@ -105,16 +107,40 @@ func rssKey(text string) (*rss.Key, error) {
 func cpuList(v value) (cpus []int, err error) {
 	for _, item := range list(v) {
 		more, err := parsed(affinity.ParseList)(item)
-		if cpus = append(cpus, more...); err != nil {
+		if err != nil {
 			return nil, err
-		} else if len(cpus) > affinity.MaxCPUs {
+		}
+		cpus = append(cpus, more...)
+		if len(cpus) > affinity.MaxCPUs {
 			return nil, fmt.Errorf("want at most %d CPUs", affinity.MaxCPUs)
 		}
 	}
 	return cpus, nil
 }
 
-// list lets one value stand for an array of it.
+func oneInterface(v value) (string, error) {
+	if v.kind == unstable.Array {
+		return "", errors.New("want one name in quotes; for several, use the key interfaces")
+	}
+	return text(v)
+}
+
+func interfaceList(v value) (names []string, err error) {
+	for _, item := range list(v) {
+		name, err := text(item)
+		if err != nil {
+			return nil, err
+		}
+		name = strings.TrimSpace(name)
+		if name == "" || strings.ContainsFunc(name, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
+			return nil, fmt.Errorf(`%q is not one interface's name; write a list, such as ["eth0", "eth1"]`, name)
+		}
+		names = append(names, name)
+	}
+	return names, nil
+}
+
+// list returns an array's elements, and takes any other value as an array of one.
 func list(v value) []value {
 	if v.kind == unstable.Array {
 		return v.items

@@ -3,10 +3,10 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"io/fs"
+	"fmt"
 	"log/slog"
-	"os"
 	"sync"
 	"sync/atomic"
 
@@ -17,6 +17,8 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/app/privilege"
+	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
@@ -32,7 +34,19 @@ type Config struct {
 	User *privilege.User
 	// Reloadable makes that user keep the capabilities that Reload needs.
 	Reloadable bool
-	Env        output.Env
+	// CheckAccess, if set, runs as that user before any output is prepared. Its
+	// error fails the start.
+	CheckAccess func() error
+	// Env is given to outputs, with the daemon's own Host, Event and Group.
+	Env output.Env
+}
+
+// Interfaces lists the configured interfaces, in the order of the engine's ports.
+func (c Config) Interfaces() []string {
+	if c.Engine.Interface == "" {
+		return c.Engine.Interfaces
+	}
+	return append([]string{c.Engine.Interface}, c.Engine.Interfaces...)
 }
 
 // A Flow is a rule and where its packets go. Flows may share outputs.
@@ -47,12 +61,19 @@ type Flow struct {
 func (f Flow) Label() string { return cmp.Or(f.Name, f.Rule.String()) }
 
 // Check refuses flows that would feed themselves, and outputs that share a file.
-func Check(flows []Flow) error {
+func Check(flows []Flow) error { return output.Check(flowOutputs(flows)) }
+
+// Warnings looks up the destinations' names, and returns what Check cannot know without.
+func Warnings(ctx context.Context, flows []Flow) []error {
+	return output.Warnings(ctx, flowOutputs(flows))
+}
+
+func flowOutputs(flows []Flow) []output.FlowOutputs {
 	all := make([]output.FlowOutputs, len(flows))
 	for i, f := range flows {
 		all[i] = output.FlowOutputs{Name: f.Label(), Rule: f.Rule, Outputs: f.Outputs}
 	}
-	return output.Check(all)
+	return all
 }
 
 // A Daemon is a running engine with outputs. Reload and Stop must be called
@@ -60,59 +81,44 @@ func Check(flows []Flow) error {
 type Daemon struct {
 	Engine *engine.Engine
 
-	log     *zap.Logger
-	routes  map[flow.Rule]*route
-	outputs outputSet
-	ready   atomic.Bool
-	cleanup undo.Stack
-
+	log          *zap.Logger
+	running      map[string]runningFlow // by name
+	outputs      *outputSet
+	ready        atomic.Bool
+	cleanup      undo.Stack
 	unprivileged bool
 
-	mu      sync.Mutex // guards what scrapes read
-	flows   []Flow
-	tallies map[string]tallies // of every name that a flow has had
+	mu    sync.RWMutex // guards what scrapes read
+	flows []Flow       // in the configuration's order
+	// removed sums the final counts of the flows that reloads have removed, by name.
+	// The engine has forgotten them, and a name that comes back carries on from here.
+	removed map[string]FlowSummary
 	reloads reloadCounts
 }
 
-// Start returns once the rules are installed. The daemon must be stopped.
-func Start(cfg Config) (*Daemon, error) {
-	d := &Daemon{log: cfg.Env.Log, routes: map[flow.Rule]*route{}, tallies: map[string]tallies{}}
-	d.outputs = outputSet{env: cfg.Env, inUse: map[output.Spec]*openOutput{}, ended: map[string]output.Stats{}}
-	fresh := missingFiles(cfg.Flows)
-	if err := d.start(cfg); err != nil {
-		err = errors.Join(err, d.Stop())
-		d.removeUnused(fresh)
-		return nil, err
+// Start returns once the rules are installed. The daemon must then be stopped.
+// A start that fails, or that ctx ends early, leaves no mark on any output's files.
+func Start(ctx context.Context, cfg Config) (*Daemon, error) {
+	d := &Daemon{log: cfg.Env.Log, running: map[string]runningFlow{}, removed: map[string]FlowSummary{}}
+	monitor := host.NewMonitor(host.Linux{})
+	d.cleanup.Push(monitor.Close)
+	cfg.Env.Host = monitor
+	d.outputs = newOutputSet(cfg.Env)
+	if options := seam.OptionsOf(&cfg.Engine); len(options.Cards) == 0 { // a simulated card is not on this host
+		options.Host = monitor
 	}
+	if err := d.start(ctx, cfg); err != nil {
+		return nil, errors.Join(err, d.Stop())
+	}
+	d.ready.Store(true)
+	d.log.Info("ready", zap.Int("flows", len(cfg.Flows)), zap.Strings("ports", d.describePorts()))
 	return d, nil
 }
 
-func missingFiles(flows []Flow) map[output.Spec]bool {
-	missing := map[output.Spec]bool{}
-	for _, f := range flows {
-		for _, spec := range f.Outputs {
-			if _, err := os.Lstat(spec.File); spec.File != "" && spec.File != "-" && errors.Is(err, fs.ErrNotExist) {
-				missing[spec] = true
-			}
-		}
-	}
-	return missing
-}
-
-// removeUnused removes the files that a failed start made and put no packet in,
-// which would make the next start fail too.
-func (d *Daemon) removeUnused(fresh map[output.Spec]bool) {
-	all := d.outputs.stats(true)
-	for spec := range fresh {
-		if stats, opened := all[spec.String()]; opened && stats.Sent == 0 {
-			_ = os.Remove(spec.File) // a rotating recorder has no file of that name
-		}
-	}
-}
-
-func (d *Daemon) start(cfg Config) (err error) {
+func (d *Daemon) start(ctx context.Context, cfg Config) (err error) {
 	cfg.Engine.Logger = slog.New(zapslog.NewHandler(d.log.Core(), zapslog.AddStacktraceAt(slog.LevelError+1)))
-	if d.Engine, err = engine.Open(cfg.Engine); err != nil {
+	d.Engine, err = Await(ctx, func() (*engine.Engine, error) { return engine.Open(cfg.Engine) }, (*engine.Engine).Close)
+	if err != nil {
 		return err
 	}
 	if cfg.Metrics != "" {
@@ -123,12 +129,24 @@ func (d *Daemon) start(cfg Config) (err error) {
 	if err := d.Engine.Start(); err != nil {
 		return err
 	}
-	if err := d.asUser(cfg, func() error { return d.apply(cfg.Flows) }); err != nil {
+	var first *change
+	err = d.asUser(cfg, func() (err error) {
+		first, err = d.apply(ctx, cfg.Flows, noTimeout)
+		return err
+	})
+	if err != nil {
 		return err
 	}
-	d.ready.Store(true)
-	d.log.Info("ready", zap.Int("flows", len(cfg.Flows)))
+	d.commit(first)
 	return nil
+}
+
+// describePorts returns texts such as "afxdp on eth0".
+func (d *Daemon) describePorts() (texts []string) {
+	for _, p := range d.Engine.Info().Ports {
+		texts = append(texts, fmt.Sprintf("%s on %s", p.Backend, p.Interface))
+	}
+	return texts
 }
 
 // Stop drains the engine, then the outputs. The listener answers until the end.

@@ -1,11 +1,12 @@
 package daemon
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"path/filepath"
-	"runtime"
-	"sync/atomic"
+	"reflect"
 	"testing"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/app/privilege"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/seam"
@@ -22,25 +24,6 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/tile"
 )
-
-func TestSwapWaitsForTheHandler(t *testing.T) {
-	var l lane
-	var finished atomic.Bool
-	next, entered := &target{tally: new(tally)}, make(chan struct{})
-	l.swap(&target{tally: new(tally), handlers: []tile.Handler{func(*tile.Batch) {
-		close(entered)
-		for l.target.Load() != next {
-			runtime.Gosched()
-		}
-		time.Sleep(10 * time.Millisecond) // a swap that does not wait returns meanwhile
-		finished.Store(true)
-	}}})
-	go l.handle(new(tile.Batch))
-	<-entered
-	if l.swap(next); !finished.Load() {
-		t.Error("swap returned while the old handler ran")
-	}
-}
 
 func datagram(srcPort uint16) []byte {
 	var template header.Template
@@ -73,7 +56,7 @@ func TestAnyReloadsKeepTheCounts(t *testing.T) {
 	inForce := []Flow{{Rule: standing, Outputs: file("0")}}
 	simulated := engine.Config{Tiles: 2, RingSize: 256}
 	simulated.Interface = seam.Plug(&simulated, card)
-	d, err := Start(Config{Engine: simulated, Flows: inForce, Env: output.Env{Log: zap.NewNop()}})
+	d, err := Start(t.Context(), Config{Engine: simulated, Flows: inForce, Env: output.Env{Log: zap.NewNop()}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -82,7 +65,9 @@ func TestAnyReloadsKeepTheCounts(t *testing.T) {
 	for seed := range reloads {
 		flows := append(rapid.SliceOfN(others, 0, 3).Example(seed), Flow{Name: fmt.Sprint(seed % 3), Rule: standing, Outputs: file(fmt.Sprint(seed % 4))})
 		result := make(chan error)
-		go func() { result <- d.Reload(func() ([]Flow, []string, error) { return flows, nil, nil }) }()
+		go func() {
+			result <- d.Reload(t.Context(), func() (Revision, error) { return Revision{Flows: flows}, nil })
+		}()
 		for port := range uint16(100) {
 			if card.Offer(datagram(1+port), time.Now()) == softnic.Queued {
 				offered++
@@ -95,7 +80,7 @@ func TestAnyReloadsKeepTheCounts(t *testing.T) {
 			inForce = flows
 		}
 		for _, f := range inForce {
-			if r := d.routes[f.Rule]; r == nil || fmt.Sprint(r.config) != fmt.Sprint(f) || len(d.Engine.Stats().Flows) != len(inForce) {
+			if r := d.running[f.Label()]; fmt.Sprint(r.Flow) != fmt.Sprint(f) || len(d.Engine.Stats().Flows) != len(inForce) {
 				t.Fatalf("after reloading %v, %v should be in force; the engine has %v", flows, inForce, d.Engine.Stats().Flows)
 			}
 		}
@@ -116,11 +101,71 @@ func TestAnyReloadsKeepTheCounts(t *testing.T) {
 	}
 }
 
-func TestALaneAllocatesNothing(t *testing.T) {
-	var l lane
-	l.swap(&target{tally: new(tally), handlers: []tile.Handler{func(*tile.Batch) {}}})
-	batch := new(tile.Batch)
-	if n := testing.AllocsPerRun(100, func() { l.handle(batch) }); n != 0 {
-		t.Errorf("%v allocations a batch", n)
+func TestOnlyFlowsThatDifferAreChanged(t *testing.T) {
+	count := []output.Spec{testutil.Must(output.Parse("count"))}
+	named := func(name, rule string) Flow { return Flow{Name: name, Rule: flow.MustParse(rule)} }
+	card := softnic.New(softnic.Config{})
+	defer card.Close()
+	cfg := Config{
+		Flows: []Flow{named("same", "udp:1"), named("rule", "udp:2"), named("name", "udp:3"), named("outputs", "udp:4"), named("gone", "udp:5")},
+		Env:   output.Env{Log: zap.NewNop()},
+	}
+	cfg.Engine.Interface = seam.Plug(&cfg.Engine, card)
+	d := testutil.Must(Start(t.Context(), cfg))
+	defer func() { testutil.Check(t, d.Stop()) }()
+	c := d.diff([]Flow{named("renamed", "udp:3"), named("rule", "udp:6"), {"outputs", flow.MustParse("udp:4"), count}, named("same", "udp:1")})
+	var got string
+	for _, f := range c.added {
+		got += " +" + f.Name
+	}
+	for _, f := range c.removed {
+		got += " -" + f.Name()
+	}
+	if want := " +renamed +rule +outputs -rule -name -outputs -gone"; got != want {
+		t.Errorf("got%s, want%s", got, want)
+	}
+}
+
+// A stubOutput has only a handler.
+type stubOutput struct {
+	output.Output
+	handler tile.Handler
+}
+
+func (s stubOutput) NewHandler(string, int) tile.Handler { return s.handler }
+
+func TestHandlersAddNothing(t *testing.T) {
+	calls := 0
+	own := stubOutput{handler: func(*tile.Batch) { calls++ }}
+	if h := newHandler([]output.Output{stubOutput{}, own}, "", 0); reflect.ValueOf(h).Pointer() != reflect.ValueOf(own.handler).Pointer() {
+		t.Error("a single output's handler is wrapped")
+	}
+	both, batch := newHandler([]output.Output{own, own}, "", 0), new(tile.Batch)
+	if n := testing.AllocsPerRun(99, func() { both(batch) }); n != 0 || calls != 200 {
+		t.Errorf("%v allocations a batch, and %d calls for 100 batches", n, calls)
+	}
+}
+
+func TestCapabilitiesSuitEveryPort(t *testing.T) {
+	got := neededCapabilities(Config{}, []engine.PortInfo{{Backend: engine.Socket}, {Backend: engine.AFXDP}, {Backend: engine.MLX5}})
+	if want := privilege.NetRaw | privilege.NetAdmin | privilege.BPF; got&^privilege.IPCLock != want {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestAwaitReleasesALateResult(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	unstick, released := make(chan struct{}), make(chan int)
+	_, err := Await(ctx, func() (int, error) {
+		cancel()
+		<-unstick
+		return 7, nil
+	}, func(n int) error {
+		released <- n
+		return nil
+	})
+	close(unstick)
+	if n := <-released; n != 7 || !errors.Is(err, context.Canceled) {
+		t.Errorf("released %d, and returned %v", n, err)
 	}
 }

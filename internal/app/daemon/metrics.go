@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,12 +15,10 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	flowPackets = describe("flow_packets_total", "Packets that the flow's outputs were given.", "flow")
-	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's outputs were given.", "flow")
-
 	outputPackets = describe("output_packets_total", "Packets that the output sent or wrote.", "output")
 	outputDrops   = describe("output_drops_total", "Packets given to the output and lost, by reason.", "output", "reason")
 	outputQueued  = describe("output_queued_packets", "Packets waiting in the output's queue.", "output")
+	outputEvents  = prometheus.CounterOpts{Name: "millrace_output_events_total", Help: "Events of the outputs, by kind."}
 	poolPackets   = describe("pool_packets_total", "One destination's part of millrace_output_packets_total.", "output", "destination")
 	poolDrops     = describe("pool_drops_total", "One destination's part of millrace_output_drops_total.", "output", "destination", "reason")
 
@@ -34,18 +31,36 @@ var (
 	configStale   = describe("config_stale", "1 if the last reload failed, or found keys that need a restart.")
 )
 
-// gatherer has the daemon's flow counts in place of the engine's, which know
-// rules rather than names.
 func (d *Daemon) gatherer() prometheus.Gatherer {
-	own, engines := prometheus.NewRegistry(), prometheus.NewRegistry()
-	own.MustRegister(prometheus.CollectorFunc(d.collect), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	engines.MustRegister(metrics.NewCollector(d.Engine))
-	return prometheus.Gatherers{own, prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
-		families, err := engines.Gather()
-		return slices.DeleteFunc(families, func(f *dto.MetricFamily) bool { return strings.HasPrefix(f.GetName(), "millrace_flow_") }), err
-	})}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics.NewCollector(d.Engine), prometheus.CollectorFunc(d.collect), d.outputs.events,
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+		// Held throughout, or a flow that is removed meanwhile would be counted twice.
+		d.mu.RLock()
+		defer d.mu.RUnlock()
+		families, err := registry.Gather()
+		for _, family := range families {
+			switch family.GetName() {
+			case "millrace_flow_packets_total":
+				d.addRemoved(family, func(f FlowSummary) uint64 { return f.Delivered })
+			case "millrace_flow_bytes_total":
+				d.addRemoved(family, func(f FlowSummary) uint64 { return f.Bytes })
+			}
+		}
+		return families, err
+	})
 }
 
+// addRemoved adds to each flow's series the count of removed flows of that name.
+func (d *Daemon) addRemoved(family *dto.MetricFamily, count func(FlowSummary) uint64) {
+	for _, series := range family.Metric {
+		name := series.Label[0].GetValue()
+		*series.Counter.Value += float64(count(d.removed[name]))
+	}
+}
+
+// collect runs with d.mu held.
 func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 	put := func(desc *prometheus.Desc, kind prometheus.ValueType, n uint64, labels ...string) {
 		for i := range labels {
@@ -54,10 +69,6 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 		ch <- prometheus.MustNewConstMetric(desc, kind, float64(n), labels...)
 	}
 	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
-	for _, f := range d.flowCounts(false) {
-		put(flowPackets, counter, f.Delivered, f.Name)
-		put(flowBytes, counter, f.Bytes, f.Name)
-	}
 	for name, stats := range d.outputs.stats(false) {
 		put(outputPackets, counter, stats.Sent, name)
 		put(outputQueued, gauge, stats.Queued, name)
@@ -79,9 +90,7 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 			}
 		}
 	}
-	d.mu.Lock()
 	reloads := d.reloads
-	d.mu.Unlock()
 	put(configReloads, counter, reloads.applied, "applied")
 	put(configReloads, counter, reloads.failed, "failed")
 	var stale uint64

@@ -2,192 +2,172 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
-	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/app/output"
 )
 
-// An outputSet holds the outputs that flows share. Only stats may be called
-// concurrently with another method.
+// noTimeout lets an output take as long as it needs to be prepared.
+const noTimeout time.Duration = 0
+
+// An outputSet holds the outputs that flows share. An output is first prepared,
+// then in use, and at last closing. Only stats may be called concurrently
+// with another method.
 type outputSet struct {
-	env     output.Env
-	inUse   map[output.Spec]*openOutput
-	closers sync.WaitGroup
+	env      output.Env
+	prepared map[output.Spec]output.Output // for the change in progress
+	closers  sync.WaitGroup
+	events   *prometheus.CounterVec // by kind
 
-	mu       sync.Mutex
-	unclosed []*openOutput           // those in use, and those still closing
-	ended    map[string]output.Stats // the sums of those that have closed
+	mu      sync.Mutex
+	inUse   map[output.Spec]output.Output
+	closing map[*closingOutput]bool
+	closed  map[string]output.Stats // final counts, summed by name
 }
 
-type openOutput struct {
+type closingOutput struct {
 	output.Output
-	spec  output.Spec
-	ended chan struct{}
-	// tentative is set while the output's file is new and no configuration that
-	// came into force has named it.
-	tentative bool
+	name string
 }
 
-// open adds the outputs that flows need. It waits for each no longer than
-// patience, unless that is 0.
-func (s *outputSet) open(flows []Flow, patience time.Duration) error {
-	for _, f := range flows {
-		for _, spec := range f.Outputs {
-			if s.inUse[spec] != nil {
-				continue
-			}
-			if err := s.add(spec, patience); err != nil {
-				return fmt.Errorf("output %v: %w", spec, err)
-			}
-		}
+func newOutputSet(env output.Env) *outputSet {
+	s := &outputSet{
+		env:      env,
+		prepared: map[output.Spec]output.Output{},
+		inUse:    map[output.Spec]output.Output{},
+		closing:  map[*closingOutput]bool{},
+		closed:   map[string]output.Stats{},
+		events:   prometheus.NewCounterVec(outputEvents, []string{"kind"}),
 	}
-	return nil
+	for _, kind := range output.EventKinds() {
+		s.events.WithLabelValues(kind) // Prometheus sees no increase in a series that begins at 1
+	}
+	s.env.Group = new(output.Group)
+	s.env.Event = func(kind string) { s.events.WithLabelValues(kind).Inc() }
+	return s
 }
 
-func (s *outputSet) add(spec output.Spec, patience time.Duration) (err error) {
-	o := &openOutput{spec: spec, ended: make(chan struct{})}
-	if path := filePath(spec); path != "" && path != os.DevNull {
-		if other := s.writerOf(path); other != nil && !s.endsWithin(other, patience) {
-			return fmt.Errorf("%v is still writing that file; name another, or restart", other.spec)
-		}
-		_, err := os.Lstat(path)
-		o.tentative = errors.Is(err, os.ErrNotExist)
+// get returns the output for a spec, and prepares it if there is none yet.
+func (s *outputSet) get(ctx context.Context, spec output.Spec, timeout time.Duration) (output.Output, error) {
+	if o := cmp.Or(s.inUse[spec], s.prepared[spec]); o != nil {
+		return o, nil
 	}
-	if o.Output, err = s.openWithin(spec, patience); err != nil {
-		return err
+	if timeout != noTimeout {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it did not open in %v", timeout))
+		defer cancel()
+	}
+	o, err := Await(ctx, func() (output.Output, error) { return spec.Prepare(ctx, s.env) }, output.Output.Close)
+	if err != nil {
+		return nil, fmt.Errorf("output %v: %w", spec, err)
+	}
+	s.prepared[spec] = o
+	return o, nil
+}
+
+// discard closes the prepared outputs, which then leave no mark.
+func (s *outputSet) discard() error {
+	var errs []error
+	for spec, o := range s.prepared {
+		if err := o.Close(); err != nil {
+			errs = append(errs, fmt.Errorf("output %v: %w", spec, err))
+		}
+	}
+	clear(s.prepared)
+	return errors.Join(errs...)
+}
+
+// commit puts the prepared outputs in use, for the flows that are now in force.
+func (s *outputSet) commit(flows []Flow) {
+	s.env.Group.SetFlows(flowOutputs(flows))
+	for _, o := range s.prepared {
+		o.Commit()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.inUse[spec], s.unclosed = o, append(s.unclosed, o)
-	return nil
+	maps.Copy(s.inUse, s.prepared)
+	clear(s.prepared)
 }
 
-func filePath(spec output.Spec) string {
-	if spec.File == "" || spec.File == "-" {
-		return spec.File
-	}
-	path, _ := filepath.Abs(spec.File)
-	return path
-}
-
-func (s *outputSet) writerOf(path string) *openOutput {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if i := slices.IndexFunc(s.unclosed, func(o *openOutput) bool { return filePath(o.spec) == path }); i >= 0 {
-		return s.unclosed[i]
-	}
-	return nil
-}
-
-func (s *outputSet) endsWithin(o *openOutput, patience time.Duration) bool {
-	if s.inUse[o.spec] == o {
-		return false
-	}
-	select {
-	case <-o.ended:
-		return true
-	case <-time.After(patience):
-		return false
-	}
-}
-
-func (s *outputSet) openWithin(spec output.Spec, patience time.Duration) (output.Output, error) {
-	if patience == 0 {
-		return spec.Open(s.env)
-	}
-	var out output.Output
-	result, tooLate := make(chan error), make(chan struct{})
-	go func() {
-		var err error
-		out, err = spec.Open(s.env)
-		select {
-		case result <- err:
-		case <-tooLate:
-			if err == nil {
-				_ = out.Close() // it has had no packet
-			}
-		}
-	}()
-	select {
-	case err := <-result:
-		return out, err
-	case <-time.After(patience):
-		close(tooLate)
-		return nil, fmt.Errorf("it did not open in %v; a FIFO needs its reader first", patience)
-	}
-}
-
-// retain closes the outputs that none of the flows has, and that no tile may
-// still be using. It does not wait, as one that hangs must hold up nothing.
-func (s *outputSet) retain(flows []Flow) {
-	unwanted := maps.Clone(s.inUse)
+// closeUnused closes the outputs that none of the flows has. It does not wait
+// for them, so one that hangs delays no reload.
+func (s *outputSet) closeUnused(flows []Flow) {
+	unused := maps.Clone(s.inUse)
 	for _, f := range flows {
 		for _, spec := range f.Outputs {
-			s.inUse[spec].tentative = false
-			delete(unwanted, spec)
+			delete(unused, spec)
 		}
 	}
-	for spec, o := range unwanted {
-		delete(s.inUse, spec)
-		s.closers.Go(func() {
-			if err := s.end(o); err != nil {
-				s.env.Log.Error("an output that was removed did not close cleanly", zap.Error(err))
-			}
+	for spec := range unused {
+		s.closeInBackground(spec, func(err error) {
+			s.env.Log.Error("an output that was removed did not close cleanly", zap.Error(err))
 		})
 	}
 }
 
-func (s *outputSet) end(o *openOutput) error {
-	defer close(o.ended)
-	err := o.Close()
-	stats := o.Stats()
-	// A recording refuses a file that exists, so a failed attempt must leave none.
-	if o.tentative && stats.Sent == 0 && o.spec.File != "-" {
-		_ = os.Remove(o.spec.File) // one that rotates has no file of this name
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.unclosed = slices.DeleteFunc(s.unclosed, func(other *openOutput) bool { return other == o })
-	addStats(s.ended, o.spec.String(), stats)
-	if err != nil {
-		return fmt.Errorf("output %v: %w", o.spec, err)
-	}
-	return nil
-}
-
-// close waits for all the outputs, side by side.
+// close closes all the outputs in parallel, and waits for them.
 func (s *outputSet) close() error {
-	open := slices.Collect(maps.Values(s.inUse))
-	clear(s.inUse)
-	errs := make([]error, len(open))
-	for i, o := range open {
-		s.closers.Go(func() { errs[i] = s.end(o) })
+	failures := make(chan error, len(s.inUse))
+	for spec := range s.inUse {
+		s.closeInBackground(spec, func(err error) { failures <- err })
 	}
+	errs := []error{s.discard()}
 	s.closers.Wait()
+	close(failures)
+	for err := range failures {
+		errs = append(errs, err)
+	}
 	return errors.Join(errs...)
 }
 
-// stats returns counts by name, which go on from where they were if an output
-// comes back.
-func (s *outputSet) stats(withEnded bool) map[string]output.Stats {
+func (s *outputSet) closeInBackground(spec output.Spec, failed func(error)) {
+	o := &closingOutput{s.inUse[spec], spec.String()}
+	s.mu.Lock()
+	delete(s.inUse, spec)
+	s.closing[o] = true
+	s.mu.Unlock()
+	s.closers.Go(func() {
+		if err := o.Close(); err != nil {
+			failed(fmt.Errorf("output %s: %w", o.name, err))
+		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.closing, o)
+		addStats(s.closed, o.name, o.Stats())
+	})
+}
+
+// stats returns counts by name. Those of an output that comes back carry on
+// from where they were.
+func (s *outputSet) stats(withClosed bool) map[string]output.Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	all := map[string]output.Stats{}
-	for _, o := range s.unclosed {
-		addStats(all, o.spec.String(), o.Stats())
+	addClosed := func(name string) {
+		if _, added := all[name]; !added {
+			addStats(all, name, s.closed[name])
+		}
 	}
-	for name, stats := range s.ended {
-		if _, open := all[name]; open || withEnded {
-			addStats(all, name, stats)
+	for o := range s.closing {
+		addClosed(o.name)
+		addStats(all, o.name, o.Stats())
+	}
+	for spec, o := range s.inUse {
+		name := spec.String()
+		addClosed(name)
+		addStats(all, name, o.Stats())
+	}
+	if withClosed {
+		for name := range s.closed {
+			addClosed(name)
 		}
 	}
 	return all
@@ -202,8 +182,9 @@ func addStats(all map[string]output.Stats, name string, more output.Stats) {
 	if !ok {
 		sum.Drops, sum.Parts = map[string]uint64{}, map[string]output.Stats{}
 	}
-	sum.Sent, sum.Queued = sum.Sent+more.Sent, sum.Queued+more.Queued
-	sum.Sequence = cmp.Or(more.Sequence, sum.Sequence) // verdicts do not add up
+	sum.Sent += more.Sent
+	sum.Queued += more.Queued
+	sum.Sequence = cmp.Or(more.Sequence, sum.Sequence) // verdicts cannot be summed, so the newest stand
 	for reason, n := range more.Drops {
 		sum.Drops[reason] += n
 	}

@@ -19,9 +19,21 @@ type Summary struct {
 	Sent      uint64                  `json:"sent"`
 	Drops     map[string]uint64       `json:"drops"`
 	SendDrops map[string]uint64       `json:"send_drops"`
+	Ports     []PortSummary           `json:"ports"`
 	Tiles     []TileSummary           `json:"tiles"`
 	Flows     []FlowSummary           `json:"flows"`
 	Outputs   map[string]output.Stats `json:"outputs,omitempty"`
+}
+
+// A PortSummary is one interface's part of a Summary. It counts the device's rings,
+// and so nothing that passes through kernel sockets.
+type PortSummary struct {
+	Interface string            `json:"interface"`
+	Backend   engine.Backend    `json:"backend"`
+	Reason    string            `json:"reason"`
+	Received  uint64            `json:"received"`
+	Sent      uint64            `json:"sent"`
+	Drops     map[string]uint64 `json:"drops"`
 }
 
 // A TileSummary is one tile's part of a Summary.
@@ -44,7 +56,11 @@ func Summarize(e *engine.Engine) Summary {
 	s := Summary{
 		Backend: info.Backend, Reason: info.Reason, Simulated: info.Simulated,
 		Received: stats.Received, Delivered: stats.Delivered, Bytes: stats.Bytes, Sent: stats.Sent,
-		Drops: stats.Drops, SendDrops: stats.SendDrops, Flows: []FlowSummary{},
+		Drops: stats.Drops, SendDrops: stats.SendDrops, Ports: []PortSummary{}, Flows: []FlowSummary{},
+	}
+	for i, p := range info.Ports {
+		counts := stats.Ports[i]
+		s.Ports = append(s.Ports, PortSummary{p.Interface, p.Backend, p.Reason, counts.Received, counts.Sent, counts.Drops})
 	}
 	for _, t := range stats.Tiles {
 		s.Tiles = append(s.Tiles, TileSummary{t.Received, t.Delivered, t.Sent})
@@ -55,27 +71,34 @@ func Summarize(e *engine.Engine) Summary {
 	return s
 }
 
-// Summary returns the daemon's counts so far; after Stop they are final.
+// Summary returns the daemon's counts so far; after Stop they are final. It lists
+// the flows in force, and then those that had traffic before a reload removed them.
 func (d *Daemon) Summary() Summary {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
 	s := Summarize(d.Engine)
-	s.Flows, s.Outputs = d.flowCounts(true), d.outputs.stats(true)
+	s.Outputs = d.outputs.stats(true)
+	byName := maps.Clone(d.removed)
+	for _, f := range s.Flows {
+		addFlowCounts(byName, f)
+	}
+	s.Flows = s.Flows[:0]
+	for _, f := range d.flows {
+		name := f.Label()
+		s.Flows = append(s.Flows, FlowSummary{name, byName[name].Delivered, byName[name].Bytes})
+		delete(byName, name)
+	}
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		s.Flows = append(s.Flows, byName[name])
+	}
 	return s
 }
 
-// flowCounts lists the flows in force, then any that a reload has removed.
-func (d *Daemon) flowCounts(withRemoved bool) (counts []FlowSummary) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	removed := maps.Clone(d.tallies)
-	for _, f := range d.flows {
-		packets, bytes := d.tallies[f.Label()].sum()
-		counts = append(counts, FlowSummary{f.Label(), packets, bytes})
-		delete(removed, f.Label())
+// addFlowCounts skips a flow that had no traffic.
+func addFlowCounts(byName map[string]FlowSummary, more FlowSummary) {
+	if more.Delivered == 0 {
+		return
 	}
-	for _, name := range slices.Sorted(maps.Keys(removed)) {
-		if packets, bytes := removed[name].sum(); withRemoved && packets > 0 {
-			counts = append(counts, FlowSummary{name, packets, bytes})
-		}
-	}
-	return counts
+	sum := byName[more.Name]
+	byName[more.Name] = FlowSummary{more.Name, sum.Delivered + more.Delivered, sum.Bytes + more.Bytes}
 }

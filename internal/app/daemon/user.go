@@ -17,36 +17,45 @@ import (
 	"github.com/millrace-io/millrace/internal/app/privilege"
 )
 
-// asUser runs the rest of the start as cfg.User. So its files are that user's,
-// and a folder that it cannot write to fails now, not at the first rotation.
+// asUser runs the rest of the start as cfg.User. The outputs' files then belong to
+// that user, and a folder that it cannot write to fails now, not at the first rotation.
 func (d *Daemon) asUser(cfg Config, start func() error) error {
 	if cfg.User == nil {
 		return start()
 	}
-	keep := neededCapabilities(cfg, d.Engine.Info().Backend)
-	if err := cfg.User.Become(keep | privilege.NetBindService | privilege.NetRaw | privilege.NetAdmin); err != nil {
+	keep := neededCapabilities(cfg, d.Engine.Info().Ports)
+	err := cfg.User.Become(keep | privilege.NetBindService | privilege.NetRaw | privilege.NetAdmin)
+	if err != nil {
 		return err
 	}
-	if err := start(); err != nil {
+	if cfg.CheckAccess != nil {
+		err = cfg.CheckAccess()
+	}
+	if err == nil {
+		err = start()
+	}
+	if err != nil {
 		return fmt.Errorf("as user %s: %w", cfg.User.Name, err)
 	}
 	kept, err := privilege.Limit(keep)
-	if d.unprivileged = true; err == nil {
-		d.log.Info("dropped privileges", zap.String("user", cfg.User.Name), zap.Stringer("kept", kept))
+	if err != nil {
+		return err
 	}
-	return err
+	d.unprivileged = true
+	d.log.Info("dropped privileges", zap.String("user", cfg.User.Name), zap.Stringer("kept", kept))
+	return nil
 }
 
-// neededCapabilities returns those for reloading, and for reopening a lost device.
-func neededCapabilities(cfg Config, backend engine.Backend) (keep privilege.Set) {
-	if backend != engine.Socket {
-		keep |= privilege.NetRaw | privilege.NetAdmin
-		if memlock := new(unix.Rlimit); unix.Getrlimit(unix.RLIMIT_MEMLOCK, memlock) != nil || memlock.Cur != unix.RLIM_INFINITY {
-			keep |= privilege.IPCLock
-		}
+// neededCapabilities returns those for reloading, and for reopening any port's lost
+// device or an output's socket.
+func neededCapabilities(cfg Config, ports []engine.PortInfo) (keep privilege.Set) {
+	for _, p := range ports {
+		keep |= deviceCapabilities(p.Backend)
 	}
-	if backend == engine.AFXDP {
-		keep |= privilege.BPF
+	for _, f := range cfg.Flows {
+		if slices.ContainsFunc(f.Outputs, output.Spec.KeepsNetRaw) {
+			keep |= privilege.NetRaw
+		}
 	}
 	if !cfg.Reloadable {
 		return keep
@@ -60,6 +69,21 @@ func neededCapabilities(cfg Config, backend engine.Backend) (keep privilege.Set)
 		keep |= privilege.NetAdmin // or a new flow's sockets would be smaller than the others
 	}
 	return keep
+}
+
+func deviceCapabilities(backend engine.Backend) privilege.Set {
+	if backend == engine.Socket {
+		return 0
+	}
+	needed := privilege.NetRaw | privilege.NetAdmin
+	if backend == engine.AFXDP {
+		needed |= privilege.BPF
+	}
+	var memlock unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &memlock); err != nil || memlock.Cur != unix.RLIM_INFINITY {
+		needed |= privilege.IPCLock
+	}
+	return needed
 }
 
 func needsRawSocket(f Flow) bool {

@@ -23,8 +23,8 @@ type Options struct {
 }
 
 // Run reports once an interval: as a screen if out is a terminal, and otherwise
-// as lines. It outlasts a daemon that is down, but fails if that is so at the
-// last of a count of reports.
+// as lines. It keeps trying while the daemon is down, and fails only if the daemon
+// does not answer for the last of Count reports.
 func Run(ctx context.Context, out io.Writer, opts Options) error {
 	ctx, quit := context.WithCancel(ctx)
 	defer quit()
@@ -49,9 +49,11 @@ func Run(ctx context.Context, out io.Writer, opts Options) error {
 		case down != nil:
 			err = show.unreachable(down)
 		case before == nil: // a rate takes two samples
-			before, reports = now, reports-1
+			before = now
+			reports--
 		default:
-			err, before = show.rates(between(before, now)), now
+			err = show.rates(between(before, now))
+			before = now
 		}
 		if err != nil {
 			return err

@@ -60,6 +60,27 @@ func TestRates(t *testing.T) {
 	expect(t, strings.Join(p.plain(), "\n"), `received/s=8000 `, `flow="feed" pkt/s=2000 `, `drops="xdp_ring" pkt/s=200 total=500$`)
 }
 
+func TestEachPortIsShown(t *testing.T) {
+	ports := func(n int) string {
+		return exposition(1, 1, n) + fmt.Sprintf(`millrace_backend_info{backend="socket",interface="eth1"} 1
+millrace_backend_info{backend="mlx5",interface="eth2"} 1
+# TYPE millrace_port_rx_packets_total counter
+millrace_port_rx_packets_total{interface="eth0"} %d
+millrace_port_rx_packets_total{interface="eth1"} 0
+# TYPE millrace_port_tx_packets_total counter
+millrace_port_tx_packets_total{interface="eth0"} %[1]d
+# TYPE millrace_port_link_up gauge
+millrace_port_link_up{interface="eth0"} 1
+millrace_port_link_up{interface="eth1"} 0
+# TYPE millrace_port_degraded gauge
+millrace_port_degraded{interface="eth2"} 1
+`, n)
+	}
+	p := twoSeconds(t, ports(0), ports(600))
+	expect(t, strings.Join(p.screen("here", 100, 24), "\n"), `afxdp on eth0, socket on eth1 NO-LINK, mlx5 on eth2 LOST$`, `^eth0 +300 +0 +300$`, `^eth1 +- +- +-$`)
+	expect(t, strings.Join(p.plain(), "\n"), `port="eth0" pkt/s=300 drop/s=0 sent/s=300$`, `port="eth1" pkt/s=- `)
+}
+
 func TestARestartGivesNoNegativeRate(t *testing.T) {
 	for _, p := range []period{twoSeconds(t, exposition(1, 1, 9000), exposition(1, 1, 200)), twoSeconds(t, exposition(1, 1, 100), exposition(2, 1, 200))} {
 		expect(t, p.plain()[0], `RESTARTED" received/s=100 `)

@@ -15,14 +15,17 @@ type table struct {
 	rows  []row
 }
 
+// unknown is a figure that is shown as a dash.
+const unknown = -1
+
 type row struct {
 	name    string
 	figures []float64
 	weight  float64 // the heaviest rows are shown when not all fit
 }
 
-// newTable has a row for each key of the first column. Names sort by length
-// first if they are numbers.
+// newTable has a row for each key of the first column. Names that are numbers
+// sort by value.
 func newTable(heads string, weights map[string]float64, columns ...map[string]float64) table {
 	t := table{heads: strings.Fields(heads)}
 	for _, name := range slices.SortedFunc(maps.Keys(columns[0]), func(a, b string) int {
@@ -62,6 +65,7 @@ func (p period) tables() []table {
 	maps.DeleteFunc(drops, func(reason string, _ float64) bool { return lost[reason] == 0 })
 	outputDrops := p.rates("output_drops_total", "output")
 	return []table{
+		p.ports(),
 		newTable("TILE pkt/s bit/s drop/s busy% ring% gap_ms", tiles, tiles, scaled(p.rates("rx_bytes_total", "tile"), 8), p.rates("tile_drops_total", "tile"),
 			scaled(p.rates("tile_busy_seconds_total", "tile"), 100), ring, scaled(p.now.by("tile_longest_poll_gap_seconds", "tile"), 1000)),
 		newTable("FLOW pkt/s bit/s total", flows, flows, scaled(p.rates("flow_bytes_total", "flow"), 8), p.now.by("flow_packets_total", "flow")),
@@ -71,16 +75,50 @@ func (p period) tables() []table {
 	}
 }
 
-// state names the back end, and whatever is amiss.
+// ports has a row for each interface, if there are several.
+func (p period) ports() table {
+	rates := p.rates("port_rx_packets_total", "interface")
+	if len(rates) < 2 {
+		return table{}
+	}
+	drops, sent := p.rates("port_rx_drops_total", "interface"), p.rates("port_tx_packets_total", "interface")
+	for _, info := range p.now.metrics["backend_info"] {
+		if label(info, "backend") == "socket" { // sockets are shared, and not counted by port
+			name := label(info, "interface")
+			rates[name], drops[name], sent[name] = unknown, unknown, unknown
+		}
+	}
+	return newTable("PORT pkt/s drop/s sent/s", rates, rates, drops, sent)
+}
+
+// describePorts names each port's back end, and marks a port that is in trouble.
+func (p period) describePorts() string {
+	degraded, linkUp := p.now.by("port_degraded", "interface"), p.now.by("port_link_up", "interface")
+	var ports []string
+	for _, info := range p.now.metrics["backend_info"] {
+		text, name := label(info, "backend"), label(info, "interface")
+		if label(info, "simulated") == "true" {
+			text += " (simulated card)"
+		} else if name != "" {
+			text += " on " + name
+		}
+		if degraded[name] > 0 {
+			text += " LOST"
+		} else if up, known := linkUp[name]; known && up == 0 && name != "" {
+			text += " NO-LINK"
+		}
+		ports = append(ports, text)
+	}
+	return strings.Join(ports, ", ")
+}
+
+// state names the back ends, and then gives warnings.
 func (p period) state() []string {
-	info := p.now.metrics["backend_info"][0]
-	words := []string{label(info, "backend")}
+	words := []string{p.describePorts()}
 	for _, w := range []struct {
 		on   bool
 		word string
 	}{
-		{label(info, "interface") != "" && label(info, "simulated") != "true", "on " + label(info, "interface")},
-		{label(info, "simulated") == "true", "(simulated card)"},
 		{p.restarted, "RESTARTED"},
 		{p.now.total("degraded") > 0, "DEGRADED"},
 		{p.now.total("tile_stalled") > 0, "STALLED"},
@@ -110,14 +148,16 @@ func (p period) screen(address string, width, height int) []string {
 	return lines[:min(len(lines), height)]
 }
 
-// share deals lines out to the tables in turn, so that a long one hides no other.
+// share divides the lines evenly among the tables, so that a long one hides no other.
 func share(tables []table, room int) []int {
 	shares := make([]int, len(tables))
 	for dealt := true; dealt; {
 		dealt = false
 		for i, t := range tables {
 			if shares[i] == 0 || room > 0 && shares[i] < len(t.rows) {
-				shares[i], room, dealt = shares[i]+1, room-1, true
+				shares[i]++
+				room--
+				dealt = true
 			}
 		}
 	}
@@ -142,11 +182,18 @@ func (t table) lines(width, room int) []string {
 	for _, r := range t.rows[:room] {
 		cells := []string{r.name}
 		for _, figure := range r.figures {
-			cells = append(cells, short(figure))
+			cells = append(cells, orDash(figure, short(figure)))
 		}
 		lines = append(lines, line(cells))
 	}
 	return lines
+}
+
+func orDash(figure float64, text string) string {
+	if figure == unknown {
+		return "-"
+	}
+	return text
 }
 
 // plain returns a line for the whole and one for each row, as key=value pairs.
@@ -158,7 +205,7 @@ func (p period) plain() []string {
 		for _, r := range t.rows {
 			line := fmt.Sprintf("%s %s=%q", stamp, strings.ToLower(t.heads[0]), r.name)
 			for i, figure := range r.figures {
-				line += fmt.Sprintf(" %s=%s", t.heads[i+1], strings.TrimSuffix(fmt.Sprintf("%.1f", figure), ".0"))
+				line += fmt.Sprintf(" %s=%s", t.heads[i+1], orDash(figure, strings.TrimSuffix(fmt.Sprintf("%.1f", figure), ".0")))
 			}
 			lines = append(lines, line)
 		}
