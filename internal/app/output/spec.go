@@ -3,7 +3,6 @@ package output
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -43,17 +42,6 @@ func (s Spec) NeedsNetRaw() bool { return s.needsNetRaw }
 
 // KeepsNetRaw reports whether the running output may need CAP_NET_RAW again.
 func (s Spec) KeepsNetRaw() bool { return s.keepsNetRaw }
-
-// Open prepares an output and commits it.
-func (s Spec) Open(env Env) (Output, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	out, err := s.Prepare(ctx, env)
-	if err == nil {
-		out.Commit()
-	}
-	return out, err
-}
 
 // Prepare does all that can fail, and leaves no mark. The context bounds only this call.
 func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
