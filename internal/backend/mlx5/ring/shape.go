@@ -27,6 +27,9 @@ type shape struct {
 	inGRE  uintptr // 1 if so: the outer header's sum must be checked
 
 	layout classify.Layout
+	// searched says that the port did not settle the last run. Only then does it
+	// pay to look at a run's first packet before the assembly does.
+	searched bool
 	// alike masks the bits of a frame that hold the fields in decidedBy. They lie
 	// in the 32 bytes from the EtherType on, or in the 32 that end with the port.
 	alike     [classify.HeadSize]byte
@@ -90,7 +93,7 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 		first := mem.At[[classify.HeadSize]byte](frames[taken])
 		kind := s.guess(&cqes[taken], (*[64]byte)(first[:]))
 		ports := rules.Ports(kind.layout.Tunnel, kind.layout.V6)
-		if ports.At(binary.BigEndian.Uint16(first[kind.portAt:])) >= classify.Search {
+		if kind.searched && ports.At(binary.BigEndian.Uint16(first[kind.portAt:])) >= classify.Search {
 			taken += s.takeAlike(b, rules, kind, cqes[taken:], frames[taken:])
 			if taken == start || taken == len(cqes) {
 				break
@@ -104,7 +107,8 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 		} else {
 			described, bytes, anyFlows, allFlows = take256(kind, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports, 0)
 		}
-		if anyFlows < classify.Search {
+		kind.searched = anyFlows >= classify.Search
+		if !kind.searched {
 			addRun(b, described, uint64(bytes), anyFlows, allFlows)
 		} else if resolved := resolve(b, rules, kind, described, bytes); resolved < described {
 			return taken + resolved
