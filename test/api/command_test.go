@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
+	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -60,12 +61,17 @@ func configKeys(*testing.T) (lines []string) {
 		{"key", "internal/app/config/keys.go", `newKey\("([^"]+)"`},
 		{"key", "internal/app/config/config.go", `v\.key == "([^"]+)"`},
 		{"key", "internal/app/config/flows.go", `case "(flow\.[^"]+)"`},
-		{"output", "internal/app/output/spec.go", `(?m)^\t\{"(\w+)", "`},
-		{"output option", "internal/app/output/options.go", `(?m)^\t(?:\{|toggle\()"([\w-]+)", "`},
 	} {
 		for _, name := range matches(table.pattern, source(table.file)) {
 			lines = append(lines, table.kind+" "+name)
 		}
+	}
+	kinds, options := output.Vocabulary()
+	for _, name := range kinds {
+		lines = append(lines, "output "+name)
+	}
+	for _, name := range options {
+		lines = append(lines, "output option "+name)
 	}
 	return lines
 }
