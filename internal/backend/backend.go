@@ -138,19 +138,20 @@ type EventKind string
 
 // The kinds of event.
 const (
-	LinkUp         EventKind = "link_up"
-	LinkDown       EventKind = "link_down"
-	QueueFailed    EventKind = "queue_failed"
-	QueueRecovered EventKind = "queue_recovered"
-	DeviceLost     EventKind = "device_lost"
-	DeviceRestored EventKind = "device_restored"
-	TileStalled    EventKind = "tile_stalled"
-	TileResumed    EventKind = "tile_resumed"
-	HandlerPanic   EventKind = "handler_panic"
-	SteeringStale  EventKind = "steering_stale"
-	JoinFailed     EventKind = "join_failed"
-	HostUnreadable EventKind = "host_unreadable"
-	HostReadable   EventKind = "host_readable"
+	LinkUp            EventKind = "link_up"
+	LinkDown          EventKind = "link_down"
+	QueueFailed       EventKind = "queue_failed"
+	QueueRecovered    EventKind = "queue_recovered"
+	DeviceLost        EventKind = "device_lost"
+	DeviceRestored    EventKind = "device_restored"
+	TileStalled       EventKind = "tile_stalled"
+	TileResumed       EventKind = "tile_resumed"
+	HandlerPanic      EventKind = "handler_panic"
+	SteeringStale     EventKind = "steering_stale"
+	JoinFailed        EventKind = "join_failed"
+	CounterUnreadable EventKind = "counter_unreadable"
+	HostUnreadable    EventKind = "host_unreadable"
+	HostReadable      EventKind = "host_readable"
 )
 
 // FrameStride returns the distance between frames that hold room bytes. An odd

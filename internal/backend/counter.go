@@ -2,9 +2,6 @@ package backend
 
 import "fmt"
 
-// CounterUnreadable says that a device's drop counts have stopped advancing.
-const CounterUnreadable EventKind = "counter_unreadable"
-
 // A CounterAlarm reports once for each run of failures to read a device's drop
 // counters, which are read every second.
 type CounterAlarm struct{ raised bool }

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -20,15 +20,6 @@ func tableOf(rules ...flow.Rule) *Table {
 		entries = append(entries, Entry{r, uint16(i)})
 	}
 	return New(entries)
-}
-
-func mapped(t testing.TB) []byte {
-	region, err := mem.Map(mem.System{}, 1<<17)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { region.Close() })
-	return region.Bytes
 }
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
@@ -67,7 +58,7 @@ func matches(r flow.Rule, s testframe.Spec) bool {
 
 // TestRandomRules also shows that rules which do not overlap share no packet.
 func TestRandomRules(t *testing.T) {
-	random, buffer, hits := rand.New(rand.NewPCG(1, 1)), mapped(t), 0
+	random, buffer, hits := rand.New(rand.NewPCG(1, 1)), testutil.Mapped(t, 1<<17), 0
 	for range 200 {
 		var rules []flow.Rule
 		for range 30 {
@@ -100,7 +91,7 @@ func TestRandomRules(t *testing.T) {
 }
 
 func FuzzFrame(f *testing.F) {
-	buffer := mapped(f)
+	buffer := testutil.Mapped(f, 1<<17)
 	tables := []*Table{
 		tableOf(flow.MustParse("udp:*"), flow.MustParse("gre/udp:*"), flow.MustParse("erspan/udp:*")),
 		tableOf(flow.MustParse("gre"), flow.MustParse("erspan")),

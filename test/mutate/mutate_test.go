@@ -147,3 +147,11 @@ func runTests(t *testing.T, judge, overlay string, limit time.Duration) (output 
 	}
 	return string(out), time.Since(start), err == nil
 }
+
+// bugs is filled by the bugs_*_test.go files.
+var bugs []bug
+
+func plant(more ...bug) bool {
+	bugs = append(bugs, more...)
+	return true
+}

@@ -35,7 +35,7 @@ func TestFailedStartsAndReloadsLeaveRecordingsAlone(t *testing.T) {
 	const recorders = "udp:9000 pcap:feed.pcapng,rotate-size=100kB,keep=5 pcap:feed-last.pcapng,overwrite"
 	r.configure(recorders + " udp:127.0.0.1:2055")
 	d := r.run("--config config")
-	r.relay(r.dial(host4), numbered(0, 600, 1000), r.listen("127.0.0.1:2055"))
+	r.relay(r.dial(host4), testutil.Numbered(0, 600, 1000), r.listen("127.0.0.1:2055"))
 	d.stop(600)
 	before := testutil.Sh(t, "cksum feed*")
 	if rotated := testutil.Must(filepath.Glob("feed_*")); len(rotated) != 5 {
@@ -69,14 +69,14 @@ func TestAReloadAndAnExitDoNotWaitForDNS(t *testing.T) {
 	dns.Set("collector.test", "127.0.0.2")
 	r.configure("udp:9000 udp:collector.test:2055 udp:missing.test:2055")
 	d, conn, collector := r.run("--config config"), r.dial(host4), r.listen("127.0.0.2:2055")
-	r.relay(conn, numbered(0, 10, 10), collector)
+	r.relay(conn, testutil.Numbered(0, 10, 10), collector)
 	d.awaitLog("name has no address", 1)
 
 	dns.Silent.Store(true)
 	r.configure("udp:9000 udp:collector.test:2055,ttl=9 udp:silent.test:2055")
 	testutil.Check(t, d.Process.Signal(syscall.SIGHUP))
 	d.awaitLog("reloaded", 1)
-	r.relay(conn, numbered(10, 10, 10), collector)
+	r.relay(conn, testutil.Numbered(10, 10, 10), collector)
 	d.Stop()
 	if log := d.Log.String(); strings.Contains(log, "timeout") {
 		t.Errorf("it outlasted a lookup:\n%s", log)
@@ -91,7 +91,7 @@ func TestACollectorsAddressMovesToThisHost(t *testing.T) {
 	d := r.run("--flow udp:9000 --output udp:198.18.0.7:9000 --output udp:127.0.0.1:2055")
 	testutil.Sh(t, "ip address add 198.18.0.7/32 dev eth0")
 	d.awaitLog("sending is stopped", 1)
-	r.relay(r.dial(host4), numbered(0, 10, 10), r.listen("127.0.0.1:2055"))
+	r.relay(r.dial(host4), testutil.Numbered(0, 10, 10), r.listen("127.0.0.1:2055"))
 	if s := d.stop(10)["udp:198.18.0.7:9000"]; s.Drops["loop"] != 10 {
 		t.Errorf("%+v", s)
 	}

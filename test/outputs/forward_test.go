@@ -24,7 +24,7 @@ func TestTwoDeadDestinationsCostTwoLiveOnesNothing(t *testing.T) {
 	d := r.run("--flow udp:9000 --output udp:198.18.0.8:2055,queue=1MiB --output udp:198.18.0.1:2055" +
 		" --output udp:198.18.0.9:2055 --output udp:127.0.0.1:2055")
 	const count = 50000
-	r.relay(r.dial(host4), numbered(0, count, 500), local, remote)
+	r.relay(r.dial(host4), testutil.Numbered(0, count, 500), local, remote)
 	for name, s := range d.stop(count) {
 		dead := strings.Contains(name, ".8:") || strings.Contains(name, ".9:")
 		if dead && (s.Sent != 0 || s.Drops["unreachable"] == 0) || !dead && s.Sent != count {
@@ -43,7 +43,7 @@ func TestAFXDPInAndLoopbackOut(t *testing.T) {
 	}
 	plain, kept := r.listen("127.0.0.1:2055"), r.listen("127.0.0.1:2056")
 	d := r.run("--interface eth0 --backend afxdp --flow udp:9000 --output udp:127.0.0.1:2055 --output udp:127.0.0.1:2056,keep-source")
-	r.relay(r.dial(host4), numbered(0, 10000, 100), plain, kept)
+	r.relay(r.dial(host4), testutil.Numbered(0, 10000, 100), plain, kept)
 	d.stop(10000)
 }
 
@@ -55,7 +55,7 @@ func TestEcho(t *testing.T) {
 	for _, backend := range []string{"socket", "afxdp"} {
 		d := r.run("--interface eth0 --flow udp:9000 --output echo --backend " + backend)
 		for _, conn := range []*net.UDPConn{r.dial(host4), r.dial(host6)} {
-			r.relay(conn, numbered(0, 100, 100), conn)
+			r.relay(conn, testutil.Numbered(0, 100, 100), conn)
 		}
 		if s := d.stop(200)["echo"]; s.Sent != 200 {
 			t.Errorf("%s: %+v", backend, s)
@@ -68,7 +68,7 @@ func TestAHundredOutputs(t *testing.T) {
 	if r == nil {
 		return
 	}
-	args, payloads := "--flow udp:9000", numbered(0, 500, 100)
+	args, payloads := "--flow udp:9000", testutil.Numbered(0, 500, 100)
 	var receivers []*net.UDPConn
 	for i := range 50 {
 		receivers = append(receivers, r.listen(fmt.Sprint("127.0.0.1:", 2000+i)))

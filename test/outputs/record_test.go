@@ -59,7 +59,7 @@ func (r *rig) sendVaried(backend string) (count int) {
 		}
 		if count += len(sizes); backend == "socket" { // these arrive coalesced
 			_ = testutil.Must(conn.SyscallConn()).Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 100) })
-			send(conn, bytes.Join(numbered(0, 11, 30), nil))
+			send(conn, bytes.Join(testutil.Numbered(0, 11, 30), nil))
 			count += 4
 		}
 	}
@@ -113,7 +113,7 @@ func TestTcpdumpReadsTheStreamAsItComes(t *testing.T) {
 	t.Cleanup(func() { _ = tcpdump.Process.Kill() })
 	d, conn, other := running{testutil.Start(t, cmd), t, summary}, r.dial(host4), r.listen("127.0.0.1:2055")
 	for size := 10; size < 13; size++ {
-		r.relay(conn, numbered(0, 1, size), other)
+		r.relay(conn, testutil.Numbered(0, 1, size), other)
 		testutil.Eventually(t, "tcpdump's line", func() bool {
 			return strings.Contains(printed.String(), fmt.Sprintf("> 198.18.0.2.9000: UDP, length %d\n", size))
 		})
@@ -122,7 +122,7 @@ func TestTcpdumpReadsTheStreamAsItComes(t *testing.T) {
 		t.Fatal(err)
 	}
 	// A reader that has gone costs only its own output.
-	r.relay(conn, numbered(0, 1000, 1000), other)
+	r.relay(conn, testutil.Numbered(0, 1000, 1000), other)
 	if s := d.stop(1003)["pcap:-"]; s.Drops["write_error"] == 0 {
 		t.Errorf("%+v", s)
 	}
@@ -139,10 +139,10 @@ func TestAFullDiskIsCountedAndRecordingResumes(t *testing.T) {
 	for _, text := range []string{"pcap:disk/feed.pcapng", "pcap:disk/feed.pcapng,rotate-size=50kB,keep=100"} {
 		testutil.Sh(t, "rm -f disk/* && head -c 900000 /dev/zero > disk/ballast")
 		d := r.run("--flow udp:9000 --output udp:127.0.0.1:2055 --output " + text)
-		r.relay(conn, numbered(0, 400, 1000), other)
+		r.relay(conn, testutil.Numbered(0, 400, 1000), other)
 		testutil.Eventually(t, "the report", func() bool { return strings.Contains(d.Log.String(), "no space left on device") })
 		testutil.Sh(t, "rm disk/ballast")
-		last := numbered(400, 100, 1000)
+		last := testutil.Numbered(400, 100, 1000)
 		r.relay(conn, last, other)
 		s := d.stop(500)[text]
 		var recorded [][]byte
@@ -153,7 +153,7 @@ func TestAFullDiskIsCountedAndRecordingResumes(t *testing.T) {
 		if s.Drops["disk_full"] == 0 || s.Sent != uint64(len(recorded)) || len(recorded) < 200 {
 			t.Fatalf("%s holds %d packets, and counts %+v", text, len(recorded), s)
 		}
-		r.same(recorded[:100], numbered(0, 100, 1000))
+		r.same(recorded[:100], testutil.Numbered(0, 100, 1000))
 		r.same(recorded[len(recorded)-100:], last)
 		r.output("tshark", "-nqr", paths[0])
 	}
@@ -165,7 +165,7 @@ func TestAKilledRecordersFileReads(t *testing.T) {
 		return
 	}
 	const args, blockSize = "--flow udp:9000 --output udp:127.0.0.1:2055 --output pcap:feed.pcapng,rotate-size=1GB", 1076
-	d, conn, payloads := r.run(args), r.dial(host4), numbered(0, 2050, 1000)
+	d, conn, payloads := r.run(args), r.dial(host4), testutil.Numbered(0, 2050, 1000)
 	path := testutil.Must(filepath.Glob("feed_*"))[0]
 	r.relay(conn, payloads[:2000], r.listen("127.0.0.1:2055"))
 	testutil.Eventually(t, "the file to grow", func() bool { return testutil.Must(os.Stat(path)).Size() >= 2000*blockSize })

@@ -4,7 +4,6 @@ package outputs
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -92,13 +91,6 @@ func (r *rig) listen(address string) *net.UDPConn {
 	conn := testutil.Must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
 	r.Cleanup(func() { conn.Close() })
 	return conn
-}
-
-func numbered(first, count, size int) (payloads [][]byte) {
-	for i := range count {
-		payloads = append(payloads, fmt.Appendf(nil, "%0*d", size, first+i))
-	}
-	return payloads
 }
 
 func send(conn *net.UDPConn, payloads ...[]byte) {

@@ -76,7 +76,7 @@ func flowsOf(texts ...string) (flows []FlowOutputs) {
 
 func relay(t *testing.T, out Output, to *net.UDPConn) {
 	t.Helper()
-	payloads := numbered(5, 6, 7)
+	payloads := payloadsOfSizes(5, 6, 7)
 	give(t, out, framesOf(from4, payloads)...)
 	expect(t, to, payloads...)
 }

@@ -38,7 +38,7 @@ func refuses(t *testing.T, text string, env Env, want string) {
 func TestRecordsAsReceivedOrWithoutTheTunnel(t *testing.T) {
 	var frames, carried [][]byte
 	for tunnel := testframe.None; tunnel <= testframe.ERSPAN3Platform; tunnel++ {
-		for _, payload := range numbered(18, 19, 20, 21, 9000) {
+		for _, payload := range payloadsOfSizes(18, 19, 20, 21, 9000) {
 			frames = append(frames, testframe.Spec{Tunnel: tunnel, Payload: payload}.Build())
 			inner := testframe.Spec{Payload: payload}
 			if tunnel > testframe.GRE {

@@ -44,7 +44,7 @@ func settled(t *testing.T, out Output) Stats {
 }
 
 func bulk(count, size int) [][]byte {
-	return framesOf(testframe.Spec{}, numbered(slices.Repeat([]int{size}, count)...))
+	return framesOf(testframe.Spec{}, payloadsOfSizes(slices.Repeat([]int{size}, count)...))
 }
 
 func TestStalledWriterCostsOnlyItsOwnPackets(t *testing.T) {

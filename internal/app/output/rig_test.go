@@ -109,7 +109,7 @@ func give(t *testing.T, out Output, frames ...[]byte) {
 }
 
 // numbered returns payloads of these sizes, which differ where they can.
-func numbered(sizes ...int) (payloads [][]byte) {
+func payloadsOfSizes(sizes ...int) (payloads [][]byte) {
 	for i, size := range sizes {
 		payloads = append(payloads, bytes.Repeat([]byte{byte(i), byte(i >> 8), 0xa5}, size/3+1)[:size])
 	}

@@ -41,9 +41,9 @@ func TestDatagramsArriveWholeAndInOrder(t *testing.T) {
 	peer := newPeer(t)
 	testutil.NoLeaks(t)
 	rounds := [][][]byte{
-		numbered(append(slices.Repeat([]int{100}, 70), 99, 100, 101, 0, 0, 1, 1, 0, 1472, 1472, 5)...),
-		numbered(1473, 1473, 1473, 1473, 4000, 4000, 9000, 50, 50),
-		numbered(65507),
+		payloadsOfSizes(append(slices.Repeat([]int{100}, 70), 99, 100, 101, 0, 0, 1, 1, 0, 1472, 1472, 5)...),
+		payloadsOfSizes(1473, 1473, 1473, 1473, 4000, 4000, 9000, 50, 50),
+		payloadsOfSizes(65507),
 	}
 	for _, conn := range []*net.UDPConn{
 		listen(t, "127.0.0.1:2055"), listen(t, "[::1]:2055"), listen(t, "198.18.0.2:2055"),
@@ -81,11 +81,11 @@ func TestWhatCannotBeForwardedIsCounted(t *testing.T) {
 		frames       [][]byte
 	}{
 		{"udp:localhost:1", "not_udp", [][]byte{notUDPFrame()}},
-		{"udp:127.0.0.1:1", "too_large", framesOf(from6, numbered(65508))},
-		{"udp:127.0.0.1:1,keep-source", "bad_source", framesOf(from6, numbered(1))},
-		{"udp:[::1]:1,keep-source", "bad_source", framesOf(from4, numbered(1))},
+		{"udp:127.0.0.1:1", "too_large", framesOf(from6, payloadsOfSizes(65508))},
+		{"udp:127.0.0.1:1,keep-source", "bad_source", framesOf(from6, payloadsOfSizes(1))},
+		{"udp:[::1]:1,keep-source", "bad_source", framesOf(from4, payloadsOfSizes(1))},
 		{"udp:127.0.0.1:2", "refused", bulk(3000, 100)},
-		{"udp:[::1]:2", "refused", framesOf(from4, numbered(slices.Repeat([]int{10, 20, 30, 30}, 500)...))},
+		{"udp:[::1]:2", "refused", framesOf(from4, payloadsOfSizes(slices.Repeat([]int{10, 20, 30, 30}, 500)...))},
 		{"udp:198.18.0.9:1", "unreachable", bulk(3000, 100)}, // there is no route
 	} {
 		out := open(t, c.text, Env{})
@@ -108,7 +108,7 @@ func TestARemoteRefusalIsCounted(t *testing.T) {
 	if s := settled(t, out); s.Drops["refused"] == 0 {
 		t.Errorf("%+v", s)
 	}
-	conn, payloads := listenIn(t, peer, "198.18.0.1:2055"), numbered(5, 6, 7)
+	conn, payloads := listenIn(t, peer, "198.18.0.1:2055"), payloadsOfSizes(5, 6, 7)
 	give(t, out, framesOf(from4, payloads)...)
 	expect(t, conn, payloads...)
 	finish(t, out, 23)
@@ -133,11 +133,11 @@ func TestASilentNeighbourIsCountedUntilItAnswers(t *testing.T) {
 	for i, address := range []string{"198.18.0.8:1", "198.18.0.9:1", "[fd00::9]:1"} {
 		conn := listenIn(t, peer, address)
 		testutil.Eventually(t, "sending to resume", func() bool {
-			give(t, outs[i], framesOf(from4, numbered(100))...)
+			give(t, outs[i], framesOf(from4, payloadsOfSizes(100))...)
 			time.Sleep(50 * time.Millisecond)
 			return settled(t, outs[i]).Sent > 0
 		})
-		expect(t, conn, numbered(100)...)
+		expect(t, conn, payloadsOfSizes(100)...)
 	}
 }
 
@@ -175,8 +175,8 @@ func TestMulticastWithATTL(t *testing.T) {
 		read4, read6, b := ipv4.NewPacketConn(conn4), ipv6.NewPacketConn(conn6), make([]byte, 100)
 		_, _ = read4.SetControlMessage(ipv4.FlagTTL, true), read6.SetControlMessage(ipv6.FlagHopLimit, true)
 		_, _ = conn4.SetDeadline(time.Now().Add(30*time.Second)), conn6.SetDeadline(time.Now().Add(30*time.Second))
-		give(t, open(t, fmt.Sprintf("udp:239.1.1.1:%d,ttl=7,interface=eth0%s", 5000+i, option), Env{}), framesOf(from4, numbered(9))...)
-		give(t, open(t, fmt.Sprintf("udp:[ff02::77]:%d,ttl=7,interface=eth0%s", 5000+i, option), Env{}), framesOf(from6, numbered(9))...)
+		give(t, open(t, fmt.Sprintf("udp:239.1.1.1:%d,ttl=7,interface=eth0%s", 5000+i, option), Env{}), framesOf(from4, payloadsOfSizes(9))...)
+		give(t, open(t, fmt.Sprintf("udp:[ff02::77]:%d,ttl=7,interface=eth0%s", 5000+i, option), Env{}), framesOf(from6, payloadsOfSizes(9))...)
 		if n, control, _, err := read4.ReadFrom(b); err != nil || n != 9 || control.TTL != 7 {
 			t.Errorf("IPv4%s: %d bytes, %v, %v", option, n, control, err)
 		}
@@ -197,7 +197,7 @@ func TestAPoolKeepsEachExporterOnOneCollector(t *testing.T) {
 	const owners = "201120222021202101200022"
 	var frames [][]byte
 	shares := make([][][]byte, len(conns))
-	for i, payload := range numbered(slices.Repeat([]int{8}, 3*len(owners))...) {
+	for i, payload := range payloadsOfSizes(slices.Repeat([]int{8}, 3*len(owners))...) {
 		src, m := netip.AddrPortFrom(exporter(i%len(owners)), uint16(1+i)), owners[i%len(owners)]-'0'
 		frames, shares[m] = append(frames, testframe.Spec{Src: src, Payload: payload}.Build()), append(shares[m], payload)
 	}

@@ -68,14 +68,14 @@ func TestRestartAfterKill(t *testing.T) {
 	wantError(t, err, "another XDP program")
 	kill()
 	kernel := listen(t, 9000)
-	r.inject(numbered(0))
+	r.inject(frameFromPort(0))
 	testutil.Eventually(t, "the port to return to the kernel", func() bool { return len(kernel()) == 1 })
 	r.open(r.config(1), Options{}, "udp:9000")
 	r.wantMode(Copy)
 	if features := r.Info().Features; features["quick_path"] != "true" || features["why_not_quick_path"] != "" {
 		t.Errorf("features: %v", features)
 	}
-	r.inject(numbered(1))
+	r.inject(frameFromPort(1))
 	r.await(1)
 }
 
@@ -166,7 +166,7 @@ func TestBridge(t *testing.T) {
 	cfg.Interface = "br0"
 	r.open(cfg, Options{}, "udp:9000")
 	r.wantMode(Generic)
-	r.inject(numbered(0))
+	r.inject(frameFromPort(0))
 	r.await(1)
 	testutil.Check(t, r.Close())
 

@@ -21,7 +21,7 @@ import (
 )
 
 // numbered returns a frame for port 9000 with a source port and payload of its own.
-func numbered(i int) []byte {
+func frameFromPort(i int) []byte {
 	return testframe.Spec{Src: netip.AddrPortFrom(netip.MustParseAddr(testutil.PeerIP4), uint16(1000+i)), Payload: []byte(strconv.Itoa(i))}.Build()
 }
 
@@ -35,7 +35,7 @@ func TestEveryQueueIsServed(t *testing.T) {
 		r.wantMode(Copy)
 		used := map[backend.Queue]bool{}
 		for i := range 1000 {
-			r.inject(numbered(i))
+			r.inject(frameFromPort(i))
 			testutil.Eventually(t, "a packet", func() bool {
 				r.drain(func(q backend.Queue, _ *packet.Desc) { used[q] = true })
 				return len(r.delivered) == i+1
@@ -61,7 +61,7 @@ func TestOverloadIsCountedExactly(t *testing.T) {
 		r.open(r.config(2), opts, "udp:9000")
 		const offered = 100 * ringSize
 		for i := range offered {
-			if r.inject(numbered(i)); i%2000 == 0 {
+			if r.inject(frameFromPort(i)); i%2000 == 0 {
 				r.drain(nil)
 			}
 		}
@@ -81,7 +81,7 @@ func TestRejectedFramesReturnWithoutAllocating(t *testing.T) {
 	}
 	r := newRig(t, 1)
 	r.open(r.config(1), Options{}, "udp:9000")
-	bad, q := numbered(1), r.Queues(0)[0]
+	bad, q := frameFromPort(1), r.Queues(0)[0]
 	bad[42] ^= 1
 	allocations := testing.AllocsPerRun(100*ringSize-1, func() {
 		if _, err := unix.Write(r.wire, bad); err != nil {
@@ -91,7 +91,7 @@ func TestRejectedFramesReturnWithoutAllocating(t *testing.T) {
 		}
 		q.Recycle()
 	})
-	r.inject(numbered(1))
+	r.inject(frameFromPort(1))
 	wake := []unix.PollFd{{Fd: int32(q.Arm()), Events: unix.POLLIN}}
 	testutil.Eventually(t, "the descriptor", func() bool { n, _ := unix.Poll(wake, 10); return n == 1 })
 	if waiting, size := q.Fill(); waiting != 1 || size != ringSize {
@@ -222,7 +222,7 @@ func TestSteeringLosesNothing(t *testing.T) {
 		}
 		return rules
 	}
-	frames := [][]byte{numbered(0), testframe.Spec{Tunnel: testframe.GRE}.Build()}
+	frames := [][]byte{frameFromPort(0), testframe.Spec{Tunnel: testframe.GRE}.Build()}
 	steered := make(chan error, 1)
 	go func() {
 		defer close(steered)

@@ -48,7 +48,7 @@ func (r *rig) wantFourQueuesServed() {
 	r.t.Helper()
 	used := map[backend.Queue]bool{}
 	for i := range 1000 {
-		r.inject(numbered(i))
+		r.inject(frameFromPort(i))
 		testutil.Eventually(r.t, "a packet", func() bool {
 			r.drain(func(q backend.Queue, _ *packet.Desc) { used[q] = true })
 			return len(r.delivered) == i+1

@@ -80,9 +80,9 @@ func threadTime() int64 {
 func BenchmarkChange(b *testing.B) {
 	for name, rule := range map[string]func(i int) flow.Rule{
 		"ports":     func(i int) flow.Rule { return flow.Rule{Addr: loopback4, Port: uint16(12000 + i)} },
-		"addresses": func(i int) flow.Rule { return flow.Rule{Addr: numbered(i), Port: 11999} },
+		"addresses": func(i int) flow.Rule { return flow.Rule{Addr: nthLoopback(i), Port: 11999} },
 		"sources": func(i int) flow.Rule {
-			return flow.Rule{Addr: loopback4, Port: 11998, Src: netip.PrefixFrom(numbered(i), 32)}
+			return flow.Rule{Addr: loopback4, Port: 11998, Src: netip.PrefixFrom(nthLoopback(i), 32)}
 		},
 	} {
 		rules := make([]flow.Rule, 10001)
@@ -93,7 +93,7 @@ func BenchmarkChange(b *testing.B) {
 	}
 }
 
-func numbered(i int) netip.Addr { return netip.AddrFrom4([4]byte{127, 1, byte(i >> 8), byte(i)}) }
+func nthLoopback(i int) netip.Addr { return netip.AddrFrom4([4]byte{127, 1, byte(i >> 8), byte(i)}) }
 
 func benchmarkChange(b *testing.B, rules []flow.Rule) {
 	runtime.LockOSThread()
