@@ -41,16 +41,10 @@ func channelsOf(fd int, name string) (rx, tx int) {
 		_                   [4]uint32 // the limits
 		rx, tx, _, combined uint32
 	}
-	request := struct { // struct ifreq
-		name [unix.IFNAMSIZ]byte
-		data *channels
-		_    [16]byte
-	}{data: &channels{command: unix.ETHTOOL_GCHANNELS}}
-	copy(request.name[:unix.IFNAMSIZ-1], name)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request))); errno != 0 {
+	c := &channels{command: unix.ETHTOOL_GCHANNELS}
+	if ethtool(fd, name, unsafe.Pointer(c)) != nil {
 		return 0, 0
 	}
-	c := request.data
 	return int(c.rx + c.combined), int(c.tx + c.combined)
 }
 
