@@ -9,18 +9,23 @@ import (
 func TestParse(t *testing.T) {
 	addr, prefix := netip.MustParseAddr, netip.MustParsePrefix
 	for text, want := range map[string]Rule{
-		"udp:2055":                      {Port: 2055},
-		" UDP:2055 , vlan = 7":          {Port: 2055, VLAN: 7},
-		"UDP:9, IF = Feed-A.7":          {Port: 9, Interface: "Feed-A.7"},
-		"gre,if=softnic/0,KEY=0XA":      {Tunnel: GRE, Everything: true, Key: 10, HasKey: true, Interface: "softnic/0"},
-		"udp:*":                         {AnyPort: true},
-		"udp:[ff02::1]:5000":            {Addr: addr("ff02::1"), Port: 5000},
-		"udp:9,src=198.18.0.1":          {Port: 9, Src: prefix("198.18.0.1/32")},
-		"gre/udp:198.18.0.2:9000,key=7": {Tunnel: GRE, Addr: addr("198.18.0.2"), Port: 9000, Key: 7, HasKey: true},
-		"gre,key=0x10":                  {Tunnel: GRE, Everything: true, Key: 16, HasKey: true},
-		"gre,key=010":                   {Tunnel: GRE, Everything: true, Key: 10, HasKey: true},
-		"erspan,src=fd00::/8":           {Tunnel: ERSPAN, Everything: true, Src: prefix("fd00::/8")},
-		"erspan/udp:*,key=0":            {Tunnel: ERSPAN, AnyPort: true, HasKey: true},
+		"udp:2055":                            {Port: 2055},
+		" UDP:2055 , vlan = 7":                {Port: 2055, VLAN: 7},
+		"UDP:9, IF = Feed-A.7":                {Port: 9, Interface: "Feed-A.7"},
+		"gre,if=softnic/0,KEY=0XA":            {Tunnel: GRE, Everything: true, Key: 10, HasKey: true, Interface: "softnic/0"},
+		"udp:4789":                            {Port: 4789},
+		"udp:[::]:5000-5010":                  {Addr: addr("::"), Port: 5000, LastPort: 5010},
+		"udp:9-9,tile=0":                      {Port: 9, HasTile: true},
+		"vxlan,port=4789,tile=3":              {Tunnel: VXLAN, Everything: true, Tile: 3, HasTile: true},
+		"geneve/udp:9,port=4789,key=0xffffff": {Tunnel: Geneve, Port: 9, OuterPort: 4789, Key: 1<<24 - 1, HasKey: true},
+		"udp:*":                               {AnyPort: true},
+		"udp:[ff02::1]:5000":                  {Addr: addr("ff02::1"), Port: 5000},
+		"udp:9,src=198.18.0.1":                {Port: 9, Src: prefix("198.18.0.1/32")},
+		"gre/udp:198.18.0.2:9000,key=7":       {Tunnel: GRE, Addr: addr("198.18.0.2"), Port: 9000, Key: 7, HasKey: true},
+		"gre,key=0x10":                        {Tunnel: GRE, Everything: true, Key: 16, HasKey: true},
+		"gre,key=010":                         {Tunnel: GRE, Everything: true, Key: 10, HasKey: true},
+		"erspan,src=fd00::/8":                 {Tunnel: ERSPAN, Everything: true, Src: prefix("fd00::/8")},
+		"erspan/udp:*,key=0":                  {Tunnel: ERSPAN, AnyPort: true, HasKey: true},
 	} {
 		if got, err := Parse(text); err != nil || got != want {
 			t.Errorf("Parse(%q) = %#v, %v; want %#v", text, got, err, want)
@@ -36,6 +41,14 @@ func TestParseNamesTheFix(t *testing.T) {
 		"gre/erspan/udp:1":             "want udp:",
 		"udp:0":                        "1 to 65535",
 		"udp:65536":                    "1 to 65535",
+		"udp:9-8":                      "lower to the higher",
+		"udp:0-8":                      "1 to 65535",
+		"udp:8-":                       "5000-5010",
+		"udp:1-2-3":                    "5000-5010",
+		"gre,port=4789":                "vxlan or geneve",
+		"vxlan,port=0":                 "1 to 65535",
+		"vxlan,key=16777216":           "VNI, from 0 to 16777215",
+		"udp:9,tile=-1":                "from 0",
 		"udp:+1":                       "1 to 65535",
 		"udp:fd00::2:9":                "[fd00::2]",
 		"udp:localhost:9":              "not an address",
@@ -90,6 +103,22 @@ func TestOverlaps(t *testing.T) {
 		{"gre,src=198.18.0.1", "gre/udp:1,src=198.18.0.2", true},
 		{"gre,key=1", "gre/udp:1,key=2", false},
 		{"gre", "erspan", false},
+		{"udp:1-5", "udp:5-9", true},
+		{"udp:1-5", "udp:6-9", false},
+		{"udp:1-5", "udp:3", true},
+		{"udp:1,tile=0", "udp:1,tile=1", true},
+		{"vxlan", "udp:4789", true},
+		{"vxlan/udp:9", "udp:4000-5000,src=fd00::/8", true},
+		{"vxlan/udp:9", "udp:9", false},
+		{"vxlan,port=8472", "udp:4789", false},
+		{"vxlan,port=8472", "vxlan", false},
+		{"vxlan,src=198.18.0.1", "udp:4789,src=198.18.0.2", false},
+		{"vxlan/udp:9,src=198.18.0.1", "udp:4789,src=198.18.0.2", true},
+		{"vxlan", "geneve", false},
+		{"vxlan/udp:1", "geneve/udp:2,port=4789", true},
+		{"vxlan,key=1", "geneve,port=4789,key=2", false},
+		{"vxlan", "gre", false},
+		{"udp:*", "gre", false},
 		{"udp:1,if=a", "udp:1,if=A", false},
 		{"udp:1,if=a", "udp:1,if=a", true},
 		{"udp:1,if=a", "udp:1", true},
@@ -103,7 +132,8 @@ func TestOverlaps(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, seed := range []string{"udp:9", "gre/udp:[fd00::1]:*,src=fd00::/8,vlan=5,key=0x7", "erspan,src=198.18.0.1", "udp:*,if=Eth0.5"} {
+	for _, seed := range []string{"udp:9", "gre/udp:[fd00::1]:*,src=fd00::/8,vlan=5,key=0x7", "erspan,src=198.18.0.1", "udp:*,if=Eth0.5",
+		"vxlan/udp:5-7,port=8472,key=9,tile=2", "geneve,port=6081"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

@@ -57,7 +57,7 @@ func parse(text string) (Rule, error) {
 }
 
 func (r *Rule) parseTarget(text string) error {
-	for _, t := range []Tunnel{GRE, ERSPAN} {
+	for t := GRE; t.known(); t++ {
 		if text == t.String() {
 			r.Tunnel, r.Everything = t, true
 			return nil
@@ -69,7 +69,7 @@ func (r *Rule) parseTarget(text string) error {
 	}
 	port, ok := strings.CutPrefix(text, "udp:")
 	if !ok {
-		return errors.New("want udp:[ADDR:]PORT, gre/udp:[ADDR:]PORT, erspan/udp:[ADDR:]PORT, gre or erspan")
+		return errors.New("want udp:[ADDR:]PORT, TUNNEL/udp:[ADDR:]PORT or TUNNEL, which is gre, erspan, vxlan or geneve")
 	}
 	if colon := strings.LastIndexByte(port, ':'); colon >= 0 {
 		var err error
@@ -78,16 +78,33 @@ func (r *Rule) parseTarget(text string) error {
 		}
 		port = port[colon+1:]
 	}
-	if port == "*" {
+	return r.parsePorts(port)
+}
+
+func (r *Rule) parsePorts(text string) error {
+	if text == "*" {
 		r.AnyPort = true
 		return nil
 	}
-	n, err := strconv.ParseUint(port, 10, 16)
-	if err != nil || n == 0 {
-		return fmt.Errorf("port %q must be a number from 1 to 65535, or *", port)
+	firstText, lastText, isRange := strings.Cut(text, "-")
+	if !isRange {
+		lastText = firstText
 	}
-	r.Port = uint16(n)
+	first, firstOK := parsePort(firstText)
+	last, lastOK := parsePort(lastText)
+	if !firstOK || !lastOK {
+		return fmt.Errorf("port %q must be a number from 1 to 65535, a range such as 5000-5010, or *", text)
+	}
+	r.Port = first
+	if last != first {
+		r.LastPort = last
+	}
 	return nil
+}
+
+func parsePort(text string) (port uint16, ok bool) {
+	n, err := strconv.ParseUint(text, 10, 16)
+	return uint16(n), err == nil && n != 0
 }
 
 func parseAddr(text string) (netip.Addr, error) {
@@ -132,13 +149,28 @@ func (r *Rule) parseOption(name, value string) error {
 			return fmt.Errorf("key=%q must be a number from 0 to 4294967295", value)
 		}
 		r.Key, r.HasKey = uint32(n), true
+	case "port":
+		port, ok := parsePort(value)
+		if !ok {
+			return fmt.Errorf("port=%q must be a number from 1 to 65535", value)
+		}
+		if port != r.Tunnel.usualPort() {
+			r.OuterPort = port
+		}
+	case "tile":
+		n, err := strconv.ParseUint(value, 10, 16)
+		if err != nil {
+			return fmt.Errorf("tile=%q must be a tile's number, from 0 to %d", value, maxTile)
+		}
+		r.Tile, r.HasTile = int(n), true
 	default:
-		return fmt.Errorf("unknown option %q; the options are src=PREFIX, vlan=N, key=N and if=NAME", name)
+		return fmt.Errorf("unknown option %q; the options are src=PREFIX, vlan=N, key=N, port=N, if=NAME and tile=N", name)
 	}
 	return nil
 }
 
-// String returns the text form, which Parse reads back to an equal rule.
+// String returns the text form, which Parse reads back to an equal rule, except
+// that an OuterPort which is the usual one becomes 0.
 func (r Rule) String() string {
 	text := r.target()
 	if r.Src.IsValid() {
@@ -150,8 +182,14 @@ func (r Rule) String() string {
 	if r.HasKey {
 		text += ",key=" + strconv.FormatUint(uint64(r.Key), 10)
 	}
+	if r.TunnelPort() != r.Tunnel.usualPort() {
+		text += ",port=" + strconv.Itoa(int(r.OuterPort))
+	}
 	if r.Interface != "" {
 		text += ",if=" + r.Interface
+	}
+	if r.HasTile {
+		text += ",tile=" + strconv.Itoa(r.Tile)
 	}
 	return text
 }
@@ -172,7 +210,11 @@ func (r Rule) target() string {
 	if r.AnyPort {
 		return text + "*"
 	}
-	return text + strconv.Itoa(int(r.Port))
+	text += strconv.Itoa(int(r.Port))
+	if r.LastPort != 0 {
+		text += "-" + strconv.Itoa(int(r.LastPort))
+	}
+	return text
 }
 
 // MarshalText implements [encoding.TextMarshaler].

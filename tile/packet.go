@@ -43,7 +43,7 @@ func (p *Packet) VLAN() uint16 { return packet.FirstVLAN(p.desc.Head()) }
 // A Tunnel describes the tunnel that a packet came through.
 type Tunnel struct {
 	Src, Dst netip.Addr
-	Key      uint32 // the GRE key or ERSPAN session ID, if HasKey is set
+	Key      uint32 // the GRE key, ERSPAN session ID or VNI, if HasKey is set
 	HasKey   bool
 
 	// Carried is everything inside the tunnel's headers, valid as long as the
@@ -74,11 +74,13 @@ const (
 	EncapGRE         = Encap(packet.GRE)         // IP directly inside GRE
 	EncapGREEthernet = Encap(packet.GREEthernet) // Ethernet inside GRE
 	EncapERSPAN      = Encap(packet.ERSPAN)
+	EncapVXLAN       = Encap(packet.VXLAN)
+	EncapGeneve      = Encap(packet.Geneve) // Ethernet or IP inside; see Tunnel
 )
 
-// String returns "none", "gre", "gre-teb" or "erspan".
+// String returns "none", "gre", "gre-teb", "erspan", "vxlan" or "geneve".
 func (e Encap) String() string {
-	if names := [...]string{"none", "gre", "gre-teb", "erspan"}; int(e) < len(names) {
+	if names := [...]string{"none", "gre", "gre-teb", "erspan", "vxlan", "geneve"}; int(e) < len(names) {
 		return names[e]
 	}
 	return "encap(" + strconv.Itoa(int(e)) + ")"

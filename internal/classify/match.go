@@ -15,10 +15,11 @@ type Match struct {
 	Inner  Inner
 }
 
-// Outer asks about the frame's tag, and about the IP header that carries a tunnel.
+// Outer asks about the frame's tag, and about the headers that carry a tunnel.
 type Outer struct {
 	VLAN uint16
 	Src  netip.Prefix
+	Port uint16 // the destination port of a tunnel that runs over UDP; never 0 for one
 }
 
 // Tunnel asks about the tunnel's own header. Kind must always agree.
@@ -31,10 +32,16 @@ type Tunnel struct {
 
 // Inner asks about the datagram, whether or not it is in a tunnel.
 type Inner struct {
-	Family Family // set whenever Dst or Src is
-	Dst    netip.Addr
-	Src    netip.Prefix // never of length 0
-	Port   uint16
+	Family   Family // set whenever Dst or Src is
+	Dst      netip.Addr
+	Src      netip.Prefix // never of length 0
+	Port     uint16
+	LastPort uint16 // if not 0, the ports are Port to LastPort
+}
+
+// TakesPort reports whether port is among those that in asks for.
+func (in Inner) TakesPort(port uint16) bool {
+	return in.Port == 0 || in.Port <= port && port <= max(in.Port, in.LastPort)
 }
 
 // A Family is a version of IP.
@@ -61,7 +68,7 @@ func familyOf(a netip.Addr) Family {
 // which no header tells.
 func Lower(r flow.Rule) Match {
 	m := Match{
-		Outer:  Outer{VLAN: r.VLAN},
+		Outer:  Outer{VLAN: r.VLAN, Port: r.TunnelPort()},
 		Tunnel: Tunnel{Kind: r.Tunnel, Key: r.Key, HasKey: r.HasKey, Whole: r.Everything},
 	}
 	if r.Everything {
@@ -69,6 +76,7 @@ func Lower(r flow.Rule) Match {
 		return m
 	}
 	m.Inner.Port = r.Port
+	m.Inner.LastPort = r.LastPort
 	m.Inner.Family = max(familyOf(r.Addr), familyOf(r.Src.Addr()))
 	if !r.Addr.IsUnspecified() {
 		m.Inner.Dst = r.Addr
@@ -84,7 +92,7 @@ func Lower(r flow.Rule) Match {
 func (m Match) CouldTake(dst netip.AddrPort, sources []netip.Prefix) bool {
 	in := m.Inner
 	return m.Tunnel.Kind == flow.NoTunnel &&
-		(in.Port == 0 || in.Port == dst.Port()) &&
+		in.TakesPort(dst.Port()) &&
 		(in.Family == AnyFamily || in.Family == familyOf(dst.Addr())) &&
 		(!in.Dst.IsValid() || in.Dst == dst.Addr()) &&
 		(!in.Src.IsValid() || sources == nil || slices.ContainsFunc(sources, in.Src.Overlaps))

@@ -1,5 +1,5 @@
 // Package packet parses and builds UDP datagrams in Ethernet frames, plain or
-// inside GRE. No input makes it panic, and it allocates nothing.
+// inside a tunnel. No input makes it panic, and it allocates nothing.
 package packet
 
 import (
@@ -20,6 +20,8 @@ const (
 	GRE               // IP, or anything else but the two below
 	GREEthernet       // protocol 0x6558
 	ERSPAN
+	VXLAN
+	Geneve
 )
 
 // Flags describe a delivered packet.
@@ -29,7 +31,20 @@ type Flags uint8
 const (
 	ViaKernel Flags = 1 << iota // a socket delivered it, and its outer headers are made up
 	Kept
+	_
+	PortKnown // the high four bits hold the port, as they do with Kept
 )
+
+const flagsPortShift = 4
+
+// WithPort returns f with the index of the engine's interface on which the packet
+// arrived, from 0 to 15.
+func (f Flags) WithPort(n int) Flags {
+	return f%(1<<flagsPortShift) | PortKnown | Flags(n)<<flagsPortShift
+}
+
+// Port returns the index of the interface on which the packet arrived, if f tells.
+func (f Flags) Port() (n int, ok bool) { return int(f >> flagsPortShift), f&(Kept|PortKnown) != 0 }
 
 // A Desc locates a delivered packet. It fills 32 bytes and holds no pointer, so
 // writing one costs the collector nothing.
