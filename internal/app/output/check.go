@@ -40,6 +40,9 @@ func Check(flows []FlowOutputs) error {
 	if err := checkFiles(flows); err != nil {
 		return err
 	}
+	if err := checkNames(flows); err != nil {
+		return err
+	}
 	return checkLoops(flows, destinationsOf(flows), nil)
 }
 
@@ -67,6 +70,20 @@ func Warnings(ctx context.Context, flows []FlowOutputs) (warnings []error) {
 
 func blame(flows []FlowOutputs, f, o int, err error) error {
 	return &CheckError{f, o, fmt.Errorf("output %v: %w", flows[f].Outputs[o], err)}
+}
+
+// checkNames refuses two outputs whose counts would be added up.
+func checkNames(flows []FlowOutputs) error {
+	named := map[string]Spec{}
+	for f := range flows {
+		for o, s := range flows[f].Outputs {
+			if other, taken := named[s.Name()]; taken && other != s {
+				return blame(flows, f, o, fmt.Errorf("output %v is called %q too; give each a name of its own", other, s.Name()))
+			}
+			named[s.Name()] = s
+		}
+	}
+	return nil
 }
 
 func checkFiles(flows []FlowOutputs) error {

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
@@ -32,6 +33,8 @@ type Env struct {
 	Lossless bool
 	// Host follows the real host. Without it, each output that needs a monitor starts one.
 	Host *host.Monitor
+	// Engine is the one whose tiles will call the handlers. Only bypass needs it.
+	Engine *engine.Engine
 	// Event, if set, counts an event, which the output also logs. Any goroutine may call it.
 	Event func(kind string)
 	// Group is shared by all of a daemon's outputs. Without one, an output stands alone.

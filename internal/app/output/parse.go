@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
@@ -21,12 +23,26 @@ type settings struct {
 
 // newSettings binds a kind's own options, and then those that kinds share.
 func newSettings(k kind.Kind) *settings {
-	s := &settings{kind: k, config: k.New(), common: kind.Common{QueueSize: queue.DefaultSize}}
+	s := &settings{kind: k, config: k.New(), common: kind.Common{QueueSize: queue.DefaultSize, Sample: 1}}
 	s.options = s.config.Options()
 	if k.Queued {
 		s.options = append(s.options, kind.Size("queue", &s.common.QueueSize, 1e6, 4<<30))
 	}
+	rate := kind.Number("rate", &s.common.Rate, 1, 1e9)
+	rate.Placeholder = "PPS"
+	name := kind.NewOption("name", "NAME", &s.common.Name, parseName, func(name string) string { return name })
+	s.options = append(s.options, kind.Number("sample", &s.common.Sample, 1, 1e9), rate, name)
 	return s
+}
+
+const maxNameLength = 64
+
+func parseName(name string) (string, error) {
+	unprintable := func(r rune) bool { return !unicode.IsPrint(r) }
+	if !utf8.ValidString(name) || utf8.RuneCountInString(name) > maxNameLength || strings.ContainsFunc(name, unprintable) {
+		return "", fmt.Errorf("want up to %d printable characters", maxNameLength)
+	}
+	return name, nil
 }
 
 func parse(text string) (*settings, error) {
@@ -100,9 +116,6 @@ func (s *settings) setOptions(fields []string) error {
 }
 
 func (s *settings) optionForms() string {
-	if len(s.options) == 0 {
-		return "none"
-	}
 	var forms []string
 	for _, o := range s.options {
 		forms = append(forms, o.Form())

@@ -1,12 +1,15 @@
 package output
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
+	"github.com/millrace-io/millrace/internal/app/output/shape"
 )
 
 // A Spec describes an output. Specs are comparable: texts that mean the same
@@ -15,7 +18,7 @@ type Spec struct {
 	Kind string
 	File string // what it writes; "-" is standard output
 
-	text                     string
+	text, name               string
 	needsNetRaw, keepsNetRaw bool
 }
 
@@ -26,10 +29,13 @@ func Parse(text string) (Spec, error) {
 		return Spec{}, fmt.Errorf("output %q: %w", text, err)
 	}
 	d := s.description
-	return Spec{Kind: s.kind.Name, File: d.File, text: s.String(), needsNetRaw: d.NeedsNetRaw, keepsNetRaw: d.KeepsNetRaw}, nil
+	return Spec{Kind: s.kind.Name, File: d.File, text: s.String(), name: s.common.Name, needsNetRaw: d.NeedsNetRaw, keepsNetRaw: d.KeepsNetRaw}, nil
 }
 
-// String returns the text form, which also names the output in statistics.
+// Name returns what statistics and the log call the output: its name=, or else its text.
+func (s Spec) Name() string { return cmp.Or(s.name, s.String()) }
+
+// String returns the text form.
 func (s Spec) String() string {
 	if s.text == "" {
 		return s.Kind
@@ -55,9 +61,18 @@ func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
 	if env.Event == nil {
 		env.Event = func(string) {}
 	}
-	return parsed.config.Prepare(ctx, kind.Env{
-		Common: parsed.common, Text: s.String(), Log: env.Log.With(zap.Stringer("output", s)),
-		Stdout: env.Stdout, Lossless: env.Lossless, Event: env.Event, Host: env.Host,
+	own := kind.Env{
+		Common: parsed.common, Text: s.String(), Log: env.Log.With(zap.String("output", s.Name())),
+		Stdout: env.Stdout, Lossless: env.Lossless, Event: env.Event, Host: env.Host, Engine: env.Engine,
 		Files: &env.Group.files, Names: &env.Group.names, Loops: &env.Group.loops,
-	})
+	}
+	out, err := parsed.config.Prepare(ctx, own)
+	if err != nil || !own.Shaped() {
+		return out, err
+	}
+	inner, ok := out.(shape.Inner)
+	if !ok {
+		return nil, errors.Join(fmt.Errorf("%s takes neither sample= nor rate=", s.Kind), out.Close())
+	}
+	return shape.New(inner, own), nil
 }

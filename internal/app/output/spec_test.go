@@ -32,7 +32,7 @@ func TestParseErrorsNameTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "want one of count, ", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
 		"udp": "udp:HOST:PORT", "udp:2055": "udp:HOST:PORT", "udp::2055": "udp:HOST:PORT", "udp:::1:2055": "[::1]", "udp:a:1+": "udp:HOST:PORT",
-		"count,x": "count takes none", "json,x": "json takes queue=", "udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
+		"count,x": "count takes sample=N, rate=PPS, name=NAME", "json,x": "json takes queue=", "udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
 		"udp:[fe80::1%eth0]:5": "interface=eth0", "udp:[fe80::1]:5": "interface=IF", "udp:239.1.1.1:5,keep-source": "interface=IF",
 		"udp:a:1,ttl=256": "0 to 255", "udp:127.0.0.1:1,ttl=0": "multicast", "udp:a:1,ttl": "ttl=N", "udp:a:1,ttl=1,ttl=2": "twice",
 		"udp:a:1,decap": "udp takes keep-source", "udp:a:1,keep-source=no": "as keep-source", "udp:a:1,queue=1": "1MB to 4GiB",

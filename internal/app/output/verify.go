@@ -27,12 +27,16 @@ func newVerify(env kind.Env) Output {
 
 func (v *verify) Commit() { v.logging.Go(v.logChanges) }
 
-func (v *verify) NewHandler(string, int) tile.Handler {
+func (v *verify) NewHandler(flow string, tileID int) tile.Handler {
+	return kind.Whole(v, kind.Feed{Flow: flow, Tile: tileID})
+}
+
+func (v *verify) NewSelectiveHandler(kind.Feed) kind.Handler {
 	recorder := &stamp.Recorder{Tracker: &v.tracker}
-	return func(b *tile.Batch) {
+	return func(b *tile.Batch, which kind.Selection) {
 		packets := b.Packets()
-		for i := range packets {
-			recorder.Record(packets[i].Payload())
+		for ; which != 0; which = which.Rest() {
+			recorder.Record(packets[which.First()].Payload())
 		}
 		recorder.Done()
 	}

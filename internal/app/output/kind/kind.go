@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
@@ -69,11 +70,20 @@ type Output interface {
 	Close() error
 }
 
-// Stats are an output's counts. Each packet given to it ends in Sent or in Drops.
+// Stats are an output's counts. Each packet given to it ends in Sent, Drops or Skipped.
 type Stats struct {
 	Sent   uint64            `json:"sent"`
 	Drops  map[string]uint64 `json:"drops"`
 	Queued uint64            `json:"queued"`
+	// Skipped has what sample= and rate= left out on purpose, by the option's name.
+	// It is no loss, and is not divided among the Parts.
+	Skipped map[string]uint64 `json:"skipped,omitempty"`
+	// ByKernel counts the packets that a bypass output gave to the kernel, as no ring
+	// could carry them. They too end in Sent or Drops. It is nil without bypass.
+	ByKernel *uint64 `json:"by_kernel,omitempty"`
+	// Up is the verdict of probe= on one destination. It is nil without a probe, and
+	// for a whole pool.
+	Up *bool `json:"up,omitempty"`
 	// Parts has a pool's counts by destination. They add up to the others.
 	Parts map[string]Stats `json:"parts,omitempty"`
 	// Sequence is the verdict of the verify output.
@@ -83,7 +93,13 @@ type Stats struct {
 // Common holds the options that no one kind owns.
 type Common struct {
 	QueueSize int64
+	Name      string
+	Sample    int // one packet in so many is kept
+	Rate      int // in packets a second; 0 for no limit
 }
+
+// Shaped reports whether some packets are to be left out.
+func (c Common) Shaped() bool { return c.Sample > 1 || c.Rate > 0 }
 
 // Env is what one output is prepared with.
 type Env struct {
@@ -98,6 +114,8 @@ type Env struct {
 	Event func(kind string)
 	// Host is nil if the program has no monitor.
 	Host *host.Monitor
+	// Engine is the one whose tiles will call the handlers. Only bypass needs it.
+	Engine *engine.Engine
 
 	// These are shared by all of a daemon's outputs.
 	Files *file.Registry

@@ -110,8 +110,13 @@ func (q *Queue[N]) Ring(tileID int) *Ring[N] {
 
 // NewHandler returns a handler that queues every packet.
 func (q *Queue[N]) NewHandler(flow string, tileID int) tile.Handler {
-	r := q.Ring(tileID)
-	return func(b *tile.Batch) { r.Add(b, 1<<len(b.Packets())-1, &flow) }
+	return kind.Whole(q, kind.Feed{Flow: flow, Tile: tileID})
+}
+
+// NewSelectiveHandler implements kind.Selective.
+func (q *Queue[N]) NewSelectiveHandler(f kind.Feed) kind.Handler {
+	r := q.Ring(f.Tile)
+	return func(b *tile.Batch, which kind.Selection) { r.Add(b, which, &f.Flow) }
 }
 
 // lend returns an empty chunk, or nil if the queue has reached its size.

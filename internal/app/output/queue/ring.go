@@ -1,19 +1,13 @@
 package queue
 
 import (
-	"math/bits"
 	"sync/atomic"
 
-	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"
 )
-
-// A Selection has a bit for each packet of a batch.
-type Selection uint64
-
-const _ = Selection(1 << (backend.BurstSize - 1))
 
 // Descs returns the descriptors of a batch's packets.
 func Descs(b *tile.Batch) []packet.Desc { return mem.Cast[packet.Desc](b.Packets()) }
@@ -52,14 +46,14 @@ type Ring[N any] struct {
 }
 
 // Add copies some of a batch's packets. Only the ring's tile may call it.
-func (r *Ring[N]) Add(b *tile.Batch, which Selection, flow *string) {
+func (r *Ring[N]) Add(b *tile.Batch, which kind.Selection, flow *string) {
 	if which == 0 {
 		return
 	}
 	c, added := r.resume()
 	var accepted uint64
-	for descs := Descs(b); which != 0; which &= which - 1 {
-		i := bits.TrailingZeros64(uint64(which))
+	for descs := Descs(b); which != 0; which = which.Rest() {
+		i := which.First()
 		if c == nil || !c.hasRoom(len(descs[i].Head())+len(descs[i].Tail())+MaxFraming) {
 			if c != nil {
 				r.publish(accepted, added, sealed)
@@ -67,7 +61,7 @@ func (r *Ring[N]) Add(b *tile.Batch, which Selection, flow *string) {
 			}
 			c = r.emptyChunk()
 			if c == nil {
-				r.refused[Full].Add(uint64(bits.OnesCount64(uint64(which))))
+				r.refused[Full].Add(uint64(which.Len()))
 				return
 			}
 			r.slots[added%uint64(len(r.slots))] = c

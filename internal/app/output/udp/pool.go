@@ -27,7 +27,7 @@ type member struct {
 }
 
 type ring interface {
-	Add(b *tile.Batch, which queue.Selection, flow *string)
+	Add(b *tile.Batch, which kind.Selection, flow *string)
 }
 
 // A pool gives each source address to one of its members. It may have only one.
@@ -122,7 +122,7 @@ func (p *pool) NewHandler(flow string, tileID int) tile.Handler {
 	for i, m := range p.members {
 		rings[i] = m.ring(tileID)
 	}
-	shares := make([]queue.Selection, len(p.members))
+	shares := make([]kind.Selection, len(p.members))
 	var last netip.Addr
 	var lastOwner int
 	return func(b *tile.Batch) {
