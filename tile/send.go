@@ -1,6 +1,7 @@
 package tile
 
 import (
+	"math/bits"
 	"net/netip"
 
 	"github.com/millrace-io/millrace/internal/datapath/send"
@@ -34,3 +35,66 @@ func (b *Batch) Reply(p *Packet, payload []byte) error { return b.inner().Reply(
 func (b *Batch) Send(dst netip.AddrPort, payloads ...[]byte) error {
 	return b.inner().Send(dst, payloads)
 }
+
+// SendTo is Send without the search for a route, which is most of the cost of a
+// call with one payload. With BypassOnly, what no ring can carry is dropped.
+func (b *Batch) SendTo(to *Destination, payloads ...[]byte) error {
+	return b.inner().SendTo(&to.inner, payloads)
+}
+
+// A Selection is some of a batch's packets: bit i stands for Packets()[i]. Bits
+// beyond the batch are ignored.
+type Selection uint64
+
+// All selects every packet of a batch.
+const All = ^Selection(0)
+
+// Has reports whether packet i is selected.
+func (s Selection) Has(i int) bool { return s>>uint(i)&1 != 0 }
+
+// Len returns how many bits are set.
+func (s Selection) Len() int { return bits.OnesCount64(uint64(s)) }
+
+// Unsent says which packets were not sent, and why. They are unchanged. They
+// have been counted as send drops, unless their destination is BypassOnly.
+type Unsent struct {
+	// NoRoute is only for BypassOnly, and has those that a socket might send: the
+	// route is not known yet, or leaves by an interface with no ring, or KeepSource
+	// met a packet that is not UDP or is of the other IP version.
+	NoRoute Selection
+	// TooLarge has those that no datagram holds or, for BypassOnly, over the MTU.
+	TooLarge  Selection
+	QueueFull Selection
+	// Unreachable has those that [ErrUnreachable] describes, those already used up
+	// and, for BypassOnly, those whose next hop has failed to answer.
+	Unreachable Selection
+}
+
+// All returns the unsent packets, whatever the cause.
+func (u Unsent) All() Selection { return u.NoRoute | u.TooLarge | u.QueueFull | u.Unreachable }
+
+func unsent(u send.Unsent) Unsent {
+	return Unsent{Selection(u.NoRoute), Selection(u.TooLarge), Selection(u.QueueFull), Selection(u.Unreachable)}
+}
+
+// Forward sends a copy of each selected packet's payload to a destination, in
+// order. It never blocks.
+func (b *Batch) Forward(to *Destination, which Selection) Unsent {
+	return unsent(b.inner().Forward(&to.inner, uint64(which), false))
+}
+
+// ForwardInPlace is Forward without the copy: each payload leaves in the frame
+// that it came in, behind new headers. Where that cannot be done, such as from
+// one port to another or for a packet that has been kept, it copies.
+//
+// Either way, each packet that it sends is used up. It has no payload and no
+// addresses, is not UDP, and cannot be kept or sent again. Copies of the Packet
+// and slices that were taken from it must not be used, except for a [Kept].
+func (b *Batch) ForwardInPlace(to *Destination, which Selection) Unsent {
+	return unsent(b.inner().Forward(&to.inner, uint64(which), true))
+}
+
+// ReplyInPlace answers each selected packet, as Reply does, with its own payload,
+// which the handler may have written over. It saves the copy and uses packets up,
+// as ForwardInPlace does.
+func (b *Batch) ReplyInPlace(which Selection) Unsent { return unsent(b.inner().Echo(uint64(which))) }

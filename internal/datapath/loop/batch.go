@@ -6,8 +6,10 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -27,6 +29,7 @@ type Batch struct {
 	sink     *Sink
 	wallTime int64 // 0 until it is asked for
 	held     backend.Held
+	shared   bool
 }
 
 // Descs returns the batch's packets.
@@ -57,7 +60,7 @@ func (b *Batch) UnixNano(d *packet.Desc) int64 {
 // until the next call, and its stamp is in Unix nanoseconds.
 func (b *Batch) Keep(wanted *packet.Desc) *backend.Held {
 	d := b.find(wanted) // only this one escapes, so a caller's copy stays on its stack
-	if d == nil || d.Flags&packet.Kept != 0 {
+	if d == nil || d.Flags&packet.Kept != 0 || header.IsSpent(d) {
 		return nil
 	}
 	b.held.Desc = *d
@@ -102,6 +105,38 @@ func (b *Batch) Reply(d *packet.Desc, payload []byte) error {
 // Send sends datagrams from the flow's address.
 func (b *Batch) Send(dst netip.AddrPort, payloads [][]byte) error {
 	return b.tile.cfg.Sender.Send(b.sink.Source, dst, payloads)
+}
+
+// SendTo sends datagrams to a destination.
+func (b *Batch) SendTo(to *send.Destination, payloads [][]byte) error {
+	return b.tile.cfg.Sender.SendTo(to, &b.sink.Source, payloads)
+}
+
+// Forward sends the selected packets' payloads to a destination.
+func (b *Batch) Forward(to *send.Destination, which uint64, inPlace bool) send.Unsent {
+	return b.tile.cfg.Sender.Forward(to, &b.sink.Source, b.selected(which, inPlace))
+}
+
+// Echo answers the selected packets with their own payloads, in place.
+func (b *Batch) Echo(which uint64) send.Unsent {
+	return b.tile.cfg.Sender.Echo(b.selected(which, true))
+}
+
+func (b *Batch) selected(which uint64, inPlace bool) send.Received {
+	in := send.Received{Descs: b.descs, Which: which & (1<<len(b.descs) - 1), Port: b.port}
+	if inPlace && !b.shared {
+		in.Queue = b.queue
+	}
+	return in
+}
+
+// Share calls a handler that is not the last to need the packets. What it sends
+// in place is copied instead, and is not used up.
+func (b *Batch) Share(handler func(*Batch)) {
+	was := b.shared
+	b.shared = true
+	defer func() { b.shared = was }()
+	handler(b)
 }
 
 // Refuse counts one of the batch's packets as dropped rather than delivered.

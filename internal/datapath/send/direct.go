@@ -12,16 +12,15 @@ import (
 // Ring returns the first port's send ring, or nil. The next Flush sends what is posted to it.
 func (s *Sender) Ring() *sendring.Ring {
 	s.busy = true
-	return s.ports[0].ring
+	r := s.ports[0].ring
+	if r != nil {
+		r.Charge(nil)
+	}
+	return r
 }
 
 // Router returns the router of the first port, or nil.
-func (s *Sender) Router() *route.Router {
-	if s.ports[0].routes == nil {
-		return nil
-	}
-	return s.ports[0].routes.Router()
-}
+func (s *Sender) Router() *route.Router { return s.ports[0].router }
 
 // WaitForKernel makes Flush wait for room in a full socket, rather than drop.
 func (s *Sender) WaitForKernel() {
@@ -36,5 +35,6 @@ func (s *Sender) SendGRE(local, remote netip.Addr, gre []byte) error {
 	if s.kernel == nil {
 		return s.counts.drop(Unreachable)
 	}
+	s.chargeKernel(nil)
 	return s.kernelTook(s.kernel.SendGRE(local, remote, gre))
 }

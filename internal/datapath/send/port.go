@@ -21,6 +21,7 @@ type port struct {
 	own    *atomic.Pointer[header.Own]
 	ring   *sendring.Ring // nil without a bypass device
 	routes Routes         // nil if only replies use the ring
+	router *route.Router  // that of routes
 }
 
 // noInterface stands in for the port of an engine that names none.
@@ -34,13 +35,25 @@ func (s *Sender) SetRing(port int, ring *sendring.Ring, routes Routes) {
 	p := &s.ports[port]
 	if old := p.ring; old != nil && old != ring {
 		old.Reap()
+		old.Flushed = old.Posted
+		old.Fail(old.Posted)
 		s.counts.addRing(port, old)
-		s.counts.Drops[Failed] += uint64(old.Posted - old.Done)
 	}
 	if ring == nil {
 		routes = nil
 	}
 	p.ring, p.routes = ring, routes
+	p.router = nil
+	if routes != nil {
+		p.router = routes.Router()
+	}
+	s.generation++
+	s.routers = nil
+	for i := range s.ports {
+		if r := s.ports[i].router; r != nil {
+			s.routers = append(s.routers, r)
+		}
+	}
 }
 
 // ownFacing returns the port that is on a peer's network, or else the first.

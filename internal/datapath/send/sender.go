@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/socket"
+	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -26,11 +27,18 @@ type Sender struct {
 	counts  Counts // all but those that the rings and the kernel hold
 	marked  uint64 // what Progressed last saw
 	scratch []byte // for replies through a raw socket
+
+	routers       []*route.Router
+	generation    uint64 // rises when a port's ring changes; never 0
+	lastPath      *path
+	unpublished   []*path
+	kernelAccount *sendring.Account
+	kernelSettled sendring.Account // the kernel's counts when they were last charged
 }
 
 // New returns a sender with no rings. Own describes each of the engine's ports.
 func New(own []*atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
-	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel}
+	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel, generation: 1}
 	for i := range s.ports {
 		s.ports[i].own = &noInterface
 	}
@@ -40,8 +48,10 @@ func New(own []*atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
 	return s
 }
 
-// Counts returns the counts so far, without those of the Inbox.
+// Counts returns the counts so far, without those of the Inbox. It publishes
+// those of the destinations.
 func (s *Sender) Counts() Counts {
+	s.publishDestinations()
 	c := s.counts
 	for i := range s.ports {
 		if r := s.ports[i].ring; r != nil {
@@ -125,6 +135,7 @@ func (s *Sender) Reply(port int, d *packet.Desc, payload []byte) error {
 			return s.counts.drop(QueueFull)
 		}
 		if n, used, err := header.Reply(r.Next(), d, payload, p.own.Load(), r.Offloads); err == nil {
+			r.Charge(nil)
 			r.Post(n, used)
 			return nil
 		}
@@ -153,6 +164,7 @@ func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte, own *header.Ow
 	} else if err != nil || s.kernel == nil {
 		return s.counts.drop(Unreachable)
 	}
+	s.chargeKernel(nil)
 	return s.kernelTook(s.kernel.SendGRE(local, remote, s.scratch[:n]))
 }
 
@@ -189,6 +201,7 @@ func (s *Sender) route(src, dst netip.AddrPort, payloads [][]byte) (n int, err e
 			continue
 		}
 		r := p.ring
+		r.Charge(nil)
 		most = min(most, r.Room-t.Size())
 		switch {
 		case len(payloads[0]) > most:
@@ -208,6 +221,7 @@ func (s *Sender) sendByKernel(src, dst netip.AddrPort, payload []byte) error {
 	if s.kernel == nil {
 		return s.counts.drop(Unreachable)
 	}
+	s.chargeKernel(nil)
 	return s.kernelTook(s.kernel.Send(src, dst, payload))
 }
 

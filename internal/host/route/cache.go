@@ -41,7 +41,7 @@ func (c *Cache) Lookup(src, dst netip.AddrPort) (t *header.Template, maxPayload 
 	if s := c.last; s.flow.dst == dst && s.flow.src == src && s.epoch == c.router.epoch.Load() {
 		return s.answer, s.maxPayload
 	}
-	return c.search(&flow{src, dst})
+	return c.search(&flow{src: src, dst: dst})
 }
 
 func (c *Cache) search(f *flow) (t *header.Template, maxPayload int) {
@@ -56,7 +56,39 @@ func (c *Cache) search(f *flow) (t *header.Template, maxPayload int) {
 }
 
 func (s *slot) fill(r *Router) {
-	key := flowOf(s.flow.src, s.flow.dst)
+	switch spec, maxPayload, state := r.Find(s.flow.src, s.flow.dst, ""); state {
+	case Ready:
+		s.template.Set(&spec)
+		s.answer, s.maxPayload = &s.template, maxPayload
+	case Confirming:
+		s.epoch = 0 // only this datagram takes the kernel's path
+	}
+}
+
+// A State says whether a port can carry a flow.
+type State uint8
+
+// The states.
+const (
+	// Unknown: the answer is not in yet, or it is that the flow leaves another way.
+	Unknown State = iota
+	Ready
+	// Confirming: the kernel must send something, so that it checks on the next
+	// hop. The next call will say Ready.
+	Confirming
+	// Dead: the next hop has failed to answer ARP or neighbour discovery.
+	Dead
+)
+
+// Epoch returns a number that rises whenever Find may have another answer. It
+// also rises twice a second, since only what is asked for again is kept fresh.
+func (r *Router) Epoch() uint64 { return r.epoch.Load() }
+
+// Find returns a flow's headers if the state is Ready. If link is set, the flow
+// must leave by that interface. It does not block, and any goroutine may call it.
+func (r *Router) Find(src, dst netip.AddrPort, link string) (spec header.Spec, maxPayload int, state State) {
+	key := flowOf(src, dst)
+	key.link = link
 	if !r.config.Load().portsMatter {
 		key = key.withoutPorts()
 	}
@@ -66,32 +98,33 @@ func (s *slot) fill(r *Router) {
 		case r.misses <- key:
 		default: // it is asked for again in the next epoch
 		}
-		return
+		return spec, 0, Unknown
 	}
 	// Tiles share these words, so they write only what is new.
 	if now := r.ticks.Load(); e.lastUsed.Load() != now {
 		e.lastUsed.Store(now)
 	}
 	// A socket refuses port 0, and says why.
-	if e.path == nil || s.flow.dst.Port() == 0 || r.closed.Load() {
-		return
+	if e.path == nil || dst.Port() == 0 || r.closed.Load() {
+		return spec, 0, Unknown
 	}
-	spec := e.path.spec
+	spec = e.path.spec
 	if n := e.neighbour; n != nil {
 		if !n.used.Load() {
 			n.used.Store(true)
 		}
 		mac := n.mac.Load()
-		if mac == nil {
-			return
-		}
-		if n.nudge.Load() && n.nudge.Swap(false) {
-			s.epoch = 0 // only this datagram takes the kernel's path
-			return
+		switch {
+		case mac == nil && n.dead.Load():
+			return spec, 0, Dead
+		case mac == nil:
+			return spec, 0, Unknown
+		case n.nudge.Load() && n.nudge.Swap(false):
+			return spec, 0, Confirming
 		}
 		spec.DstMAC = *mac
 	}
-	spec.Src, spec.Dst = netip.AddrPortFrom(spec.Src.Addr(), s.flow.src.Port()), netip.AddrPortFrom(spec.Dst.Addr(), s.flow.dst.Port())
-	s.template.Set(&spec)
-	s.answer, s.maxPayload = &s.template, e.path.maxPayload
+	spec.Src = netip.AddrPortFrom(spec.Src.Addr(), src.Port())
+	spec.Dst = netip.AddrPortFrom(spec.Dst.Addr(), dst.Port())
+	return spec, e.path.maxPayload, Ready
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -132,10 +131,14 @@ func (c *config) isPortOf(l *host.Link) bool {
 	return c.physical.Master == l.Index && (l.Kind == "bond" || l.Kind == "")
 }
 
-// zoneIndex returns the interface that a link-local destination is on.
-func (c *config) zoneIndex(dst netip.Addr) (int, error) {
+// linkIndex returns the interface that a flow names, or that its link-local
+// destination is on. It is 0 if routing chooses.
+func (c *config) linkIndex(f flow) (int, error) {
+	dst := f.dst.Addr()
 	zone := dst.Zone()
 	switch {
+	case f.link != "":
+		zone = f.link
 	case dst.Is4() || !dst.IsLinkLocalUnicast() && !dst.IsLinkLocalMulticast():
 		return 0, nil
 	case zone == "":

@@ -15,6 +15,7 @@ import (
 // A neighbour mirrors an entry of the kernel's neighbour table.
 type neighbour struct {
 	mac   atomic.Pointer[[6]byte] // nil while unresolved
+	dead  atomic.Bool             // resolving has failed since it last had a MAC
 	used  atomic.Bool             // since the last tick
 	nudge atomic.Bool             // the kernel should send one datagram
 
@@ -63,6 +64,9 @@ func (r *Router) readNeighbour(n *neighbour) (state uint16) {
 	kept := m.Flags&unix.NTF_EXT_LEARNED != 0 || rtnl.ParseAttrs(reply, unix.SizeofNdMsg).U32(ndaFlagsExt) != 0
 	n.settled = m.State&settledStates != 0 || kept
 	if old := n.mac.Swap(mac); (old == nil) != (mac == nil) || mac != nil && *old != *mac {
+		r.epoch.Add(1)
+	}
+	if dead := mac == nil && (m.State == unix.NUD_FAILED || n.dead.Load()); n.dead.Swap(dead) != dead {
 		r.epoch.Add(1)
 	}
 	return m.State

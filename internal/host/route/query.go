@@ -16,7 +16,10 @@ import (
 )
 
 // A flow is a pair of endpoints. The source's address may be zero.
-type flow struct{ src, dst netip.AddrPort }
+type flow struct {
+	src, dst netip.AddrPort
+	link     string // if set, the interface that it must leave by
+}
 
 // flowOf drops the differences between ways of writing one flow.
 func flowOf(src, dst netip.AddrPort) flow {
@@ -24,11 +27,11 @@ func flowOf(src, dst netip.AddrPort) flow {
 	if from.IsUnspecified() {
 		from = netip.Addr{}
 	}
-	return flow{netip.AddrPortFrom(from, src.Port()), netip.AddrPortFrom(dst.Addr().Unmap(), dst.Port())}
+	return flow{src: netip.AddrPortFrom(from, src.Port()), dst: netip.AddrPortFrom(dst.Addr().Unmap(), dst.Port())}
 }
 
 func (f flow) withoutPorts() flow {
-	return flow{netip.AddrPortFrom(f.src.Addr(), 0), netip.AddrPortFrom(f.dst.Addr(), 0)}
+	return flow{netip.AddrPortFrom(f.src.Addr(), 0), netip.AddrPortFrom(f.dst.Addr(), 0), f.link}
 }
 
 // A path is how the kernel would send a flow.
@@ -58,7 +61,7 @@ func (c *config) findPath(conn host.Netlink, f flow) (p path, err error) {
 	case !running(c.physical) || c.physical.Standby:
 		return p, fmt.Errorf("%s is down, gone, or on standby in its bond", c.physical.Name)
 	}
-	zone, err := c.zoneIndex(dst)
+	zone, err := c.linkIndex(f)
 	if err != nil {
 		return p, err
 	}
@@ -70,6 +73,9 @@ func (c *config) findPath(conn host.Netlink, f flow) (p path, err error) {
 	h, err := c.findHop(conn, src, dst.WithZone(""), 0, query)
 	if err != nil {
 		return p, err
+	}
+	if f.link != "" && h.link.Index != zone {
+		return p, fmt.Errorf("the route leaves by %s, not by %s", h.link.Name, f.link)
 	}
 	p.spec = header.Spec{Src: netip.AddrPortFrom(h.src, f.src.Port()), Dst: netip.AddrPortFrom(h.dst, f.dst.Port()), TTL: h.ttl}
 	p.maxPayload = p.spec.MaxPayload(h.mtu)

@@ -24,7 +24,7 @@ type Outgoing struct {
 type Transmitter interface {
 	// Flush hands the device the frames from Flushed to Posted.
 	Flush()
-	// Reap advances Done past the frames that the device has finished with.
+	// Reap calls Complete or Fail for the frames that the device has finished with.
 	Reap()
 }
 
@@ -44,7 +44,17 @@ type Ring struct {
 	Posted, Flushed, Done uint32
 	// Every frame before Done is in one of these.
 	Sent, Failed uint64
+
+	charged          *Account
+	runs             []run // a ring of them, from firstRun to endRun
+	firstRun, endRun uint32
 }
+
+// Attach gives the ring its transmitter, or a new one after a repair.
+func (r *Ring) Attach(t Transmitter) { r.Transmitter = t }
+
+// Lay moves the frames of a ring that has none in flight.
+func (r *Ring) Lay(base, stride uintptr) { r.Base, r.Stride = base, stride }
 
 // Full reports whether every frame is in use.
 func (r *Ring) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }

@@ -90,13 +90,11 @@ func (q *tx) Reap() {
 	if done := atomic.LoadUint32(q.completed.producer); int32(done-r.Done) > 0 {
 		failed := min(q.dropped, done-r.Done)
 		q.dropped -= failed
-		r.Failed += uint64(failed)
-		r.Sent += uint64(done - r.Done - failed)
-		r.Done = done
+		r.Complete(done - failed)
+		r.Fail(done)
 		mmio.Publish(q.completed.consumer, done)
 	}
 	if q.orphaned { // nothing will complete the rest
-		r.Failed += uint64(r.Flushed - r.Done)
-		r.Done = r.Flushed
+		r.Fail(r.Flushed)
 	}
 }

@@ -247,9 +247,10 @@ func (q *TX) Reap() {
 				q.Failed(e.err("send"))
 			}
 		}
-		r.Sent += uint64(sentEnd - r.Done)
-		r.Failed += uint64(s.end - sentEnd)
-		r.Done = s.end
+		r.Complete(sentEnd)
+		if sentEnd != s.end {
+			r.Fail(s.end)
+		}
 	}
 	q.CQ.consumed += uint32(n)
 	q.CQ.publish()
@@ -262,8 +263,8 @@ func (q *TX) Reap() {
 // has given back those before them.
 func (q *TX) abandon() {
 	if r := q.ring; r.Done == r.Flushed {
-		r.Failed += uint64(r.Posted - r.Flushed)
-		r.Flushed, r.Done = r.Posted, r.Posted
+		r.Flushed = r.Posted
+		r.Fail(r.Posted)
 	}
 }
 
@@ -274,8 +275,7 @@ func (q *TX) Stop() {
 	for q.CQ.ready(1) > 0 {
 		q.Reap()
 	}
-	r := q.ring
-	r.Failed += uint64(r.Flushed - r.Done)
-	r.Done, q.failed = r.Flushed, true
+	q.ring.Fail(q.ring.Flushed)
+	q.failed = true
 	mmio.Publish(q.SQ.record(recordSend), 0)
 }
