@@ -2,24 +2,17 @@ package main
 
 import (
 	"bufio"
-	"embed"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/host/affinity"
 )
-
-//go:embed c
-var cSources embed.FS
 
 // A lapper does one lap of a job, and returns how long the timed part took. It
 // adds what it saw to a digest, which shows that both sides did the same work.
@@ -35,19 +28,11 @@ type cPeer struct {
 	out *bufio.Reader
 }
 
-func startC(s *session, name string, defines []string, args ...string) (*cPeer, error) {
-	if err := needTools("gcc"); err != nil {
+// startC runs c/NAME.c, built with the given flags.
+func startC(_ *session, name string, flags []string, args ...string) (*cPeer, error) {
+	program, err := compile(name, flags)
+	if err != nil {
 		return nil, err
-	}
-	program := filepath.Join(s.dir, name+strings.Join(defines, ""))
-	if _, err := os.Stat(program); err != nil {
-		if err := os.CopyFS(s.dir, cSources); err != nil && !errors.Is(err, fs.ErrExist) {
-			return nil, err
-		}
-		gcc := exec.Command("gcc", append(defines, "-O3", "-march=native", "-o", program, filepath.Join(s.dir, "c", name+".c"))...)
-		if out, err := gcc.CombinedOutput(); err != nil {
-			return nil, fmt.Errorf("%w: %s", err, out)
-		}
 	}
 	p := &cPeer{cmd: exec.Command(program, args...)}
 	in, err1 := p.cmd.StdinPipe()
@@ -87,9 +72,9 @@ func medianLap(l lapper, n int) (nanoseconds float64, digest uint64, err error) 
 
 // raceC compares our laps with those of the fastest of the peers.
 func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result, error) {
-	rounds, laps := s.schedule(packetsPerLap)
+	laps := lapsPerTurn(packetsPerLap)
 	var want uint64
-	return alternate(rounds, func() (ns float64, err error) {
+	return alternateFor(s.raceTime(), func() (ns float64, err error) {
 		ns, want, err = medianLap(ours, laps)
 		return ns / float64(packetsPerLap), err
 	}, func() (float64, error) {
@@ -108,15 +93,31 @@ func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result,
 	})
 }
 
-// schedule keeps turns under a millisecond, so that both sides of a round mostly
-// meet the same load from whatever shares the core.
-func (s *session) schedule(packetsPerLap int) (rounds, laps int) {
-	packets := 40_000_000
-	if s.quick {
-		packets = 16_000_000
+// raceOurs compares two jobs of our own, which must come to the same digest.
+func raceOurs(s *session, ours, other lapper, packetsPerLap int) (result, error) {
+	var digests [2]uint64
+	timer := func(side int, l lapper) func() (float64, error) {
+		return func() (ns float64, err error) {
+			ns, digests[side], err = medianLap(l, lapsPerTurn(packetsPerLap))
+			return ns / float64(packetsPerLap), err
+		}
 	}
-	laps = max(5, 50_000/packetsPerLap)
-	return packets / packetsPerLap / laps, laps
+	r, err := alternateFor(s.raceTime(), timer(0, ours), timer(1, other))
+	if err == nil && digests[0] != digests[1] {
+		err = fmt.Errorf("the two sides did different work: digests %d", digests)
+	}
+	return r, err
+}
+
+// lapsPerTurn keeps turns to about a millisecond, so that both sides of a round
+// mostly meet the same load from whatever shares the core.
+func lapsPerTurn(packetsPerLap int) int { return max(5, 30_000/packetsPerLap) }
+
+func (s *session) raceTime() time.Duration {
+	if s.quick {
+		return 1500 * time.Millisecond
+	}
+	return 4 * time.Second
 }
 
 // pinned runs a benchmark on one CPU. The programs that it starts inherit that.

@@ -43,7 +43,7 @@ func withEngine(run func(*session, *liveEngine) (result, error)) func(*session) 
 		if len(cpus) < 2 {
 			return r, skipped("needs two CPUs")
 		}
-		l := &liveEngine{same: newReceiver(receiveJob{}.filled()), card: softnic.New(softnic.Config{})}
+		l := &liveEngine{same: newReceiver(receiveJob{payload: 18}), card: softnic.New(softnic.Config{})}
 		defer l.same.close()
 		defer func() { err = errors.Join(err, l.card.Close()) }()
 		simulated := engine.Config{CPUs: cpus[:1], AlwaysSpin: true}
@@ -83,11 +83,11 @@ func (l *liveEngine) lap() time.Duration {
 	l.held.Store(false)
 	l.filled.Store(false)
 	l.took.Store(0)
-	for l.card.Receive(l.same.frames[0]); !l.held.Load(); {
+	for l.card.Receive(l.same.card.script.packets[0].frame); !l.held.Load(); {
 		continue
 	}
 	for range crossCoreLap {
-		l.card.Receive(l.same.frames[0])
+		l.card.Receive(l.same.card.script.packets[0].frame)
 	}
 	for l.filled.Store(true); l.took.Load() == 0; {
 		continue
@@ -114,7 +114,7 @@ func (l *liveEngine) cost(period time.Duration) (float64, error) {
 func otherCore(_ *session, l *liveEngine) (result, error) {
 	r, err := alternate(21, func() (float64, error) { return l.cost(50 * time.Millisecond) }, func() (float64, error) {
 		ns, _, err := medianLap(l.same, 100)
-		return ns / float64(l.same.job.ring), err
+		return ns / float64(l.same.job.lap()), err
 	})
 	r.Note = "against frames in the tile's own cache"
 	return r, err

@@ -14,7 +14,8 @@ import (
 )
 
 var benchmarks = slices.Concat(
-	mlx5Benchmarks,
+	receiveBenchmarks,
+	ruleBenchmarks,
 	sendBenchmarks,
 	crossCoreBenchmarks,
 	[]benchmark{{"memory", false, memory}},
@@ -29,7 +30,14 @@ func main() {
 	jsonFile := flag.String("json", "", "also write the results to this `file`")
 	chartFile := flag.String("chart", "", "also draw the main rows in this SVG `file`")
 	only := flag.String("only", "", "run only the benchmarks with these `names`, joined by commas")
+	fetch := flag.Bool("fetch", false, "set by bench/run: only get DPDK's private headers, which needs the network")
 	flag.Parse()
+	if *fetch {
+		if err := fetchDPDK(); err != nil {
+			fmt.Fprintln(os.Stderr, "bench: the rows against DPDK's mlx5 driver cannot run:", err)
+		}
+		return
+	}
 	s.dir = filepath.Dir(os.Args[0])
 	s.millrace = filepath.Join(s.dir, "millrace")
 	if err := run(&s, *only, *jsonFile, *chartFile); err != nil {

@@ -3,6 +3,7 @@ package main
 import (
 	"os/exec"
 	"slices"
+	"time"
 )
 
 // A result is our cost and a peer's for one job, measured in the same run.
@@ -44,18 +45,33 @@ func needTools(names ...string) error {
 
 // alternate measures the two sides in turn. The ratio is the median of each
 // round's, which cancels what drifts slowly on a shared machine.
-func alternate(rounds int, ours, peer func() (float64, error)) (r result, err error) {
-	a, b, ratios := make([]float64, rounds), make([]float64, rounds), make([]float64, rounds)
-	for i := range rounds {
-		if a[i], err = ours(); err != nil {
-			return r, err
+func alternate(rounds int, ours, peer func() (float64, error)) (result, error) {
+	return alternateWhile(func(done int) bool { return done < rounds }, ours, peer)
+}
+
+// alternateFor is alternate for as many rounds as fit in a period.
+func alternateFor(period time.Duration, ours, peer func() (float64, error)) (result, error) {
+	const fewestRounds = 11
+	start := time.Now()
+	return alternateWhile(func(done int) bool { return done < fewestRounds || time.Since(start) < period }, ours, peer)
+}
+
+func alternateWhile(more func(done int) bool, ours, peer func() (float64, error)) (result, error) {
+	var ourCosts, peerCosts, ratios []float64
+	for more(len(ratios)) {
+		a, err := ours()
+		if err != nil {
+			return result{}, err
 		}
-		if b[i], err = peer(); err != nil {
-			return r, err
+		b, err := peer()
+		if err != nil {
+			return result{}, err
 		}
-		ratios[i] = a[i] / b[i]
+		ourCosts = append(ourCosts, a)
+		peerCosts = append(peerCosts, b)
+		ratios = append(ratios, a/b)
 	}
-	return result{Ours: median(a), Peer: median(b), Ratio: median(ratios), Unit: "ns/packet"}, nil
+	return result{Ours: median(ourCosts), Peer: median(peerCosts), Ratio: median(ratios), Unit: "ns/packet"}, nil
 }
 
 func median(values []float64) float64 {

@@ -3,12 +3,8 @@ package main
 import (
 	"bytes"
 	"cmp"
-	"encoding/binary"
-	"encoding/hex"
-	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -16,18 +12,25 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
+	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
-	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/tile"
 )
 
-var mlx5Benchmarks = []benchmark{
-	{"mlx5_rx", true, receiveJob{limit: 1}.againstC()},
+var receiveBenchmarks = []benchmark{
+	{"rx_cold_dpdk", true, receiveJob{limit: 0.5, cold: true}.againstDPDK()},
+	{"rx_cold_c", true, receiveJob{limit: 0.9, cold: true}.againstC()},
+	{"rx_hot_dpdk", false, receiveJob{}.againstDPDK()},
+	{"mlx5_rx", true, receiveJob{limit: 0.95}.againstC()},
 	{"mlx5_rx_gre", true, receiveJob{limit: 1, gre: true}.againstC()},
+	{"rx_burst1_dpdk", true, receiveJob{limit: 0.9, burst: 1}.againstDPDK()},
+	{"rx_compressed_dpdk", true, receiveJob{limit: 0.75, compressed: true}.againstDPDK()},
+	{"rx_flows1024_dpdk", true, receiveJob{limit: 0.75, flows: 1024}.againstDPDK()},
 	{"mlx5_rx_burst1", false, receiveJob{burst: 1}.againstC()},
 	{"mlx5_rx_burst8", false, receiveJob{burst: 8}.againstC()},
 	{"mlx5_rx_1200", false, receiveJob{payload: 1200}.againstC()},
@@ -36,171 +39,44 @@ var mlx5Benchmarks = []benchmark{
 	{"mlx5_rx_flows64", false, receiveJob{flows: 64, limit: 1.5}.against(receiveJob{}, "one flow")},
 	{"mlx5_rx_flows1024", false, receiveJob{flows: 1024, limit: 1.5}.against(receiveJob{}, "one flow")},
 	{"mlx5_rx_kept", false, receiveJob{payload: 1200, handler: keeping}.against(receiveJob{payload: 1200, handler: copying}, "copying")},
-
-	{"rule_family", false, ruleRow(1.3, receiveJob{rule: func(r *flow.Rule, _ *testframe.Spec, _ int) { r.Addr = netip.IPv4Unspecified() }})},
-	{"rule_addr6", false, ruleRow(1.3, receiveJob{rule: toAddr6})},
-	{"rule_src", false, ruleRow(1.3, receiveJob{rule: fromSource})},
-	{"rule_vlan", false, ruleRow(1.3, receiveJob{rule: onVLAN})},
-	{"rule_key", false, ruleRow(1.3, receiveJob{rule: withKey, gre: true})},
-	{"rule_groups1024", false, ruleRow(2.5, receiveJob{rule: toGroup, rules: 1024})},
-	{"rule_src1024", false, ruleRow(2.5, receiveJob{rule: fromSource, rules: 1024})},
-	{"rule_src10240", false, receiveJob{rule: fromSource, rules: 10240, limit: 2}.against(receiveJob{rule: fromSource, rules: 1024}, "1,024 sources")},
 }
 
-// ruleRow races a job against the same one with a rule that names only the port.
-func ruleRow(limit float64, j receiveJob) func(*session) (result, error) {
-	j.limit = limit
-	return j.against(receiveJob{gre: j.gre}, "the port alone")
-}
+const (
+	firstPort                       = 9000 // flows take the ports from here on
+	smallestPayload, largestPayload = 18, 127
+)
 
-// scattered returns the nth of 65,536 addresses, which are in no order.
-func scattered(first, second byte, n int) netip.Addr {
-	const odd = 40503
-	host := uint16(n * odd)
-	return netip.AddrFrom4([4]byte{first, second, byte(host >> 8), byte(host)})
-}
-
-func fromSource(r *flow.Rule, s *testframe.Spec, n int) {
-	s.Src = netip.AddrPortFrom(scattered(198, 19, n), 5000)
-	r.Src = netip.PrefixFrom(s.Src.Addr(), 32)
-}
-
-func toGroup(r *flow.Rule, s *testframe.Spec, n int) {
-	r.Addr = scattered(239, 1, n)
-	s.Dst = netip.AddrPortFrom(r.Addr, r.Port)
-}
-
-func toAddr6(r *flow.Rule, s *testframe.Spec, _ int) {
-	r.Addr = netip.MustParseAddr("fd00::2")
-	s.Dst = netip.AddrPortFrom(r.Addr, r.Port)
-}
-
-func onVLAN(r *flow.Rule, s *testframe.Spec, _ int) {
-	r.VLAN = 5
-	s.VLANs = []uint16{r.VLAN}
-}
-
-func withKey(r *flow.Rule, s *testframe.Spec, _ int) {
-	r.Key, r.HasKey = 7, true
-	s.Key = r.Key
-}
-
-// A receiveJob's zero fields mean one flow of 60-byte frames, in bursts of 64,
-// on a ring of the default size.
+// A receiveJob's zero fields mean one flow with payloads of mixed sizes, still in
+// the cache, in bursts of 64, on a ring of the default size.
 type receiveJob struct {
 	payload, burst, ring, flows int
-	gre                         bool
+	gre, cold, compressed       bool
 	limit                       float64
 	handler                     func(*receiver) tile.Handler // if not the plain one
+	sender                      *send.Sender                 // if the handler sends
 
 	rules int                                          // for each flow
 	rule  func(r *flow.Rule, s *testframe.Spec, n int) // narrows a flow's nth rule, and makes its frame fit
 }
 
 func (j receiveJob) filled() receiveJob {
-	j.payload, j.burst, j.ring, j.flows = cmp.Or(j.payload, 18), cmp.Or(j.burst, backend.BurstSize), cmp.Or(j.ring, 4096), cmp.Or(j.flows, 1)
+	j.burst = cmp.Or(j.burst, backend.BurstSize)
+	j.ring = cmp.Or(j.ring, 4096)
+	j.flows = cmp.Or(j.flows, 1)
 	j.rules = cmp.Or(j.rules, 1)
 	return j
 }
 
-func (j receiveJob) againstC() func(*session) (result, error) {
-	j = j.filled()
-	return pinned(func(s *session) (r result, err error) {
-		ours := newReceiver(j)
-		defer ours.close()
-		var peers []*cPeer
-		for _, defines := range [][]string{nil, {"-DPREFETCH"}} {
-			p, err := startC(s, "rx", defines, strconv.Itoa(j.ring), strconv.Itoa(frameStride), strconv.Itoa(j.burst), hex.EncodeToString(ours.frames[0]))
-			if err != nil {
-				return r, err
-			}
-			defer p.stop()
-			peers = append(peers, p)
-		}
-		r, err = raceC(s, ours, j.ring, peers...)
-		r.Limit = j.limit
-		return r, err
-	})
-}
+// lap returns the packets in a lap: less than a ring, as DPDK reposts late.
+func (j receiveJob) lap() int { return j.filled().ring - 4*backend.BurstSize }
 
-func (j receiveJob) against(other receiveJob, name string) func(*session) (result, error) {
-	j = j.filled()
-	return pinned(func(s *session) (result, error) {
-		ours, peer := newReceiver(j), newReceiver(other.filled())
-		defer ours.close()
-		defer peer.close()
-		rounds, laps := s.schedule(j.ring)
-		var digests [2]uint64
-		timer := func(side int, r *receiver) func() (float64, error) {
-			return func() (ns float64, err error) {
-				ns, digests[side], err = medianLap(r, laps)
-				return ns / float64(j.ring), err
-			}
-		}
-		r, err := alternate(rounds, timer(0, ours), timer(1, peer))
-		if err == nil && digests[0] != digests[1] {
-			err = fmt.Errorf("the two sides did different work: digests %d", digests)
-		}
-		r.Limit, r.Note = j.limit, "against "+name
-		return r, err
-	})
-}
-
-var (
-	frameRoom   = backend.FrameRoom(1500)
-	frameStride = backend.FrameStride(frameRoom)
-)
-
-// A cardMemory is mapped as the driver maps it. The benchmark plays the card.
-type cardMemory struct{ mapped undo.Stack }
-
-func (m *cardMemory) keep(r *mem.Region, err error) *mem.Region {
-	if err != nil {
-		panic(err)
-	}
-	m.mapped.Push(r.Close)
-	return r
-}
-
-func (m *cardMemory) frames(n int) *mem.Region {
-	return m.keep(mem.MapHuge(mem.System{}, n*frameStride))
-}
-
-func (m *cardMemory) pages(size int) uintptr {
-	return mem.Addr(m.keep(mem.Map(mem.System{}, size)).Bytes)
-}
-
-func (m *cardMemory) ring(size, entry int) ring.Memory {
-	return ring.Memory{Entries: m.pages(size * entry), Size: size, Record: m.pages(8)}
-}
-
-func (m *cardMemory) close() { _ = m.mapped.Run() }
-
-// A receiver is a real tile on a real mlx5 receive queue.
-type receiver struct {
-	cardMemory
-	job      receiveJob
-	tile     *loop.Tile
-	pool     *mem.Pool
-	cqes     [][ring.CQESize]byte
-	frames   [][]byte // by rule
-	order    []int    // the rule of each slot
-	produced uint32
-	digest   uint64
-}
-
-func newReceiver(j receiveJob) *receiver {
-	r := &receiver{job: j}
-	var rules atomic.Pointer[classify.Table]
-	var err error
-	if r.tile, err = loop.New(loop.Config{Rules: &rules, Sender: send.New(nil, nil)}); err != nil {
-		panic(err)
-	}
-	r.mapped.Push(r.tile.Close)
+// traffic returns the job's rules, and a script of packets that meet them at random.
+func (j receiveJob) traffic() ([]classify.Entry, *script) {
 	var entries []classify.Entry
+	var specs []testframe.Spec
 	for id := range uint16(j.flows) {
-		rule := flow.Rule{Port: 9000 + id}
-		spec := testframe.Spec{Dst: netip.AddrPortFrom(netip.MustParseAddr("198.18.0.2"), rule.Port), Payload: bytes.Repeat([]byte{7}, j.payload)}
+		rule := flow.Rule{Port: firstPort + id}
+		spec := testframe.Spec{Dst: netip.AddrPortFrom(netip.MustParseAddr("198.18.0.2"), rule.Port)}
 		if j.gre {
 			rule.Tunnel, spec.Tunnel = flow.GRE, testframe.GRE
 		}
@@ -209,28 +85,127 @@ func newReceiver(j receiveJob) *receiver {
 				j.rule(&rule, &spec, n)
 			}
 			entries = append(entries, classify.Entry{Rule: rule, Flow: id})
-			r.frames = append(r.frames, spec.Build())
+			specs = append(specs, spec)
 		}
+	}
+	s := &script{scriptHeader: scriptHeader{Ring: uint32(j.ring), Stride: uint32(frameStride), Burst: uint32(j.burst), Flows: uint32(j.flows)}}
+	if j.cold {
+		s.Cold = 1
+	}
+	// Payloads are drawn apart from rules, so that jobs with different rules have the same digest.
+	rules, payloads := rand.New(rand.NewPCG(1, 2)), rand.New(rand.NewPCG(3, 4))
+	for i := range j.lap() {
+		spec := specs[rules.IntN(len(specs))]
+		size := cmp.Or(j.payload, smallestPayload+payloads.IntN(largestPayload-smallestPayload+1))
+		spec.Payload = bytes.Repeat([]byte{byte(i)}, size)
+		s.add(spec.Build(), j.gre)
+	}
+	if j.compressed {
+		s.compress()
+	}
+	return entries, s
+}
+
+// A peerStarter starts one variant of a peer on a saved script.
+type peerStarter func(s *session, script string) (*cPeer, error)
+
+func (j receiveJob) againstC() func(*session) (result, error) {
+	variant := func(flags ...string) peerStarter {
+		return func(s *session, script string) (*cPeer, error) { return startC(s, "rx", flags, script) }
+	}
+	return j.againstFastest(variant(), variant("-DPREFETCH"))
+}
+
+func (j receiveJob) againstDPDK() func(*session) (result, error) {
+	variant := func(args ...string) peerStarter {
+		return func(s *session, script string) (*cPeer, error) {
+			return startDPDK(s, "dpdk_rx", nil, append([]string{script}, args...)...)
+		}
+	}
+	return j.againstFastest(variant("vector", "prefetch"), variant("vector", "plain"), variant("scalar", "prefetch"), variant("scalar", "plain"))
+}
+
+func (j receiveJob) againstFastest(variants ...peerStarter) func(*session) (result, error) {
+	return pinned(func(s *session) (r result, err error) {
+		ours := newReceiver(j)
+		defer ours.close()
+		script, err := ours.card.script.save(s.dir)
+		if err != nil {
+			return r, err
+		}
+		var peers []*cPeer
+		for _, start := range variants {
+			p, err := start(s, script)
+			if err != nil {
+				return r, err
+			}
+			defer p.stop()
+			peers = append(peers, p)
+		}
+		r, err = raceC(s, ours, j.lap(), peers...)
+		r.Limit = j.limit
+		return r, err
+	})
+}
+
+func (j receiveJob) against(other receiveJob, name string) func(*session) (result, error) {
+	return pinned(func(s *session) (result, error) {
+		ours, peer := newReceiver(j), newReceiver(other)
+		defer ours.close()
+		defer peer.close()
+		r, err := raceOurs(s, ours, peer, j.lap())
+		r.Limit, r.Note = j.limit, "against "+name
+		return r, err
+	})
+}
+
+// A receiver is a real tile with what an engine gives it: a real mlx5 receive
+// queue, and the queue of the companion sockets.
+type receiver struct {
+	cardMemory
+	job    receiveJob
+	tile   *loop.Tile
+	card   receiveCard
+	digest uint64
+}
+
+func newReceiver(j receiveJob) *receiver {
+	j = j.filled()
+	r := &receiver{job: j}
+	entries, script := j.traffic()
+	var rules atomic.Pointer[classify.Table]
+	rules.Store(classify.New(entries))
+	r.tile = must(loop.New(loop.Config{Rules: &rules, Sender: cmp.Or(j.sender, send.New(nil, nil))}))
+	r.mapped.Push(r.tile.Close)
+	for id := range uint16(j.flows) {
 		handler := r.handle
 		if j.handler != nil {
 			handler = j.handler(r)
 		}
 		r.tile.SetSink(id, &loop.Sink{Handler: loop.HandlerOf(handler)})
 	}
-	rules.Store(classify.New(entries))
-	random := rand.New(rand.NewPCG(1, 2))
-	for range j.ring {
-		r.order = append(r.order, random.IntN(len(r.frames)))
-	}
-	cq := ring.NewCQ(r.ring(j.ring, ring.CQESize), 0)
-	const spares = backend.BurstSize
-	r.pool, r.cqes = mem.NewPool(r.cardMemory.frames(j.ring+spares), frameStride, j.ring, spares), mem.Slice[[ring.CQESize]byte](cq.Entries, j.ring)
-	for i := range spares { // a lap rewrites only the others
-		copy(mem.Slice[byte](r.pool.Frame(j.ring+i), frameRoom), r.frames[0])
-	}
-	cfg := ring.RXConfig{WQ: r.ring(j.ring, ring.SegmentSize), CQ: cq, Pool: r.pool, Room: frameRoom, Channel: uverbs.NoChannel}
-	r.tile.SetQueues(0, []backend.Queue{ring.NewRX(cfg, j.ring+spares)})
+
+	const spares = 1024
+	r.card = receiveCard{script: script, wq: r.ring(j.ring, ring.SegmentSize), cq: r.ring(j.ring, ring.CQESize)}
+	queue := ring.NewRX(ring.RXConfig{
+		WQ: r.card.wq, CQ: ring.NewCQ(r.card.cq, 0), Pool: mem.NewPool(r.frames(j.ring+spares), frameStride, j.ring, spares),
+		Room: frameRoom, Channel: uverbs.NoChannel, Compressed: j.compressed, Failed: func(err error) { panic(err) },
+	}, j.ring+spares)
+	r.tile.SetQueues(0, []backend.Queue{queue})
+
+	monitor := host.NewMonitor(host.Linux{})
+	r.mapped.Push(monitor.Close)
+	sockets := must(socket.Open(backend.Config{Host: monitor, Tiles: 1, Report: func(backend.Event) {}}, socket.Options{Companion: true}))
+	r.mapped.Push(sockets.Close)
+	r.tile.SetQueues(loop.Sockets, sockets.Queues(0))
 	return r
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
 }
 
 func (r *receiver) handle(b *tile.Batch) {
@@ -244,37 +219,7 @@ func (r *receiver) handle(b *tile.Batch) {
 	r.digest += sum
 }
 
-func (r *receiver) complete(n int) {
-	cqes, size, i := r.cqes, uint32(r.job.ring), r.produced
-	for r.produced += uint32(n); i != r.produced; i++ {
-		cqes[i&(size-1)][63] = 0x20 | byte(min(i&size, 1))
-	}
-}
-
-// lap does as its namesake in c/rx.c.
-func (r *receiver) lap() time.Duration {
-	j := r.job
-	for i := range r.cqes {
-		frame, e := r.frames[r.order[i]], &r.cqes[i]
-		copy(mem.Slice[byte](r.pool.Frame(i), frameRoom), frame)
-		if e[28] = 7; j.gre {
-			e[0] = 1
-		}
-		binary.BigEndian.PutUint32(e[44:], uint32(len(frame)))
-		binary.LittleEndian.PutUint64(e[48:], uint64(i))
-	}
-	if j.burst == backend.BurstSize {
-		r.complete(j.ring)
-	}
-	start := time.Now()
-	for i := 0; i < j.ring; i += j.burst {
-		if j.burst < backend.BurstSize {
-			r.complete(j.burst)
-		}
-		r.tile.Step()
-	}
-	return time.Since(start)
-}
+func (r *receiver) lap() time.Duration { return r.card.lap(r.tile.Step) }
 
 func (r *receiver) takeDigest() (d uint64) {
 	d, r.digest = r.digest, 0

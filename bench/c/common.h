@@ -1,4 +1,5 @@
 /* What the C peers share: memory, time, and the protocol with the Go side. */
+#pragma once
 #include <endian.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -8,8 +9,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef likely /* DPDK has them too */
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
+#endif
 #define barrier() __asm__ volatile("" ::: "memory")
 
 #ifdef __aarch64__
@@ -41,6 +44,26 @@ static void *map(size_t size, int huge)
 	p += -(uintptr_t)p % page;
 	madvise(p, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 	return p;
+}
+
+/* These two are package cache's Evict and Wait. */
+static inline void evict(const volatile void *start, size_t size)
+{
+	for (uintptr_t line = (uintptr_t)start & -64; line < (uintptr_t)start + size; line += 64)
+#ifdef __aarch64__
+		__asm__ volatile("dc civac, %0" : : "r"(line) : "memory");
+#else
+		__asm__ volatile("clflushopt (%0)" : : "r"(line) : "memory");
+#endif
+}
+
+static inline void wait_for_evictions(void)
+{
+#ifdef __aarch64__
+	__asm__ volatile("dsb sy" ::: "memory");
+#else
+	__asm__ volatile("mfence" ::: "memory");
+#endif
 }
 
 static inline int64_t now(void)

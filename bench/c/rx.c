@@ -1,7 +1,7 @@
 /* The receive job in scalar C: poll, validate, dispatch, repost.
- * Usage: rx RING STRIDE BURST FRAME_IN_HEX. Build with and without -DPREFETCH;
+ * Usage: rx SCRIPT. Build with and without -DPREFETCH;
  * the faster counts. */
-#include "common.h"
+#include "card.h"
 
 struct packet {
 	const uint8_t *frame;
@@ -24,10 +24,8 @@ static struct {
 } q;
 
 static uint16_t flow_by_port[2][65536]; /* indexed in network order */
-static struct flow flows[2];
+static struct flow flows[1 + MOST_FLOWS];
 static uint64_t digest;
-static int burst, frame_size, tunnelled;
-static uint8_t frame[2048];
 
 static __attribute__((noinline)) void handle(const struct packet *p, int n)
 {
@@ -115,47 +113,27 @@ static __attribute__((noinline)) void poll_once(void)
 	*q.rq_record = htobe32((q.consumed + q.size) & 0xffff);
 }
 
-static inline void complete(uint32_t first, uint32_t n)
-{
-	for (uint32_t i = first; i != first + n; i++)
-		q.cqes[i & (q.size - 1)].op_own = 0x20 | !!(i & q.size);
-}
-
-/* Plays the card, untimed, and then times one lap of the ring. With small
- * bursts, handing over each burst's owner bits has to be inside the timing. */
-static int64_t lap(void)
-{
-	uint32_t first = q.consumed;
-	for (uint32_t i = 0; i < q.size; i++) {
-		memcpy(q.frames[i], frame, frame_size);
-		q.cqes[i].tunnel = tunnelled, q.cqes[i].valid = 7, q.cqes[i].byte_count = htobe32(frame_size), q.cqes[i].timestamp = i;
-	}
-	if (burst == 64)
-		complete(first, q.size);
-	int64_t start = now();
-	for (uint32_t i = 0; i < q.size; i += burst) {
-		if (burst < 64)
-			complete(first + i, burst);
-		poll_once();
-	}
-	return now() - start;
-}
+static int64_t lap(void) { return card_lap(poll_once); }
 
 int main(int argc, char **argv)
 {
-	if (argc != 5)
+	if (argc != 2)
 		return 2;
-	size_t stride = atoi(argv[2]);
-	q.size = atoi(argv[1]), burst = atoi(argv[3]);
-	while (sscanf(argv[4] + 2 * frame_size, "%2hhx", &frame[frame_size]) == 1)
-		frame_size++;
-	tunnelled = frame[23] == 47;
-	uint8_t *pool = map(q.size * stride, 1);
+	card_load(argv[1]);
+	q.size = script.ring;
+	uint8_t *pool = map((size_t)q.size * script.stride, 1);
+	struct segment *entries = map(q.size * sizeof *entries, 0);
 	q.cqes = map(q.size * sizeof *q.cqes, 0), q.frames = malloc(q.size * sizeof *q.frames);
 	q.cq_record = map(4096, 0), q.rq_record = map(4096, 0);
-	for (uint32_t i = 0; i < q.size; i++)
-		q.frames[i] = pool + i * stride, q.cqes[i].op_own = 0xf0;
-	flow_by_port[tunnelled][htobe16(9000)] = 1;
-	flows[1].handler = handle;
+	for (uint32_t i = 0; i < q.size; i++) {
+		q.frames[i] = pool + (size_t)i * script.stride;
+		entries[i].addr = htobe64((uintptr_t)q.frames[i]);
+	}
+	*q.rq_record = htobe32(q.size);
+	card_attach(q.cqes, entries, q.rq_record);
+	for (uint32_t i = 0; i < script.flows; i++) {
+		flow_by_port[0][htobe16(FIRST_PORT + i)] = flow_by_port[1][htobe16(FIRST_PORT + i)] = 1 + i;
+		flows[1 + i].handler = handle;
+	}
 	return serve(lap, &digest);
 }
