@@ -9,6 +9,8 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
 
+const minMTU = 68
+
 // A DestinationConfig says where datagrams go, and how. Only Addr is needed.
 type DestinationConfig struct {
 	Addr netip.AddrPort
@@ -27,6 +29,10 @@ type DestinationConfig struct {
 	// DSCP is from 0 to 63. KeepDSCP gives each forwarded datagram its own instead.
 	DSCP     uint8
 	KeepDSCP bool
+	// MTU, if it is set and less than the route's, bounds the IP packets. With it or
+	// with KeepSource, routers may fragment forwarded IPv4, as no report of a
+	// smaller MTU would take effect here.
+	MTU int
 	// Interface, if set, is the only one that the route may leave by.
 	Interface string
 }
@@ -44,13 +50,16 @@ func NewDestination(c DestinationConfig) (*Destination, error) {
 		return nil, fmt.Errorf("destination %v: %w", c.Addr, err)
 	}
 	d := &Destination{send.Destination{
-		Addr: c.Addr, Source: c.Source, Interface: c.Interface, TTL: c.TTL, DSCP: c.DSCP, BypassOnly: c.BypassOnly,
+		Addr: c.Addr, Source: c.Source, Interface: c.Interface, MTU: c.MTU, TTL: c.TTL, DSCP: c.DSCP, BypassOnly: c.BypassOnly,
 	}}
 	if c.KeepSource {
 		d.inner.Keep |= header.KeepSource
 	}
 	if c.KeepDSCP {
 		d.inner.Keep |= header.KeepDSCP
+	}
+	if c.KeepSource || c.MTU != 0 {
+		d.inner.Keep |= header.MayFragment
 	}
 	return d, nil
 }
@@ -64,12 +73,14 @@ func (c *DestinationConfig) check() error {
 		return fmt.Errorf("the source %v is of the other IP version", from)
 	case from.IsMulticast():
 		return fmt.Errorf("the source %v is a multicast group; give an address of this host", from)
+	case c.MTU != 0 && c.MTU < minMTU:
+		return fmt.Errorf("an MTU of %d is under %d, the least that IP allows", c.MTU, minMTU)
 	case c.DSCP > 63:
 		return fmt.Errorf("DSCP %d is over 63; for a TOS byte, divide by 4", c.DSCP)
 	case c.DSCP != 0 && c.KeepDSCP:
 		return errors.New("set DSCP or KeepDSCP, not both")
-	case !c.BypassOnly && (c.KeepSource || c.TTL != 0 || c.DSCP != 0 || c.KeepDSCP || c.Interface != ""):
-		return errors.New("the engine's sockets cannot apply KeepSource, TTL, DSCP, KeepDSCP or Interface; set BypassOnly")
+	case !c.BypassOnly && (c.KeepSource || c.TTL != 0 || c.DSCP != 0 || c.KeepDSCP || c.MTU != 0 || c.Interface != ""):
+		return errors.New("the engine's sockets cannot apply KeepSource, TTL, DSCP, KeepDSCP, MTU or Interface; set BypassOnly")
 	}
 	return nil
 }

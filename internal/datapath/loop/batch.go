@@ -29,7 +29,6 @@ type Batch struct {
 	sink     *Sink
 	wallTime int64 // 0 until it is asked for
 	held     backend.Held
-	shared   bool
 }
 
 // Descs returns the batch's packets.
@@ -124,19 +123,10 @@ func (b *Batch) Echo(which uint64) send.Unsent {
 
 func (b *Batch) selected(which uint64, inPlace bool) send.Received {
 	in := send.Received{Descs: b.descs, Which: which & (1<<len(b.descs) - 1), Port: b.port}
-	if inPlace && !b.shared {
+	if inPlace {
 		in.Queue = b.queue
 	}
 	return in
-}
-
-// Share calls a handler that is not the last to need the packets. What it sends
-// in place is copied instead, and is not used up.
-func (b *Batch) Share(handler func(*Batch)) {
-	was := b.shared
-	b.shared = true
-	defer func() { b.shared = was }()
-	handler(b)
 }
 
 // Refuse counts one of the batch's packets as dropped rather than delivered.

@@ -2,6 +2,7 @@ package send
 
 import (
 	"cmp"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
@@ -17,6 +18,7 @@ import (
 type Destination struct {
 	Addr, Source netip.AddrPort
 	Interface    string
+	MTU          int
 	TTL, DSCP    uint8
 	Keep         header.Keep
 	BypassOnly   bool
@@ -52,6 +54,8 @@ type path struct {
 	maxPayload int
 	template   header.Template
 
+	nextID uint16 // of IPv4 packets that may be fragmented
+
 	taken     uint64
 	account   sendring.Account
 	published DestinationCounts
@@ -85,7 +89,7 @@ func (d *Destination) pathOf(s *Sender) *path {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	paths := []*path{{sender: s, destination: d}}
+	paths := []*path{{sender: s, destination: d, nextID: uint16(rand.Uint32())}}
 	if old := d.paths.Load(); old != nil {
 		paths = append(paths, *old...)
 	}
@@ -139,6 +143,9 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 		if state == route.Ready {
 			spec.TTL = cmp.Or(d.TTL, spec.TTL)
 			spec.TOS = d.DSCP << 2
+			if d.MTU != 0 {
+				maxPayload = min(maxPayload, spec.MaxPayload(d.MTU))
+			}
 			p.template.Set(&spec)
 			p.port = i
 			p.ring = port.ring

@@ -75,7 +75,8 @@ func (s *Sender) forwardByRing(p *path, in Received) (u Unsent) {
 		case r.Full():
 			u.QueueFull |= bit
 		default:
-			r.Post(t.Forward(r.Next(), d, keep, r.Offloads))
+			r.Post(t.Forward(r.Next(), d, keep, p.nextID, r.Offloads))
+			p.nextID++
 			in.useUp(d)
 		}
 	}

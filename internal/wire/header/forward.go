@@ -14,6 +14,8 @@ type Keep uint8
 const (
 	KeepSource Keep = 1 << iota // the address and the port
 	KeepDSCP
+	// MayFragment clears IPv4's DF bit, and gives the packet an identification.
+	MayFragment
 )
 
 const dscpMask = 0xfc // of a TOS byte or traffic class
@@ -37,13 +39,17 @@ func tosOf(d *packet.Desc) uint8 {
 
 // Forward is Write for a received packet's payload. The frame may lie over the
 // packet's headers, if that leaves the payload in its place.
-func (t *Template) Forward(frame []byte, d *packet.Desc, keep Keep, can sendring.Offload) (n int, used sendring.Offload) {
+func (t *Template) Forward(frame []byte, d *packet.Desc, keep Keep, id uint16, can sendring.Offload) (n int, used sendring.Offload) {
 	if keep == 0 {
 		return t.Write(frame, d.Payload(), can)
 	}
 	own := *t
 	if keep&KeepDSCP != 0 {
 		own.setTOS(tosOf(d) & dscpMask)
+	}
+	if h := &own.layout.inner; keep&MayFragment != 0 && h.version == 4 {
+		be.PutUint32(own.head[h.at+4:], uint32(id)<<16)
+		h.sum = add(add(h.sum, ^uint16(dontFragment)), id)
 	}
 	if keep&KeepSource != 0 {
 		own.setSource(d)
