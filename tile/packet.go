@@ -58,8 +58,8 @@ func (p *Packet) Tunnel() (t Tunnel, ok bool) {
 		return t, false
 	}
 	var h packet.Headers
-	frame := p.desc.Bytes()
-	if h.Parse(frame); h.Encap == packet.Plain { // the handler has written over it
+	frame := h.Reparse(&p.desc)
+	if h.Encap == packet.Plain { // the handler has written over it
 		return t, false
 	}
 	return Tunnel{h.Outer.Src(frame), h.Outer.Dst(frame), h.Key, h.HasKey, frame[h.CarriedAt:h.Outer.End:h.Outer.End], h.CarriesEthernet}, true

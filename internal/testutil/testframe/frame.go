@@ -21,6 +21,15 @@ const (
 	ERSPAN2         = reference.ERSPAN2
 	ERSPAN3         = reference.ERSPAN3
 	ERSPAN3Platform = reference.ERSPAN3Platform
+	VXLAN           = reference.VXLAN
+	Geneve          = reference.Geneve
+	GeneveIP        = reference.GeneveIP
+)
+
+// The vendors' tags.
+const (
+	VNTag        = reference.VNTag
+	CiscoTimeTag = reference.CiscoTimeTag
 )
 
 // A Spec describes a frame. Unset addresses are those of a frame from the test

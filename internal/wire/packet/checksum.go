@@ -23,24 +23,32 @@ const (
 	TrustAll
 )
 
-// VerifyTunnel checks the outer IP and GRE checksums. Whether a card's verdict
-// covers them is unknown, so it is never taken.
+// VerifyTunnel checks the outer IP checksum, and GRE's or the outer UDP one. Whether
+// a card's verdict covers them is unknown, so it is never taken.
 func (h *Headers) VerifyTunnel(frame []byte, trust Trust) drop.Reason {
 	if trust&TrustAll != 0 {
 		return drop.None
 	}
-	if !h.Outer.headerSumHolds(frame) {
+	outer := &h.Outer
+	if !outer.headerSumHolds(frame) {
 		return drop.BadIPChecksum
 	}
-	gre := frame[h.Outer.Next:h.Outer.End]
-	if be.Uint16(gre)&GREHasChecksum == 0 || Fold(Sum(gre, 0)) == 0xffff {
+	body, bad := frame[outer.Next:outer.End], drop.BadGREChecksum
+	if outer.Protocol == ProtoUDP {
+		bad = drop.BadUDPChecksum
+		// A tunnel may leave its checksum out on IPv6 too (RFC 6935).
+		if be.Uint16(body[6:]) == 0 || Fold(Sum(body, outer.pseudoSum(frame, len(body)))) == 0xffff ||
+			trust&TrustUnfinished != 0 && outer.unfinished(frame) {
+			return drop.None
+		}
+	} else if be.Uint16(body)&GREHasChecksum == 0 || Fold(Sum(body, 0)) == 0xffff {
 		return drop.None
 	}
-	// The kernel writes the GRE checksum that will hold once the inner one is finished.
+	// The kernel writes the outer checksum that will hold once the inner one is finished.
 	if trust&TrustUnfinished != 0 && h.Inner.unfinished(frame) {
 		return drop.None
 	}
-	return drop.BadGREChecksum
+	return bad
 }
 
 // VerifyDatagram checks the IP and UDP checksums of the datagram that Parse found.
@@ -76,16 +84,21 @@ func (ip *IP) headerSumHolds(frame []byte) bool {
 	return ip.V6 || Fold(Sum(frame[ip.At:ip.Next], 0)) == 0xffff
 }
 
+// unfinished reports whether a UDP or TCP checksum is only the pseudo-header's sum.
 func (ip *IP) unfinished(frame []byte) bool {
-	if ip.At == 0 || ip.Protocol != ProtoUDP || ip.holds(frame, UDPSize) != drop.None {
-		return false
+	const tcpSize, tcpChecksumAt = 20, 16
+	switch {
+	case ip.Protocol == ProtoUDP && ip.holds(frame, UDPSize) == drop.None:
+		udp := frame[ip.Next:]
+		return be.Uint16(udp[6:]) == Fold(ip.pseudoSum(frame, int(be.Uint16(udp[4:]))))
+	case ip.Protocol == protoTCP && ip.holds(frame, tcpSize) == drop.None:
+		return be.Uint16(frame[ip.Next+tcpChecksumAt:]) == Fold(ip.pseudoSum(frame, ip.End-ip.Next))
 	}
-	udp := frame[ip.Next:]
-	return be.Uint16(udp[6:]) == Fold(ip.pseudoSum(frame, int(be.Uint16(udp[4:]))))
+	return false
 }
 
-func (ip *IP) pseudoSum(frame []byte, udpLen int) uint64 {
-	sum := SumOf(ProtoUDP) + SumOf(uint16(udpLen))
+func (ip *IP) pseudoSum(frame []byte, length int) uint64 {
+	sum := SumOf(uint16(ip.Protocol)) + SumOf(uint16(length))
 	if ip.V6 {
 		return Sum(frame[ip.finalDst:][:16], Sum(frame[ip.At+8:][:16], sum))
 	}

@@ -32,6 +32,7 @@ const (
 // IP protocols.
 const (
 	ProtoHopByHop    = 0
+	protoTCP         = 6
 	ProtoUDP         = 17
 	ProtoRouting     = 43
 	ProtoFragment    = 44
@@ -74,17 +75,20 @@ type Headers struct {
 	// These are set once the tunnel's own headers prove sound.
 	Tunnel          flow.Tunnel
 	Encap           Encap
-	Key             uint32 // the GRE key or ERSPAN session
+	Key             uint32 // the GRE key, ERSPAN session or VNI
 	HasKey          bool
 	CarriedAt       int
 	CarriesEthernet bool
+	OuterPort       uint16 // of a tunnel over UDP
+	Critical        bool   // Geneve has options that an endpoint must understand
+	Labelled        bool   // the carried frame has MPLS labels or a vendor's tag
 
 	Inner      IP // the datagram's IP packet; in a plain frame, the same as Outer
 	PayloadLen int
 }
 
 // Parse finds the UDP datagram in an Ethernet frame, or says why there is
-// none. It looks at no checksum.
+// none. It looks at no checksum, and leaves tunnels over UDP to Open.
 func (h *Headers) Parse(frame []byte) drop.Reason {
 	*h = Headers{}
 	etherType, at := skipEthernet(frame, 0)
@@ -92,21 +96,10 @@ func (h *Headers) Parse(frame []byte) drop.Reason {
 	if r := h.Outer.parse(frame, at, etherType); r != drop.None {
 		return r
 	}
-	etherType, r := h.parseTunnel(frame)
-	if r != drop.None {
-		return r
+	if h.Outer.Protocol != ProtoUDP {
+		return h.parseIPTunnel(frame)
 	}
-	if h.Tunnel == flow.NoTunnel {
-		h.Inner = h.Outer
-		return h.parseUDP(frame)
-	}
-	frame = frame[:h.Outer.End]
-	if at = h.CarriedAt; h.CarriesEthernet {
-		etherType, at = skipEthernet(frame, at)
-	}
-	if r := h.Inner.parse(frame, at, etherType); r != drop.None {
-		return r
-	}
+	h.Inner = h.Outer
 	return h.parseUDP(frame)
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -17,10 +18,10 @@ import (
 var host6 = netip.MustParseAddrPort("[fd00::2]:9000")
 
 func kinds() (specs []testframe.Spec) {
-	for tunnel := testframe.None; tunnel <= testframe.ERSPAN3Platform; tunnel++ {
+	for tunnel := testframe.None; tunnel <= testframe.GeneveIP; tunnel++ {
 		for bits := range 64 {
 			on := func(bit int) bool { return bits>>bit&1 != 0 }
-			s := testframe.Spec{Tunnel: tunnel, Payload: bytes.Repeat([]byte{0xa5}, 20+bits), Options: on(0), Checksum: on(1), Sequence: on(1)}
+			s := testframe.Spec{Tunnel: tunnel, Payload: bytes.Repeat([]byte{0xa5}, 20+bits), Options: on(0), Checksum: on(1), Sequence: on(1), GeneveOptions: bits % 32}
 			if on(2) {
 				s.Dst = host6
 			}
@@ -39,8 +40,16 @@ func kinds() (specs []testframe.Spec) {
 	return specs
 }
 
+var usualPorts = map[uint16]flow.Tunnel{4789: flow.VXLAN, 6081: flow.Geneve}
+
 func verdict(frame []byte, trust Trust) (h Headers, r drop.Reason) {
-	if r = h.Parse(frame); r == drop.None && h.Encap != Plain {
+	r = h.Parse(frame)
+	if r == drop.None && h.Encap == Plain {
+		if kind, ok := usualPorts[h.DstPort(frame)]; ok {
+			r = h.Open(frame, kind)
+		}
+	}
+	if r == drop.None && h.Encap != Plain {
 		r = h.VerifyTunnel(frame, trust)
 	}
 	if r == drop.None {
@@ -66,7 +75,7 @@ func TestEveryKind(t *testing.T) {
 		}
 		frame[len(frame)-1] ^= 1
 		want := drop.BadUDPChecksum
-		if s.Checksum && s.Tunnel != testframe.None {
+		if s.Checksum && s.Tunnel != testframe.None && s.Tunnel < testframe.VXLAN {
 			want = drop.BadGREChecksum
 		}
 		if _, r := verdict(frame, TrustUnfinished); r != want {
@@ -75,8 +84,34 @@ func TestEveryKind(t *testing.T) {
 	}
 }
 
+func TestMirroredFramesWithLabels(t *testing.T) {
+	for _, s := range []testframe.Spec{
+		{MPLS: []uint32{16}},
+		{MPLS: []uint32{16, 17, 18}, InnerVLAN: 5, Dst: host6},
+		{VendorTag: testframe.VNTag, InnerVLAN: 5},
+		{VendorTag: testframe.CiscoTimeTag},
+		{VendorTag: testframe.CiscoTimeTag, InnerVLAN: 5, MPLS: []uint32{16}},
+	} {
+		s.Payload = []byte("a payload that needs no padding")
+		for _, s.Tunnel = range []testframe.Tunnel{testframe.GREEthernet, testframe.ERSPAN2, testframe.VXLAN, testframe.Geneve} {
+			frame := s.Build()
+			h, r := verdict(frame, 0)
+			if r != drop.None || !h.Labelled || !bytes.Equal(h.payload(frame), s.Payload) {
+				t.Fatalf("%+v: %v, %+v", s, r, h)
+			}
+			for size := h.CarriedAt; size < h.Inner.At; size++ {
+				if _, next, _ := skipMirrored(frame[:size:size], h.CarriedAt); next >= 0 {
+					t.Fatalf("%+v cut to %d bytes has a packet at %d", s, size, next)
+				}
+			}
+		}
+	}
+}
+
 func TestTrust(t *testing.T) {
 	plain, gre, v6 := testframe.Spec{Payload: make([]byte, 30)}, testframe.Spec{Tunnel: testframe.GRE}, testframe.Spec{Dst: host6}
+	vxlan, summed := testframe.Spec{Tunnel: testframe.VXLAN}, testframe.Spec{Tunnel: testframe.VXLAN, Checksum: true}
+	geneve := testframe.Spec{Tunnel: testframe.Geneve}
 	edit := func(s testframe.Spec, at int, b ...byte) []byte {
 		frame := s.Build()
 		copy(frame[at:], b)
@@ -102,6 +137,18 @@ func TestTrust(t *testing.T) {
 		{edit(plain, 21, 1), TrustAll, drop.Fragment},
 		{edit(gre, 35, 1), TrustAll, drop.NotUDP}, // PPTP
 		{edit(plain, 14, 0x44), TrustAll, drop.Malformed},
+		{edit(vxlan, 42, 0), TrustAll, drop.Malformed}, // no VNI
+		{edit(vxlan, 42, 0x88, 0, 1, 2), 0, drop.None}, // group policy
+		{edit(vxlan, 90, 1), TrustPlain, drop.BadUDPChecksum},
+		{edit(vxlan, 39, 30), TrustAll, drop.Truncated}, // the outer datagram ends before its IP packet
+		{edit(summed, 48, 1), TrustPlain | TrustInner | TrustUnfinished, drop.BadUDPChecksum},
+		{edit(summed, 40, 0x8c, 0x85), TrustUnfinished, drop.None},
+		{edit(summed, 90, 0x8c, 0x41), TrustUnfinished, drop.None},
+		{edit(summed, 90, 0x8c, 0x41), 0, drop.BadUDPChecksum},
+		{edit(geneve, 42, 0x40), 0, drop.NotUDP},    // version 1
+		{edit(geneve, 42, 0x3f), 0, drop.Malformed}, // options beyond the end
+		{edit(geneve, 43, 0x80), 0, drop.NotUDP},    // a control message
+		{edit(geneve, 43, 0x40), 0, drop.None},      // critical options
 	} {
 		if _, r := verdict(c.frame, c.trust); r != c.want {
 			t.Errorf("case %d: %v, want %v", i, r, c.want)
@@ -134,10 +181,12 @@ func FuzzParseAgainstGopacket(f *testing.F) {
 			f.Add(s.Build())
 		}
 	}
+	f.Add(testframe.Spec{Tunnel: testframe.VXLAN, MPLS: []uint32{16, 17}}.Build())
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		h, reason := verdict(frame, TrustAll)
 		verdict(frame, TrustUnfinished)
 		var ip gopacket.NetworkLayer
+		opened := false // the outer datagram of a tunnel has gone by
 		p, simple := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Default), true
 		for i, layer := range p.Layers() {
 			switch l := layer.(type) {
@@ -145,7 +194,20 @@ func FuzzParseAgainstGopacket(f *testing.F) {
 				ip, simple = l, simple && i == 1 && l.Version == 4 && be.Uint16(l.Contents[2:]) != 0
 			case *layers.IPv6:
 				ip, simple = l, simple && i == 1 && l.Version == 6 && l.NextHeader == layers.IPProtocolUDP && l.Length != 0
+			case *layers.VXLAN:
+				if reason == drop.None && (h.Encap != VXLAN || l.VNI != h.Key) {
+					t.Fatalf("we read %+v, gopacket %v", h, p)
+				}
+			case *layers.Geneve:
+				if reason == drop.None && (h.Encap != Geneve || l.VNI != h.Key || l.CriticalOption != h.Critical) {
+					t.Fatalf("we read %+v, gopacket %v", h, p)
+				}
 			case *layers.UDP:
+				if h.OuterPort != 0 && !opened {
+					opened = true
+					simple = false
+					continue
+				}
 				if reason == drop.None && (ip == nil || !bytes.Equal(l.Payload, h.payload(frame)) ||
 					uint16(l.DstPort) != h.DstPort(frame) || !bytes.Equal(ip.NetworkFlow().Src().Raw(), h.Inner.Src(frame).AsSlice())) && !h.isERSPAN1() {
 					t.Fatalf("we read %+v, gopacket %v", h, p)

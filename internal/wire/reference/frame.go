@@ -24,6 +24,9 @@ const (
 	ERSPAN2
 	ERSPAN3
 	ERSPAN3Platform // with the optional subheader
+	VXLAN
+	Geneve // with Ethernet inside
+	GeneveIP
 )
 
 // A Spec describes a frame. Src and Dst must be of one family, as must OuterSrc
@@ -38,55 +41,40 @@ type Spec struct {
 
 	Tunnel             Tunnel
 	OuterSrc, OuterDst netip.Addr
-	Checksum, Sequence bool   // GRE's optional fields
-	Key                uint32 // the GRE key if not 0, or the ERSPAN session
-	InnerVLAN          uint16
+	Checksum           bool   // GRE's, or the outer UDP checksum, which is otherwise 0
+	Sequence           bool   // GRE's
+	Key                uint32 // the GRE key if not 0, the ERSPAN session, or the VNI
+
+	// These are for VXLAN and Geneve.
+	OuterPort         uint16 // 0 for the usual one
+	OuterSrcPort      uint16 // 0 for 49152
+	GeneveOptions     int    // how many options of 8 bytes, up to 31
+	Control, Critical bool   // Geneve's O and C bits
+
+	// These are for the Ethernet frame in a tunnel, from the outside in.
+	VendorTag uint16 // VNTag, CiscoTimeTag or 0
+	InnerVLAN uint16
+	MPLS      []uint32 // labels
 }
 
 // Build returns the frame, with right checksums, padded to 60 bytes.
 func (s Spec) Build() []byte {
 	ip, etherType := ipLayer(s.Src.Addr(), s.Dst.Addr(), layers.IPProtocolUDP)
-	udp := &layers.UDP{SrcPort: layers.UDPPort(s.Src.Port()), DstPort: layers.UDPPort(s.Dst.Port())}
-	must(udp.SetNetworkLayerForChecksum(ip.(gopacket.NetworkLayer)))
-	body := serialize(udp, gopacket.Payload(s.Payload))
+	body := datagram(ip, s.Src.Port(), s.Dst.Port(), s.Payload)
 	if s.Options {
 		body = addOptions(ip, body)
 	}
 	body = serialize(ip, gopacket.Payload(body))
 	if s.Tunnel != None {
-		body = s.wrap(body, etherType)
-		ip, etherType = ipLayer(s.OuterSrc, s.OuterDst, layers.IPProtocolGRE)
-		body = serialize(ip, gopacket.Payload(body))
+		body, etherType = s.wrap(body, etherType)
 	}
 	return ethernet(s.SrcMAC, s.DstMAC, s.VLANs, etherType, body)
 }
 
-func (s Spec) wrap(body []byte, etherType layers.EthernetType) []byte {
-	gre := &layers.GRE{Protocol: etherType, ChecksumPresent: s.Checksum, SeqPresent: s.Sequence, Seq: 77}
-	if s.Tunnel != GRE {
-		var tags []uint16
-		if s.InnerVLAN != 0 {
-			tags = append(tags, s.InnerVLAN)
-		}
-		body = ethernet(s.SrcMAC, net.HardwareAddr{2, 0, 0, 0, 0, 9}, tags, etherType, body)
-	}
-	session := []byte{byte(s.Key >> 8 & 3), byte(s.Key)}
-	switch s.Tunnel {
-	case GRE:
-		gre.KeyPresent, gre.Key = s.Key != 0, s.Key
-	case GREEthernet:
-		gre.KeyPresent, gre.Key, gre.Protocol = s.Key != 0, s.Key, layers.EthernetTypeTransparentEthernetBridging
-	case ERSPAN1:
-		gre.Protocol, gre.SeqPresent = layers.EthernetTypeERSPAN, false
-	case ERSPAN2:
-		gre.Protocol, gre.SeqPresent = layers.EthernetTypeERSPAN, true
-		body = serialize(&layers.ERSPANII{Version: 1, SessionID: uint16(s.Key), Index: 5}, gopacket.Payload(body))
-	case ERSPAN3: // gopacket has no layer for it
-		gre.Protocol, body = 0x22eb, slices.Concat([]byte{0x20, 0}, session, make([]byte, 8), body)
-	case ERSPAN3Platform:
-		gre.Protocol, body = 0x22eb, slices.Concat([]byte{0x20, 0}, session, []byte{7: 1}, make([]byte, 8), body)
-	}
-	return serialize(gre, gopacket.Payload(body))
+func datagram(ip gopacket.SerializableLayer, srcPort, dstPort uint16, payload []byte) []byte {
+	udp := &layers.UDP{SrcPort: layers.UDPPort(srcPort), DstPort: layers.UDPPort(dstPort)}
+	must(udp.SetNetworkLayerForChecksum(ip.(gopacket.NetworkLayer)))
+	return serialize(udp, gopacket.Payload(payload))
 }
 
 func ipLayer(src, dst netip.Addr, protocol layers.IPProtocol) (gopacket.SerializableLayer, layers.EthernetType) {
@@ -108,6 +96,11 @@ func addOptions(ip gopacket.SerializableLayer, body []byte) []byte {
 }
 
 func ethernet(src, dst net.HardwareAddr, vlans []uint16, etherType layers.EthernetType, body []byte) []byte {
+	etherType, body = addVLANs(vlans, etherType, body)
+	return serialize(&layers.Ethernet{SrcMAC: src, DstMAC: dst, EthernetType: etherType}, gopacket.Payload(body))
+}
+
+func addVLANs(vlans []uint16, etherType layers.EthernetType, body []byte) (layers.EthernetType, []byte) {
 	for i, vlan := range slices.Backward(vlans) {
 		body = serialize(&layers.Dot1Q{VLANIdentifier: vlan, Type: etherType}, gopacket.Payload(body))
 		etherType = layers.EthernetTypeDot1Q
@@ -115,7 +108,7 @@ func ethernet(src, dst net.HardwareAddr, vlans []uint16, etherType layers.Ethern
 			etherType = layers.EthernetTypeQinQ
 		}
 	}
-	return serialize(&layers.Ethernet{SrcMAC: src, DstMAC: dst, EthernetType: etherType}, gopacket.Payload(body))
+	return etherType, body
 }
 
 func serialize(stack ...gopacket.SerializableLayer) []byte {
