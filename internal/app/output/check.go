@@ -21,6 +21,7 @@ import (
 type FlowOutputs struct {
 	Name    string
 	Rule    flow.Rule
+	Rules []flow.Rule // in place of Rule, if there are any
 	Outputs []Spec
 }
 
@@ -47,9 +48,16 @@ func Check(flows []FlowOutputs) error {
 }
 
 // Warnings looks up the names that Check does not, for a few seconds at most. It
-// returns those that fail, and a loop that the others would make.
+// returns those that fail, a loop that the others would make, and pools that need a name.
 func Warnings(ctx context.Context, flows []FlowOutputs) (warnings []error) {
 	destinations := destinationsOf(flows)
+	for _, text := range slices.Sorted(maps.Keys(destinations)) {
+		if s, err := Parse(text); err == nil {
+			if warning := s.checkLength(len(destinations[text])); warning != nil {
+				warnings = append(warnings, warning)
+			}
+		}
+	}
 	var hosts []string
 	for _, list := range destinations {
 		for _, d := range list {
@@ -156,7 +164,10 @@ func checkLoops(flows []FlowOutputs, destinations map[string][]kind.Destination,
 func loopFlows(flows []FlowOutputs) []loop.Flow {
 	all := make([]loop.Flow, len(flows))
 	for i, f := range flows {
-		all[i] = loop.Flow{Name: f.Name, Rule: f.Rule}
+		all[i] = loop.Flow{Name: f.Name, Rules: f.Rules}
+if len(f.Rules) == 0 {
+all[i].Rules = []flow.Rule{f.Rule}
+}
 		for _, s := range f.Outputs {
 			all[i].Outputs = append(all[i].Outputs, s.String())
 		}

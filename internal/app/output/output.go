@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
+"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
 )
@@ -41,11 +42,12 @@ type Env struct {
 	Group *Group
 }
 
-// A Group lets an output take over its predecessor's file and resolved names, and
-// stops loops that appear while the daemon runs. The zero value is ready to use.
+// A Group lets an output take over its predecessor's file, resolved names and
+// probes, and stops loops that appear while the daemon runs. The zero value is ready to use.
 type Group struct {
 	files file.Registry
 	names resolve.Registry
+	probes probe.Registry
 	loops loop.Guard
 }
 

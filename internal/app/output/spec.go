@@ -49,6 +49,17 @@ func (s Spec) NeedsNetRaw() bool { return s.needsNetRaw }
 // KeepsNetRaw reports whether the running output may need CAP_NET_RAW again.
 func (s Spec) KeepsNetRaw() bool { return s.keepsNetRaw }
 
+// longText is the length beyond which a pool's text makes scrapes needlessly large.
+const longText = 128
+
+// checkLength returns a warning.
+func (s Spec) checkLength(destinations int) error {
+	if s.name != "" || destinations < 2 || len(s.text) <= longText {
+		return nil
+	}
+	return fmt.Errorf("each metric of the pool %.40s... repeats its %d characters; add name=NAME to shorten them", s.text, len(s.text))
+}
+
 // Prepare does all that can fail, and leaves no mark. The context bounds only this call.
 func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
 	parsed, err := parse(s.String())
@@ -64,7 +75,10 @@ func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
 	own := kind.Env{
 		Common: parsed.common, Text: s.String(), Log: env.Log.With(zap.String("output", s.Name())),
 		Stdout: env.Stdout, Lossless: env.Lossless, Event: env.Event, Host: env.Host, Engine: env.Engine,
-		Files: &env.Group.files, Names: &env.Group.names, Loops: &env.Group.loops,
+		Files: &env.Group.files, Names: &env.Group.names, Probes: &env.Group.probes, Loops: &env.Group.loops,
+	}
+	if err := s.checkLength(len(parsed.description.Destinations)); err != nil {
+		own.Log.Warn(err.Error())
 	}
 	out, err := parsed.config.Prepare(ctx, own)
 	if err != nil || !own.Shaped() {

@@ -11,6 +11,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
+"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/tile"
@@ -120,6 +121,7 @@ type Env struct {
 	// These are shared by all of a daemon's outputs.
 	Files *file.Registry
 	Names *resolve.Registry
+	Probes *probe.Registry
 	Loops *loop.Guard
 }
 

@@ -2,7 +2,8 @@
 package loop
 
 import (
-	"net/netip"
+	"maps"
+"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,10 +13,10 @@ import (
 	"github.com/millrace-io/millrace/internal/host"
 )
 
-// A Flow is a rule, and the texts of its outputs.
+// A Flow is its rules, and the texts of its outputs.
 type Flow struct {
 	Name    string
-	Rule    flow.Rule
+	Rules []flow.Rule
 	Outputs []string
 }
 
@@ -67,13 +68,25 @@ type edge struct {
 	target   *Target
 }
 
+// A receiver is one of a flow's rules.
+type receiver struct {
+	flow int
+	rule *flow.Rule
+}
+
+// maxSources bounds the work of a search. A flow whose rules name more sources
+// counts as taking any.
+const maxSources = 256
+
 // A graph has the flows as its nodes.
 type graph struct {
 	flows   []Flow
-	matches []classify.Match
 	local   []netip.Prefix
-	// byDestination lists the flows by their address and port, either of which may be zero.
-	byDestination map[netip.AddrPort][]int
+	// sources has, by flow, the addresses that its packets come from, or nil for any.
+	sources [][]netip.Prefix
+	// byDestination lists the rules by their address, which may be zero, and their
+	// port, which is 0 for any or for a range.
+	byDestination map[netip.AddrPort][]receiver
 
 	edges   [][]edge         // by flow
 	cut     map[*Target]bool // their edges are ignored
@@ -83,19 +96,30 @@ type graph struct {
 }
 
 func newGraph(flows []Flow, links []host.Link) *graph {
-	g := &graph{flows: flows, local: localPrefixes(links), byDestination: map[netip.AddrPort][]int{}}
+	g := &graph{flows: flows, local: localPrefixes(links), byDestination: map[netip.AddrPort][]receiver{}}
 	for i, f := range flows {
-		m := classify.Lower(f.Rule)
-		g.matches = append(g.matches, m)
-		key := netip.AddrPortFrom(m.Inner.Dst, m.Inner.Port)
-		g.byDestination[key] = append(g.byDestination[key], i)
+		sources := map[netip.Prefix]bool{}
+		for r := range f.Rules {
+			rule := &f.Rules[r]
+			m := classify.Lower(*rule)
+			sources[m.Inner.Src] = true
+			key := netip.AddrPortFrom(m.Inner.Dst, rule.Port)
+			if rule.LastPort != 0 {
+				key = netip.AddrPortFrom(m.Inner.Dst, 0)
+			}
+			g.byDestination[key] = append(g.byDestination[key], receiver{i, rule})
+		}
+		if sources[netip.Prefix{}] || len(sources) > maxSources {
+			clear(sources)
+		}
+		g.sources = append(g.sources, slices.Collect(maps.Keys(sources)))
 	}
 	return g
 }
 
-// receivers returns the flows that may take what is sent to dst. A rule that names
+// receivers returns the rules that may take what is sent to dst. A rule that names
 // another host's address is among them, as a mirror port brings that traffic back.
-func (g *graph) receivers(dst netip.AddrPort) (flows []int) {
+func (g *graph) receivers(dst netip.AddrPort) (rules []receiver) {
 	if !dst.IsValid() {
 		return nil
 	}
@@ -104,28 +128,41 @@ func (g *graph) receivers(dst netip.AddrPort) (flows []int) {
 		addrs = append(addrs, netip.Addr{})
 	}
 	for _, addr := range addrs {
-		flows = append(flows, g.byDestination[netip.AddrPortFrom(addr, dst.Port())]...)
-		flows = append(flows, g.byDestination[netip.AddrPortFrom(addr, 0)]...)
+		rules = append(rules, g.byDestination[netip.AddrPortFrom(addr, dst.Port())]...)
+		for _, r := range g.byDestination[netip.AddrPortFrom(addr, 0)] {
+			if r.rule.LastPort == 0 || r.rule.Port <= dst.Port() && dst.Port() <= r.rule.LastPort {
+				rules = append(rules, r)
+			}
+		}
 	}
-	return flows
+	return rules
 }
 
 // connect makes the edges, and starts the search anew.
 func (g *graph) connect(targets map[string][]*Target) {
-	candidates := map[string][]edge{} // by output, as many flows may share one
+	type candidate struct {
+		target *Target
+		flow   int
+		match  classify.Match
+	}
+	candidates := map[string][]candidate{} // by output, as many flows may share one
 	for text, list := range targets {
 		for _, t := range list {
-			for _, to := range g.receivers(t.Addr) {
-				candidates[text] = append(candidates[text], edge{to: to, target: t})
+			for _, r := range g.receivers(t.Addr) {
+				candidates[text] = append(candidates[text], candidate{t, r.flow, classify.Lower(*r.rule)})
 			}
 		}
 	}
 	g.edges = make([][]edge, len(g.flows))
 	for from, f := range g.flows {
 		for o, text := range f.Outputs {
-			for _, e := range candidates[text] {
-				if g.matches[e.to].CouldTake(e.target.Addr, g.sources(from, e.target)) {
-					g.edges[from] = append(g.edges[from], edge{from: from, to: e.to, output: o, target: e.target})
+			var last edge // a flow's rules follow each other, and one edge does for them all
+			for i := range candidates[text] {
+				c := &candidates[text][i]
+				e := edge{from: from, to: c.flow, output: o, target: c.target}
+				if e != last && c.match.CouldTake(c.target.Addr, g.sentFrom(from, c.target)) {
+					g.edges[from] = append(g.edges[from], e)
+					last = e
 				}
 			}
 		}
@@ -136,15 +173,12 @@ func (g *graph) connect(targets map[string][]*Target) {
 	g.root = 0
 }
 
-// sources returns the addresses from which a flow sends to a target, or nil for any.
-func (g *graph) sources(from int, t *Target) []netip.Prefix {
-	if !t.KeepSource {
-		return g.local
+// sentFrom returns the addresses from which a flow sends to a target, or nil for any.
+func (g *graph) sentFrom(from int, t *Target) []netip.Prefix {
+	if t.KeepSource {
+		return g.sources[from]
 	}
-	if src := g.matches[from].Inner.Src; src.IsValid() {
-		return []netip.Prefix{src}
-	}
-	return nil
+	return g.local
 }
 
 // nextCycle returns the same cycle until one of its targets is cut.

@@ -1,6 +1,9 @@
 package queue
 
-import "reflect"
+import (
+"reflect"
+"sync/atomic"
+)
 
 const (
 	// A quarter of a chunk is for offsets and notes. The rest of the smallest
@@ -17,6 +20,10 @@ type Chunk[N any] struct {
 	Data    []byte
 	Notes   []N
 	offsets []uint32 // one more than there are records
+
+	// These belong to the lender.
+	number uint32
+	nextFree atomic.Uint32
 }
 
 func newChunk[N any](size int) *Chunk[N] {

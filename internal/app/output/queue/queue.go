@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/tile"
 )
@@ -24,8 +22,6 @@ const (
 
 	// closeTimeout is how long Close waits for a writer that makes no progress.
 	closeTimeout = 5 * time.Second
-	// recoveryTime is how long an output must lose nothing to be reported as working.
-	recoveryTime = 30 * time.Second
 )
 
 // A Writer does an output's own work. It keeps a note N beside each packet's bytes.
@@ -49,12 +45,11 @@ type Queue[N any] struct {
 	writer    Writer[N]
 	reasons   []Reason // those that it can report
 	env       kind.Env
-	chunkSize int
+	parallel ParallelWriter[N] // the writer, if it is one
+	lender *lender[N]
+	losses lossLog
 
-	// Beyond their own chunks, rings borrow from the queue.
-	free        chan *Chunk[N]
-	unallocated atomic.Int64 // chunks that may still be made for lending
-
+	idle    atomic.Bool   // the writer waits for work, or is about to
 	work    chan struct{} // wakes the writer
 	closing atomic.Bool
 	begun   sync.Once // by Commit, or else by Close
@@ -62,9 +57,10 @@ type Queue[N any] struct {
 
 	// These belong to the writer's goroutine, until done is closed.
 	chunkCounts         Counts
-	firstLoss, closeErr error
-	lastLoss            time.Time
-	failing             bool
+	closeErr error
+	turn int // the ring that was looked at last
+	taken []*Chunk[N]
+	takenFrom []*Ring[N]
 
 	mu        sync.Mutex // no handler takes it
 	rings     []*Ring[N]
@@ -85,11 +81,11 @@ func New[N any](w Writer[N], env kind.Env, reasons ...Reason) *Queue[N] {
 		chunkSize = minChunkSize // so that the rings' own chunks fit a short queue
 	}
 	q := &Queue[N]{
-		writer: w, reasons: slices.Concat(reasons, []Reason{Full, WriteError}), env: env, chunkSize: int(chunkSize),
-		free: make(chan *Chunk[N], size/chunkSize), work: make(chan struct{}, 1), done: make(chan struct{}),
+		writer: w, reasons: slices.Concat(reasons, []Reason{Full, WriteError}), env: env, losses: lossLog{log: env.Log},
+		lender: newLender[N](int(size/chunkSize), int(chunkSize)), work: make(chan struct{}, 1), done: make(chan struct{}),
 		ringOf: map[int]*Ring[N]{},
 	}
-	q.unallocated.Store(size / chunkSize)
+	q.parallel, _ = w.(ParallelWriter[N])
 	return q
 }
 
@@ -100,8 +96,8 @@ func (q *Queue[N]) Ring(tileID int) *Ring[N] {
 	r := q.ringOf[tileID]
 	if r == nil {
 		// There is a slot for every chunk that it could hold.
-		r = &Ring[N]{queue: q, slots: make([]*Chunk[N], cap(q.free)+ownChunks), room: make(chan struct{}, 1)}
-		q.unallocated.Add(-ownChunks)
+		r = &Ring[N]{queue: q, slots: make([]*Chunk[N], len(q.lender.chunks)+ownChunks), room: make(chan struct{}, 1)}
+		q.lender.unallocated.Add(-ownChunks)
 		q.ringOf[tileID] = r
 		q.rings = append(q.rings, r)
 	}
@@ -119,21 +115,6 @@ func (q *Queue[N]) NewSelectiveHandler(f kind.Feed) kind.Handler {
 	return func(b *tile.Batch, which kind.Selection) { r.Add(b, which, &f.Flow) }
 }
 
-// lend returns an empty chunk, or nil if the queue has reached its size.
-func (q *Queue[N]) lend() *Chunk[N] {
-	select {
-	case c := <-q.free:
-		return c
-	default:
-	}
-	for n := q.unallocated.Load(); n > 0; n = q.unallocated.Load() {
-		if q.unallocated.CompareAndSwap(n, n-1) {
-			return newChunk[N](q.chunkSize)
-		}
-	}
-	return nil
-}
-
 // Commit starts the writer.
 func (q *Queue[N]) Commit() {
 	q.begun.Do(func() {
@@ -142,77 +123,14 @@ func (q *Queue[N]) Commit() {
 	})
 }
 
-func (q *Queue[N]) run() {
-	defer close(q.done)
-	q.writer.Start()
-	for {
-		closing := q.closing.Load() // read first, so that a last round follows it
-		if q.writeRound() {
-			continue
-		}
-		if closing {
-			break
-		}
-		<-q.work
-	}
-	q.closeErr = q.writer.Close()
-}
+// Report logs a loss that was found outside Write.
+func (q *Queue[N]) Report(loss error) { q.losses.reportAlone(loss) }
 
-// writeRound writes a chunk from each ring that has one.
-func (q *Queue[N]) writeRound() (wrote bool) {
-	q.mu.Lock()
-	rings, abandoned := q.rings, q.abandoned
-	q.mu.Unlock()
-	if abandoned {
-		return false
-	}
-	for _, r := range rings {
-		c := r.take()
-		if c == nil {
-			continue
-		}
-		wrote = true
-		q.chunkCounts = Counts{}
-		records := c.Len()
-		if records > 0 {
-			q.report(q.writer.Write(c, &q.chunkCounts))
-		}
-		r.recycle(c)
-		if !q.finish(records) {
-			return false
-		}
-	}
-	return wrote
-}
-
-// report logs when losses begin and end, but not each time if they come and go.
-func (q *Queue[N]) report(loss error) {
-	switch {
-	case loss != nil:
-		q.firstLoss = cmp.Or(q.firstLoss, loss)
-		q.lastLoss = time.Now()
-		if !q.failing {
-			q.failing = true
-			q.env.Log.Error("the output is losing packets", zap.Error(loss))
-		}
-	case q.failing && time.Since(q.lastLoss) > recoveryTime:
-		q.failing = false
-		q.env.Log.Info("the output works again")
-	}
-}
-
-// finish counts a chunk's records, unless Close has counted them as lost.
-func (q *Queue[N]) finish(records int) bool {
+// Overflowed reports whether the queue has ever been too full for a packet.
+func (q *Queue[N]) Overflowed() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.abandoned {
-		return false
-	}
-	q.finished += uint64(records)
-	for why := range reasonNames {
-		q.counts[why] += q.chunkCounts[why]
-	}
-	return true
+	return slices.ContainsFunc(q.rings, func(r *Ring[N]) bool { return r.refused[Full].Load() > 0 })
 }
 
 // queued needs the lock.
@@ -253,7 +171,7 @@ func (q *Queue[N]) Close() error {
 		select {
 		case <-q.done:
 			if q.env.Lossless {
-				return cmp.Or(q.firstLoss, q.closeErr)
+				return cmp.Or(q.losses.firstLoss(), q.closeErr)
 			}
 			return q.closeErr
 		case <-time.After(closeTimeout):

@@ -35,11 +35,20 @@ func NewReason(name string) Reason {
 	return Reason(slices.Index(reasonNames, name))
 }
 
+func (r Reason) String() string { return reasonNames[r] }
+
 // Counts are packets by what became of them.
 type Counts [maxReasons]uint64
 
 // Add counts packets under a reason.
 func (c *Counts) Add(why Reason, packets int) { c[why] += uint64(packets) }
+
+// Merge adds other counts.
+func (c *Counts) Merge(other *Counts) {
+	for why := range reasonNames {
+		c[why] += other[why]
+	}
+}
 
 // FileFailure returns the reason for an error in writing a file.
 func FileFailure(err error) Reason {

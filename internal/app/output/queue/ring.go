@@ -40,6 +40,7 @@ type Ring[N any] struct {
 	room       chan struct{} // wakes a handler of a lossless queue
 
 	accepted atomic.Uint64
+	written atomic.Uint64
 	refused  [maxReasons]atomic.Uint64
 
 	head uint64 // the number of chunks ever taken; the writer's alone
@@ -76,6 +77,9 @@ func (r *Ring[N]) Add(b *tile.Batch, which kind.Selection, flow *string) {
 	r.publish(accepted, added, idle)
 }
 
+// Waiting reports whether the writer has yet to finish with any of the ring's packets.
+func (r *Ring[N]) Waiting() bool { return r.written.Load() != r.accepted.Load() }
+
 // resume returns the newest chunk, unless the writer has sealed it.
 func (r *Ring[N]) resume() (c *Chunk[N], added uint64) {
 	tail := r.tail.Load()
@@ -90,7 +94,7 @@ func (r *Ring[N]) resume() (c *Chunk[N], added uint64) {
 func (r *Ring[N]) publish(accepted, added, state uint64) {
 	r.accepted.Add(accepted)
 	r.tail.Store(added<<stateBits | state)
-	signal(r.queue.work)
+	r.queue.wake()
 }
 
 // emptyChunk returns nil if the queue is full.
@@ -101,11 +105,11 @@ func (r *Ring[N]) emptyChunk() *Chunk[N] {
 				return r.spare[i].Swap(nil)
 			}
 			if r.own[i].Load() == nil {
-				r.own[i].Store(newChunk[N](r.queue.chunkSize))
+				r.own[i].Store(newChunk[N](r.queue.lender.chunkSize))
 				return r.own[i].Load()
 			}
 		}
-		if c := r.queue.lend(); c != nil || !r.queue.env.Lossless {
+		if c := r.queue.lender.lend(); c != nil || !r.queue.env.Lossless {
 			return c
 		}
 		<-r.room
@@ -132,6 +136,7 @@ func (r *Ring[N]) take() *Chunk[N] {
 // recycle takes back a chunk that has been written.
 func (r *Ring[N]) recycle(c *Chunk[N]) {
 	defer signal(r.room)
+	r.written.Add(uint64(c.Len()))
 	c.reset()
 	for i := range ownChunks {
 		if r.own[i].Load() == c {
@@ -139,7 +144,7 @@ func (r *Ring[N]) recycle(c *Chunk[N]) {
 			return
 		}
 	}
-	r.queue.free <- c
+	r.queue.lender.takeBack(c)
 }
 
 // signal takes no lock while an earlier signal is pending.

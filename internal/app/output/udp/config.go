@@ -1,4 +1,4 @@
-// Package udp forwards payloads to collectors, through kernel sockets.
+// Package udp forwards payloads to collectors, through kernel sockets or the tiles' own rings.
 package udp
 
 import (
@@ -12,19 +12,22 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
+"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 )
 
 // Kind is the output udp.
 var Kind = kind.Kind{
 	Name: "udp", Form: "udp:HOST:PORT[+HOST:PORT...]", Queued: true,
-	Events: []string{nameUnresolved, nameResolved, nameMoved, loopStopped, loopEnded},
+	Events: []string{nameUnresolved, nameResolved, nameMoved, loopStopped, loopEnded, memberDown, memberUp},
 	New:    func() kind.Config { return &config{ttl: defaultTTL} },
 }
 
 const (
 	maxPool    = 256
 	defaultTTL = -1 // the kernel's
+	dscpKeep = -1
+	minMTU = 1280 // IPv6's
 )
 
 // The last label of a name has a letter, so 10.1.2 is a mistake and not a name.
@@ -35,6 +38,11 @@ type config struct {
 	keepSource   bool
 	ttl          int
 	link         string
+bypass bool
+dscp int
+mtu int
+probe probe.Method
+failover bool
 }
 
 func (c *config) Options() []kind.Option {
@@ -42,13 +50,41 @@ func (c *config) Options() []kind.Option {
 		kind.Flag("keep-source", &c.keepSource),
 		kind.Number("ttl", &c.ttl, 0, 255),
 		kind.Text("interface", "IF", &c.link),
+		kind.Flag("bypass", &c.bypass),
+		kind.NewOption("dscp", "N|keep", &c.dscp, parseDSCP, formatDSCP),
+		kind.Number("mtu", &c.mtu, minMTU, 65535),
+		kind.NewOption("probe", "tcp:PORT|http:PORT/PATH", &c.probe, probe.Parse, probe.Method.String),
+		kind.Flag("failover", &c.failover),
 	}
 }
+
+func parseDSCP(text string) (int, error) {
+	if text == "keep" {
+		return dscpKeep, nil
+	}
+	dscp, err := kind.ParseNumber(text, 0, 63)
+	if err != nil {
+		return 0, fmt.Errorf("%w, or keep", err)
+	}
+	return dscp, nil
+}
+
+func formatDSCP(dscp int) string {
+	if dscp == dscpKeep {
+		return "keep"
+	}
+	return strconv.Itoa(dscp)
+}
+
+func (c *config) probed() bool { return c.probe != probe.Method{} }
 
 func (c *config) Parse(target string) (kind.Description, error) {
 	pool := strings.Split(target, "+")
 	if len(pool) > maxPool {
 		return kind.Description{}, fmt.Errorf("a pool holds at most %d destinations", maxPool)
+	}
+	if c.failover && !c.probed() {
+		return kind.Description{}, errors.New("failover needs probe=tcp:PORT or probe=http:PORT/PATH, to tell who is down")
 	}
 	mayReopen := c.link != ""
 	for i, text := range pool {
@@ -108,6 +144,8 @@ func (c *config) checkAddress(addr netip.Addr) error {
 	switch {
 	case c.ttl == 0 && !addr.IsMulticast():
 		return errors.New("ttl=0 keeps multicast on this host; a unicast destination needs 1 or more")
+	case c.probed() && addr.IsMulticast():
+		return errors.New("a multicast group cannot be probed; leave out probe=")
 	case c.link != "":
 		return nil
 	case addr.Is6() && (addr.IsLinkLocalUnicast() || addr.IsLinkLocalMulticast() || addr.IsInterfaceLocalMulticast()):

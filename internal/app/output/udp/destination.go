@@ -12,6 +12,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
+"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
@@ -40,8 +41,13 @@ var (
 type destination struct {
 	config *config
 	env    kind.Env
+	name string
 	port   uint16
 	guard  *loop.Sender
+	queue *queue.Queue[note]
+	late lateLosses
+	health health
+	bypass bypass
 
 	address    atomic.Pointer[resolve.Result]
 	answered   chan struct{} // closed once packets need wait no longer for the name
@@ -50,12 +56,25 @@ type destination struct {
 	preparedAt time.Time
 
 	// These belong to the writer's goroutine.
-	forwarder *forwarder  // nil while there is no socket
-	links     []host.Link // the reading that the forwarder was checked against
+	laneCount int
+	lanes []*lane  // nil while there is no socket
+	links     []host.Link // the reading that the lanes were checked against
+	hop nextHop
 }
 
-func prepareDestination(c *config, to kind.Destination, env kind.Env) (*destination, error) {
-	d := &destination{config: c, env: env, port: to.Port, answered: make(chan struct{}), unfollow: func() {}, preparedAt: time.Now()}
+func (p *pool) prepareDestination(to kind.Destination, env kind.Env, lanes int) (*destination, error) {
+	c := p.config
+	d := &destination{
+		config: c, env: env, name: textOf(to), port: to.Port, laneCount: lanes,
+		answered: make(chan struct{}), unfollow: func() {}, preparedAt: time.Now(),
+		hop: nextHop{log: env.Log, splitters: &p.splitters, changed: make(chan struct{}, 1)},
+		health: health{env: env, target: probe.Target{Method: c.probe, Host: to.Host, Link: c.link}, changed: p.updateRoster},
+	}
+	reasons := []queue.Reason{notUDP, tooLarge, refused, unreachable, unresolved, looped}
+	if c.keepSource {
+		reasons = append(reasons, badSource)
+	}
+	d.queue = queue.New(&writer{destination: d}, env, reasons...)
 	d.endWait = sync.OnceFunc(func() { close(d.answered) })
 	d.address.Store(&resolve.Result{Err: errNoAnswer})
 	addr, static := resolve.Static(to.Host)
@@ -83,6 +102,9 @@ func (d *destination) setAddress(r resolve.Result) {
 	d.guard.MoveTo(netip.AddrPortFrom(r.Addr, d.port))
 	d.address.Store(&r)
 	d.endWait()
+	if d.config.probed() {
+d.health.follow(r)
+}
 }
 
 func (d *destination) nameChanged(now resolve.Result) {
@@ -121,7 +143,7 @@ func (d *destination) reportLoop(path string) {
 	d.env.Event(loopStopped)
 }
 
-// ready readies the forwarder for a chunk, or says why its packets are lost.
+// ready readies the lanes for a chunk, or says why its packets are lost.
 func (d *destination) ready() (queue.Reason, error) {
 	address := d.address.Load()
 	if !address.Addr.IsValid() {
@@ -137,7 +159,7 @@ func (d *destination) ready() (queue.Reason, error) {
 func (d *destination) aimAt(addr netip.Addr) (queue.Reason, error) {
 	to := netip.AddrPortFrom(addr, d.port)
 	links := d.env.Host.Links()
-	sameAddress := d.forwarder != nil && d.forwarder.to == to
+	sameAddress := d.lanes != nil && d.lanes[0].to == to
 	if sameAddress && sameReading(links, d.links) {
 		return queue.Sent, nil
 	}
@@ -148,17 +170,29 @@ func (d *destination) aimAt(addr netip.Addr) (queue.Reason, error) {
 			return unreachable, fmt.Errorf("interface=%s: %w", d.config.link, err)
 		}
 	}
-	if !sameAddress || d.forwarder.link != link.Index {
-		sock, err := openSocket(to, link.Index, d.config)
-		if err != nil {
+	isLocal := loop.IsLocal(links, addr)
+	reopen := !sameAddress || d.lanes[0].link != link.Index
+	if reopen {
+		if err := d.openLanes(to, link.Index); err != nil {
 			return queue.WriteError, err
 		}
-		_ = d.closeSocket() // closing a datagram socket loses nothing
-		d.forwarder = &forwarder{socket: sock}
 	}
-	d.forwarder.isLocal = loop.IsLocal(links, addr)
+	if reopen || d.lanes[0].isLocal != isLocal {
+		d.setLocal(isLocal)
+	}
 	d.links = links
 	return queue.Sent, nil
+}
+
+// setLocal says whether the address is this host's, which only the kernel reaches.
+func (d *destination) setLocal(isLocal bool) {
+	for _, l := range d.lanes {
+		l.isLocal = isLocal
+	}
+	d.hop.forget()
+	if err := errors.Join(d.bypass.stop(), d.startBypass(d.lanes[0])); err != nil {
+		d.env.Log.Warn("bypass cannot be set up, so packets go by the kernel", zap.Error(err))
+	}
 }
 
 // sameReading relies on the monitor, which never changes a list that it has handed out.
@@ -184,15 +218,48 @@ func (d *destination) stopWaiting() {
 	}
 }
 
-func (d *destination) closeSocket() error {
-	if d.forwarder == nil {
-		return nil
+// openLanes replaces the lanes, unless it fails.
+func (d *destination) openLanes(to netip.AddrPort, link int) error {
+	var lanes []*lane
+	sock, err := openSocket(to, link, d.config)
+	for err == nil {
+		lanes = append(lanes, &lane{socket: sock, config: d.config, late: &d.late})
+		if len(lanes) == d.laneCount {
+			_ = d.closeLanes() // closing a datagram socket loses nothing
+			d.lanes = lanes
+			return nil
+		}
+		sock, err = sock.sibling(d.config)
 	}
-	return d.forwarder.close()
+	return errors.Join(err, closeAll(lanes))
+}
+
+func (d *destination) closeLanes() error { return errors.Join(d.bypass.stop(), closeAll(d.lanes)) }
+
+func closeAll(lanes []*lane) (err error) {
+	for _, l := range lanes {
+		err = errors.Join(err, l.close())
+	}
+	return err
+}
+
+func (d *destination) stats() kind.Stats {
+	s := d.late.apply(func() kind.Stats {
+		s := d.queue.Stats()
+		if d.config.bypass {
+			d.bypass.addTo(&s)
+		}
+		return s
+	})
+	if d.config.probed() {
+		s.Up = new(!d.health.down.Load())
+	}
+	return s
 }
 
 func (d *destination) Close() error {
 	d.unfollow()
+	d.health.stop()
 	d.guard.Close()
-	return d.closeSocket()
+	return d.closeLanes()
 }

@@ -2,15 +2,15 @@ package udp
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/fnv"
-	"net/netip"
+	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
+"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
@@ -18,30 +18,30 @@ import (
 	"github.com/millrace-io/millrace/tile"
 )
 
-// A member is one destination, behind its queue.
-type member struct {
-	kind.Output
-	name        string
-	destination *destination
-	ring        func(tileID int) ring
-}
-
-type ring interface {
-	Add(b *tile.Batch, which kind.Selection, flow *string)
-}
+// maxWriters bounds the threads that send for one destination.
+const maxWriters = 8
 
 // A pool gives each source address to one of its members. It may have only one.
 type pool struct {
-	members      []member
-	seeds        []uint64
+	config    *config
+	log       *zap.Logger
+	splitters splitters
+	roster    atomic.Pointer[roster]
+
+	unsubscribe  func()
 	closeMonitor func() error
+
+	mu       sync.Mutex     // no handler takes it
+	members  []*destination // it changes only in Prepare
+	allDown  bool
+	choosers map[int]*chooser // by tile
 }
 
 func (c *config) Prepare(_ context.Context, env kind.Env) (kind.Output, error) {
 	if c.keepSource && env.Lossless {
 		return nil, errors.New("a capture holds other hosts' addresses, so replay does not send from them; leave out keep-source")
 	}
-	p := &pool{closeMonitor: func() error { return nil }}
+	p := &pool{config: c, log: env.Log, choosers: map[int]*chooser{}, unsubscribe: func() {}, closeMonitor: func() error { return nil }}
 	if env.Host == nil || env.Lossless {
 		env.Loops = new(loop.Guard) // no flow listens on this host, so it is told of none
 	}
@@ -49,115 +49,143 @@ func (c *config) Prepare(_ context.Context, env kind.Env) (kind.Output, error) {
 		env.Host = host.NewMonitor(host.Linux{})
 		p.closeMonitor = sync.OnceValue(env.Host.Close)
 	}
-	if err := p.prepare(c, env); err != nil {
+	p.splitters.monitor = env.Host
+	if err := p.prepare(env); err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
 	return p, nil
 }
 
-func (p *pool) prepare(c *config, env kind.Env) error {
+func (p *pool) prepare(env kind.Env) error {
+	c := p.config
 	if _, err := host.LinkByName(env.Host.Links(), c.link); c.link != "" && err != nil {
 		// It may be so new that its notification is still on the way.
 		if _, err := env.Host.Refresh(); err != nil {
 			return err
 		}
 	}
+	if c.bypass && env.Engine != nil && env.Engine.Info().Backend == engine.Socket {
+		env.Log.Warn("bypass has no effect on the socket back end, so packets go by the kernel; it needs mlx5 or AF_XDP")
+	}
+	lanes := (writersFor(env) + len(c.destinations) - 1) / len(c.destinations)
 	for _, to := range c.destinations {
-		name := textOf(to)
 		own := env
 		if len(c.destinations) > 1 {
-			own.Log = env.Log.With(zap.String("destination", name))
+			own.Log = env.Log.With(zap.String("destination", textOf(to)))
 		}
-		d, err := prepareDestination(c, to, own)
+		d, err := p.prepareDestination(to, own, lanes)
 		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
+			return fmt.Errorf("%s: %w", textOf(to), err)
 		}
-		if c.keepSource {
-			p.members = append(p.members, newMember(name, d, &sourceKeeper{destination: d}, badSource))
-		} else {
-			p.members = append(p.members, newMember(name, d, &plainSender{destination: d}))
-		}
-		p.seeds = append(p.seeds, seedOf(name))
+		p.mu.Lock()
+		p.members = append(p.members, d)
+		p.mu.Unlock()
 	}
+	p.updateRoster()
+	p.unsubscribe = env.Host.Subscribe(host.Neighbours, func(change host.Change) {
+		for _, d := range p.members {
+			d.hop.neighboursChanged(change.Neighbours)
+		}
+	})
 	return nil
 }
 
-func newMember[N any](name string, d *destination, w queue.Writer[N], reasons ...queue.Reason) member {
-	q := queue.New(w, d.env, append(reasons, notUDP, tooLarge, refused, unreachable, unresolved, looped)...)
-	return member{Output: q, name: name, destination: d, ring: func(tileID int) ring { return q.Ring(tileID) }}
+// writersFor returns how many threads an output may keep busy: the processors that
+// the tiles leave, but two if there are two.
+func writersFor(env kind.Env) int {
+	processors := runtime.GOMAXPROCS(0)
+	spare := processors
+	if env.Engine != nil {
+		spare -= env.Engine.Info().Tiles
+	}
+	return min(max(spare, 2), processors, maxWriters)
 }
 
-func seedOf(name string) uint64 {
-	h := fnv.New64a()
-	h.Write([]byte(name))
-	return h.Sum64()
-}
-
-// owner is a rendezvous hash: the highest score wins, so a member that comes or
-// goes moves only its own sources. A change here would move them all.
-func owner(seeds []uint64, src netip.Addr) (best int) {
-	b := src.As16()
-	key := mix(mix(binary.BigEndian.Uint64(b[:])) ^ binary.BigEndian.Uint64(b[8:]))
-	var highest uint64
-	for i, seed := range seeds {
-		if score := mix(key ^ seed); score > highest {
-			best, highest = i, score
+// updateRoster leaves out the members that are down, if failover is set and any is up.
+func (p *pool) updateRoster() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.members) < len(p.config.destinations) {
+		return // Prepare calls again
+	}
+	var all, up roster
+	for i, d := range p.members {
+		all.add(i, d.name)
+		if !p.config.failover || !d.health.down.Load() {
+			up.add(i, d.name)
 		}
 	}
-	return best
+	allDown := len(up.members) == 0
+	if allDown && !p.allDown {
+		p.log.Error("every destination is down, so each is sent its own exporters until one is up")
+	}
+	p.allDown = allDown
+	if allDown {
+		up = all
+	}
+	p.roster.Store(&up)
 }
 
-// mix is the finalizer of SplitMix64.
-func mix(x uint64) uint64 {
-	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
-	x = (x ^ x>>27) * 0x94d049bb133111eb
-	return x ^ x>>31
+func (r *roster) add(member int, name string) {
+	r.members = append(r.members, uint8(member))
+	r.seeds = append(r.seeds, seedOf(name))
 }
+
+func (p *pool) SendsInPlace() bool { return p.config.bypass }
 
 func (p *pool) NewHandler(flow string, tileID int) tile.Handler {
+	return kind.Whole(p, kind.Feed{Flow: flow, Tile: tileID})
+}
+
+func (p *pool) NewSelectiveHandler(f kind.Feed) kind.Handler {
 	if len(p.members) == 1 {
-		return p.members[0].NewHandler(flow, tileID)
+		return p.members[0].newHandler(f)
 	}
-	rings := make([]ring, len(p.members))
-	for i, m := range p.members {
-		rings[i] = m.ring(tileID)
+	handlers := make([]kind.Handler, len(p.members))
+	for i, d := range p.members {
+		handlers[i] = d.newHandler(f)
 	}
-	shares := make([]kind.Selection, len(p.members))
-	var last netip.Addr
-	var lastOwner int
-	return func(b *tile.Batch) {
-		clear(shares)
-		for i := range b.Packets() {
-			if src := b.Packets()[i].Src().Addr(); src != last {
-				last = src
-				lastOwner = owner(p.seeds, src)
-			}
-			shares[lastOwner] |= 1 << i
-		}
-		for m, share := range shares {
-			if share != 0 {
-				rings[m].Add(b, share, &flow)
-			}
+	c := p.chooserOf(f.Tile)
+	return func(b *tile.Batch, which kind.Selection) {
+		for _, member := range c.divide(p.roster.Load(), queue.Descs(b), which) {
+			share := c.shares[member]
+			c.shares[member] = 0
+			handlers[member](b, share)
 		}
 	}
+}
+
+func (p *pool) chooserOf(tileID int) *chooser {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.choosers[tileID] == nil {
+		p.choosers[tileID] = new(chooser)
+	}
+	return p.choosers[tileID]
 }
 
 func (p *pool) Commit() {
-	for _, m := range p.members {
-		m.Commit()
+	for _, d := range p.members {
+		d.queue.Commit()
 	}
 }
 
 func (p *pool) Stats() kind.Stats {
 	if len(p.members) == 1 {
-		return p.members[0].Stats()
+		return p.members[0].stats()
 	}
 	total := kind.Stats{Drops: map[string]uint64{}, Parts: map[string]kind.Stats{}}
-	for _, m := range p.members {
-		part := m.Stats()
-		total.Parts[m.name] = part
+	if p.config.bypass {
+		total.ByKernel = new(uint64)
+	}
+	for _, d := range p.members {
+		part := d.stats()
+		total.Parts[d.name] = part
 		total.Sent += part.Sent
 		total.Queued += part.Queued
+		if part.ByKernel != nil {
+			*total.ByKernel += *part.ByKernel
+		}
 		for why, n := range part.Drops {
 			total.Drops[why] += n
 		}
@@ -166,14 +194,15 @@ func (p *pool) Stats() kind.Stats {
 }
 
 func (p *pool) Close() (err error) {
-	for _, m := range p.members {
-		if m.Stats().Queued == 0 {
-			m.destination.endWait()
+	for _, d := range p.members {
+		if d.queue.Stats().Queued == 0 {
+			d.endWait()
 		}
-		m.destination.stopWaiting()
-		if closeErr := m.Close(); closeErr != nil {
-			err = errors.Join(err, fmt.Errorf("%s: %w", m.name, closeErr))
+		d.stopWaiting()
+		if closeErr := d.queue.Close(); closeErr != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", d.name, closeErr))
 		}
 	}
+	p.unsubscribe()
 	return errors.Join(err, p.closeMonitor())
 }

@@ -18,7 +18,7 @@ func TestAPoolIsEvenAndMovesOnlyALostMembersSources(t *testing.T) {
 		}
 		rest, counts := rapid.Permutation(seeds[1:]).Draw(t, "rest"), make([]int, len(seeds))
 		for i := range 1000 * len(seeds) {
-			src := netip.AddrFrom4([4]byte{198, 19, byte(i >> 8), byte(i)})
+			src := keyOf(netip.AddrFrom4([4]byte{198, 19, byte(i >> 8), byte(i)}).As16())
 			m := owner(seeds, src)
 			if counts[m]++; m != 0 && rest[owner(rest, src)] != seeds[m] {
 				t.Fatalf("%v moved", src)

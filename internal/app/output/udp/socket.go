@@ -9,29 +9,38 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
-	"github.com/millrace-io/millrace/internal/hw/mem"
 )
 
-// stallTimeout is how long a socket may send nothing before its destination counts
+// stallTimeout is how long a socket or a neighbour may be silent before its destination counts
 // as dead. It allows for one lost ARP request, and is less than the three seconds
 // after which the kernel discards what it holds.
 const stallTimeout = 2 * time.Second
 
 // A socket sends to one destination. It is not connected, so it opens without a
-// route and follows the host's addresses. It must be pinned while in use.
+// route and follows the host's addresses.
 type socket struct {
 	fd      int
 	to      netip.AddrPort
 	link    int
-	isLocal bool
+	port uint16 // its own; 0 with keep-source
+	canSegment bool
+	reports reportReader
+}
 
-	batch  mmsg.Batch
-	query  unix.Msghdr
-	report struct {
-		unix.Cmsghdr
-		unix.SockExtendedErr
-		_ unix.RawSockaddrInet6
+// sibling returns a socket for another thread. A collector tells exporters apart
+// by port, so UDP sockets are duplicates of one. A raw socket has no port, and
+// is locked while it sends, so it is a new one.
+func (k *socket) sibling(c *config) (*socket, error) {
+	if c.keepSource {
+		return openSocket(k.to, k.link, c)
 	}
+	fd, err := unix.FcntlInt(uintptr(k.fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("opening a socket: %w", err)
+	}
+	twin := *k
+	twin.fd = fd
+	return &twin, nil
 }
 
 func openSocket(to netip.AddrPort, link int, c *config) (_ *socket, err error) {
@@ -49,6 +58,7 @@ func openSocket(to netip.AddrPort, link int, c *config) (_ *socket, err error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("opening a socket: %w", err)
 	}
+	k.reports.fd = k.fd
 	if err := k.configure(c); err != nil {
 		return nil, errors.Join(fmt.Errorf("setting up the socket: %w", err), k.close())
 	}
@@ -73,9 +83,19 @@ func (k *socket) configure(c *config) (err error) {
 	if c.link != "" {
 		err = errors.Join(err, unix.BindToDevice(k.fd, c.link))
 	}
+	if c.dscp > 0 {
+		set(unix.IP_TOS, unix.IPV6_TCLASS, c.dscp<<2)
+	}
+	if k.to.Addr().Is4() && (c.keepSource || c.mtu != 0) {
+		// Routers must fragment, since their reports of a smaller MTU would go to the
+		// exporter. IPv4 has no option for a socket's own MTU.
+		err = errors.Join(err, unix.SetsockoptInt(k.fd, unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DONT))
+	} else if c.mtu != 0 {
+		err = errors.Join(err, unix.SetsockoptInt(k.fd, unix.SOL_IPV6, unix.IPV6_MTU, c.mtu))
+	}
 	if !c.keepSource {
-		k.batch.GSO = mmsg.CanSegment(k.fd)
-		return err
+		k.canSegment = mmsg.CanSegment(k.fd)
+		return errors.Join(err, k.bindAnyPort())
 	}
 	set(unix.IP_TRANSPARENT, unix.IPV6_TRANSPARENT, 1)
 	// The kernel copies each incoming datagram for every raw socket that matches
@@ -88,18 +108,24 @@ func (k *socket) configure(c *config) (err error) {
 	return errors.Join(err, unix.Bind(k.fd, nowhere))
 }
 
-// nextReport returns the next error that ICMP has reported, or 0.
-func (k *socket) nextReport() unix.Errno {
-	for room := mem.BytesOf(&k.report); ; {
-		k.query = unix.Msghdr{Control: &room[0], Controllen: uint64(len(room))}
-		_, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(k.fd), mem.AddrOf(&k.query), unix.MSG_ERRQUEUE|unix.MSG_DONTWAIT)
-		if errno != 0 {
-			return 0
-		}
-		if k.report.Origin != unix.SO_EE_ORIGIN_LOCAL { // those repeat what a send returned
-			return unix.Errno(k.report.Errno)
-		}
+// bindAnyPort takes a port now, which the rings also send from. ICMP errors about
+// their packets then come to this socket.
+func (k *socket) bindAnyPort() error {
+	var anywhere unix.Sockaddr = new(unix.SockaddrInet6)
+	if k.to.Addr().Is4() {
+		anywhere = new(unix.SockaddrInet4)
 	}
+	if err := unix.Bind(k.fd, anywhere); err != nil {
+		return err
+	}
+	own, err := unix.Getsockname(k.fd)
+	switch own := own.(type) {
+	case *unix.SockaddrInet4:
+		k.port = uint16(own.Port)
+	case *unix.SockaddrInet6:
+		k.port = uint16(own.Port)
+	}
+	return err
 }
 
 // unsent returns the memory of the datagrams that have not left the host.
@@ -108,23 +134,11 @@ func (k *socket) unsent() int {
 	return n
 }
 
-// drain waits until every datagram has left, and reports false if they stop leaving.
-func (k *socket) drain() bool {
-	for held := k.unsent(); held > 0; held = k.unsent() {
-		if !k.waitBelow(held) {
-			return false
-		}
-	}
-	return true
-}
-
 // waitForRoom waits until some datagram has left. Polling would not do: a full
 // queueing discipline leaves the socket writable.
-func (k *socket) waitForRoom() bool { return k.waitBelow(max(k.unsent(), 1)) }
-
-func (k *socket) waitBelow(held int) bool {
+func (k *socket) waitForRoom() bool {
 	start := time.Now()
-	for k.unsent() >= held {
+	for held := max(k.unsent(), 1); k.unsent() == held; {
 		waited := time.Since(start)
 		if waited > stallTimeout {
 			return false

@@ -51,7 +51,8 @@ type Batch struct {
 // A path is a message's name and control messages.
 type path struct {
 	name                Name
-	control             control
+	control [96]byte // room for an in6_pktinfo, a traffic class and a segment size
+is6 bool
 	to                  [16]byte
 	nameLen, controlLen uint32
 }
@@ -73,7 +74,7 @@ func (b *Batch) Reset() {
 func (b *Batch) To(from netip.Addr, to netip.AddrPort, link int) {
 	b.run.room = 0
 	p := &b.path
-	*p = path{to: to.Addr().As16()}
+	*p = path{to: to.Addr().As16(), is6: to.Addr().Is6()}
 	p.nameLen = p.name.set(to, link)
 	multicast := link != 0 && to.Addr().IsMulticast()
 	if !from.IsValid() && !multicast {
@@ -91,6 +92,15 @@ func (b *Batch) To(from netip.Addr, to netip.AddrPort, link int) {
 	if multicast {
 		le.PutUint32(info, uint32(link))
 	}
+}
+
+// SetDSCP marks the datagrams of the path that To has just set.
+func (b *Batch) SetDSCP(dscp uint8) {
+	level, kind := uint32(unix.SOL_IP), uint32(unix.IP_TOS)
+	if b.path.is6 {
+		level, kind = unix.SOL_IPV6, unix.IPV6_TCLASS
+	}
+	le.PutUint32(b.path.addControl(level, kind, 4), uint32(dscp)<<2)
 }
 
 func (p *path) addControl(level, kind uint32, size uint64) (data []byte) {

@@ -1,0 +1,144 @@
+package udp
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/app/output/queue"
+	"github.com/millrace-io/millrace/internal/host"
+)
+
+const (
+	// recheckInterval is how long an answer about routes or queueing disciplines serves.
+	recheckInterval = 500 * time.Millisecond
+	// trials is how many datagrams must fail to set the kernel asking for a neighbour,
+	// to show that they take another way. After one, it may have given up just then.
+	trials = 2
+)
+
+var errSilent = errors.New("nothing leaves for the destination: it, or its gateway, does not answer ARP or neighbour discovery")
+
+// A nextHop follows the neighbour that a destination's datagrams go to. The kernel
+// accepts datagrams for one that never answers, holds them for three seconds and
+// discards them. So none but a trial is sent until the neighbour has a MAC.
+type nextHop struct {
+	log       *zap.Logger
+	splitters *splitters
+
+	// The host monitor uses these.
+	watched atomic.Pointer[host.Neighbour]
+	changed chan struct{}
+
+	state     host.Resolution
+	readAt    time.Time
+	splitsGSO bool
+	dead      bool // it has had its time to answer
+	wasDead   bool
+	warned    bool
+}
+
+func (h *nextHop) neighboursChanged(changed []host.Neighbour) {
+	if watched := h.watched.Load(); changed == nil || watched == nil || slices.Contains(changed, *watched) {
+		select {
+		case h.changed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// forget is for a new address or interface.
+func (h *nextHop) forget() {
+	h.readAt = time.Time{}
+	h.dead = false
+}
+
+func (h *nextHop) read(l *lane) {
+	select {
+	case <-h.changed:
+	default:
+	}
+	h.watched.Store(nil) // so that a change during the reading is not missed
+	hop, err := host.NextHopTo(l.port, l.to, l.link)
+	h.watched.Store(&hop.Neighbour)
+	h.state = hop.State
+	h.readAt = time.Now()
+	if err == nil && l.canSegment {
+		h.splitsGSO, err = h.splitters.include(hop.Link)
+	}
+	if err != nil && !h.warned {
+		h.log.Warn("the kernel cannot be asked about the way to the destination, so some losses may count as sent", zap.Error(err))
+	}
+	h.warned = err != nil
+}
+
+// admit returns the datagrams that may be sent. It sends or drops the others.
+func (h *nextHop) admit(l *lane, datagrams []datagram, counts *queue.Counts) (rest []datagram, loss error) {
+	if len(h.changed) > 0 || time.Since(h.readAt) > recheckInterval {
+		h.read(l)
+	}
+	for trial := 0; h.state != host.Resolved && trial < trials; trial++ {
+		if len(datagrams) == 0 {
+			return nil, loss
+		}
+		knownDead := h.dead && h.state == host.Resolving
+		if knownDead || !h.try(l, datagrams[:1]) {
+			h.dead = true
+			h.wasDead = true
+			counts.Add(unreachable, len(datagrams))
+			return nil, errSilent
+		}
+		counts.Merge(&l.counts)
+		loss = cmp.Or(loss, l.loss)
+		datagrams = datagrams[1:]
+	}
+	// If it is still unresolved, a tunnel, a policy rule or a multipath route leads past it.
+	h.state = host.Resolved
+	h.dead = false
+	return datagrams, loss
+}
+
+// try sends one datagram, and reports false if it is held for a neighbour that does not answer.
+func (h *nextHop) try(l *lane, one []datagram) bool {
+	l.send(one)
+	h.read(l)
+	if l.counts[queue.Sent] == 0 || h.state != host.Resolving {
+		return true
+	}
+	for deadline := time.Now().Add(stallTimeout); !h.dead && h.state == host.Resolving && time.Now().Before(deadline); {
+		select {
+		case <-h.changed:
+		case <-time.After(min(recheckInterval, time.Until(deadline))):
+		}
+		h.read(l)
+	}
+	if h.state != host.Resolved {
+		l.late.expectUnreachable()
+	}
+	return h.state == host.Resolved
+}
+
+// splitters lists, for all of a pool, the interfaces on which GSO would lose datagrams unseen.
+type splitters struct {
+	monitor *host.Monitor
+
+	mu     sync.Mutex
+	readAt time.Time
+	links  []int
+	err    error
+}
+
+func (s *splitters) include(link int) (bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.readAt) > recheckInterval {
+		s.links, s.err = host.LinksThatSplitGSO(s.monitor.Links())
+		s.readAt = time.Now()
+	}
+	return slices.Contains(s.links, link), s.err
+}
