@@ -2,6 +2,7 @@ package classify
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 	"sync/atomic"
 
@@ -55,14 +56,50 @@ func (e *Editor) Remove(entry Entry) {
 
 // Overlapping returns an entry whose rule overlaps r.
 func (e *Editor) Overlapping(r flow.Rule) (Entry, bool) {
-	m := Lower(r)
-	if entry, ok := e.table.index.overlapping(patternOf(&m), &r); ok || r.Tunnel == flow.NoTunnel {
-		return entry, ok
+	for entry := range e.AllOverlapping(r) {
+		return entry, true
 	}
-	// A whole tunnel and a datagram within it have only these fields in common.
-	other := Match{Outer: Outer{VLAN: r.VLAN}, Tunnel: m.Tunnel}
-	other.Tunnel.Whole = !m.Tunnel.Whole
-	return e.table.index.overlapping(patternOf(&other), &r)
+	return Entry{}, false
+}
+
+// AllOverlapping yields each entry whose rule overlaps r, in no stated order.
+func (e *Editor) AllOverlapping(r flow.Rule) iter.Seq[Entry] {
+	return func(yield func(Entry) bool) {
+		for _, m := range e.table.rivalsOf(r) {
+			if !e.table.index.overlapping(patternOf(&m), &r, yield) {
+				return
+			}
+		}
+	}
+}
+
+// rivalsOf returns what r asks, in the terms of each kind of rule that could overlap it.
+func (t *Table) rivalsOf(r flow.Rule) []Match {
+	m := Lower(r)
+	rivals := []Match{m}
+	outerPorts, outerSrc := m.ports(), r.Src
+	if r.Tunnel != flow.NoTunnel {
+		// A whole tunnel and a datagram within it have only these fields in common.
+		other := Match{Outer: Outer{VLAN: r.VLAN, Port: m.Outer.Port}, Tunnel: m.Tunnel}
+		other.Tunnel.Whole = !m.Tunnel.Whole
+		rivals = append(rivals, other)
+		if m.Outer.Port == 0 {
+			return rivals
+		}
+		outerPorts, outerSrc = portRange{m.Outer.Port, m.Outer.Port}, m.Outer.Src
+		rivals = append(rivals, Lower(flow.Rule{Port: m.Outer.Port, Src: outerSrc, VLAN: r.VLAN}))
+	}
+	for _, set := range t.tunnelsOn(outerPorts) {
+		if set.tunnel == r.Tunnel {
+			continue
+		}
+		inside := Match{Outer: Outer{VLAN: r.VLAN, Port: set.port}, Tunnel: Tunnel{Kind: set.tunnel, Key: r.Key, HasKey: r.HasKey}}
+		whole := inside
+		whole.Tunnel.Whole = true
+		whole.Outer.Src = outerSrc
+		rivals = append(rivals, inside, whole)
+	}
+	return rivals
 }
 
 // byPrecedence orders entries that have the same Match.
@@ -74,58 +111,86 @@ func byPrecedence(a, b Entry) int {
 // replace changes the entries that have m as their Match. The first takes its packets.
 func (e *Editor) replace(m *Match, old, entries []Entry) {
 	e.table.index = e.table.index.with(&item{*patternOf(m), entries})
+	set := *e.table.rulesOf(m.carrier())
+	set.carrier = m.carrier()
+	set.entries += len(entries) - len(old)
 	for _, family := range [...]Family{IPv4, IPv6} {
-		if m.family() != AnyFamily && m.family() != family {
-			continue
+		if m.family() == AnyFamily || m.family() == family {
+			e.replaceLeaf(&set, m, family == IPv6, old, entries)
 		}
-		s, c := spaceOf(m.Tunnel.Kind, family == IPv6), m.class()
-		k, added := m.key(s.v6()), 0
-		if len(old) > 0 {
-			e.table.hash.delete(&k, scopeOf(s, c), e.version)
-			added--
+	}
+	e.store(&set)
+}
+
+func (e *Editor) replaceLeaf(set *ruleSet, m *Match, v6 bool, old, entries []Entry) {
+	edit := listEdit{group: newGroup(set.carrier, v6, m.ports(), m.class())}
+	k, s, added := m.key(v6), edit.group.scope, 0
+	if len(old) > 0 {
+		e.table.hash.delete(&k, s, v6, e.version)
+		added--
+	}
+	if len(entries) > 0 {
+		edit.group.flow = entries[0].Flow
+		e.table.hash.insert(&k, s, v6, flowBits(entries[0].Flow), e.version)
+		added++
+	}
+	// A group may be on every port, so the lists change only when they must.
+	if m.class().settled() {
+		edit.remove = len(entries) == 0
+	} else {
+		before, after := e.countLeaves(s, added)
+		if before > 0 && after > 0 {
+			return
 		}
-		if len(entries) > 0 {
-			e.table.hash.insert(leaf{key: k, scope: scopeOf(s, c), flow: entries[0].Flow}, e.version)
-			added++
-		}
-		e.countLeaves(s, c, m.Inner.Port, added)
+		edit.remove = after == 0
+	}
+	if family := familyIndex(v6); m.Tunnel.Whole {
+		set.whole[family] = edit.apply(set.whole[family])
+	} else {
+		set.ports[family] = set.ports[family].edited(&edit, e.version)
 	}
 }
 
-// countLeaves brings a list of classes up to date, and the shortcuts that follow from it.
-func (e *Editor) countLeaves(s space, c class, port uint16, added int) {
-	if c&byDatagram == 0 {
-		e.table.whole[s] = e.table.whole[s].plus(c, added)
+// countLeaves notes that a group has more leaves, or fewer.
+func (e *Editor) countLeaves(s scope, added int) (before, after int) {
+	sizes := &e.table.groupSizes
+	var none key
+	if l := sizes.find(&none, s, false); l != nil {
+		before = int(l.value)
+		sizes.delete(&none, s, false, e.version)
+	}
+	after = before + added
+	if after > 0 {
+		sizes.insert(&none, s, false, uint32(after), e.version)
+	}
+	return before, after
+}
+
+// store puts a changed set in the table.
+func (e *Editor) store(set *ruleSet) {
+	t := &e.table
+	if set.port == 0 {
+		t.overIP[set.tunnel] = *set
 		return
 	}
-	ports := e.ports(s)
-	if c&byPort == 0 {
-		ports.anyPort = ports.anyPort.plus(c, added)
-		if shortcut := e.shortcut(ports.anyPort, s, 0, Search); shortcut != ports.unnamed() {
-			ports.setUnnamed(shortcut)
-		}
+	if t.overUDPVersion != e.version {
+		t.overUDP = slices.Clone(t.overUDP)
+		t.overUDPVersion = e.version
+	}
+	switch at, found := t.findOverUDP(set.carrier); {
+	case !found:
+		t.overUDP = slices.Insert(t.overUDP, at, *set)
+	case set.entries == 0:
+		t.overUDP = slices.Delete(t.overUDP, at, at+1)
+	default:
+		t.overUDP[at] = *set
 		return
 	}
-	page, low := ports.page(uint8(port>>8)), uint8(port)
-	page.classes[low] = page.classes[low].plus(c, added)
-	page.shortcuts[low] = e.shortcut(page.classes[low], s, port, ports.unnamed())
-}
-
-// ports returns a space's Ports, such that e may write it.
-func (e *Editor) ports(s space) *Ports {
-	if e.table.ports[s].version != e.version {
-		e.table.ports[s] = new(*e.table.ports[s])
-		e.table.ports[s].version = e.version
+	// The fast paths must not take the port's datagrams for plain ones.
+	port := portRange{set.port, set.port}
+	mark := listEdit{group: group{ports: port, class: opensTunnel}, remove: len(t.tunnelsOn(port)) == 0}
+	plain := &t.overIP[flow.NoTunnel]
+	for family, ports := range plain.ports {
+		plain.ports[family] = ports.edited(&mark, e.version)
 	}
-	return e.table.ports[s]
-}
-
-func (e *Editor) shortcut(list *classes, s space, port uint16, ifEmpty Shortcut) Shortcut {
-	switch {
-	case list == nil:
-		return ifEmpty
-	case list.class&^settledByPort != 0:
-		return Search | Shortcut(list.class)
-	}
-	return e.table.hash.find(&key{tags: uint64(port)}, scopeOf(s, list.class)).flow
 }

@@ -13,6 +13,8 @@ func host(n int) netip.Addr { return netip.AddrFrom4([4]byte{198, 18, byte(n >> 
 // crowds make the nth of many rules that do not overlap.
 var crowds = map[string]func(n int) flow.Rule{
 	"ports":     func(n int) flow.Rule { return flow.Rule{Port: uint16(1 + n)} },
+	"ranges":    func(n int) flow.Rule { return flow.Rule{Port: uint16(1 + 3*n), LastPort: uint16(3 + 3*n)} },
+	"wide":      func(n int) flow.Rule { return flow.Rule{Port: 9, LastPort: 60008, Addr: host(n)} },
 	"addresses": func(n int) flow.Rule { return flow.Rule{Port: 9, Addr: host(n)} },
 	"sources":   func(n int) flow.Rule { return flow.Rule{Port: 9, Src: netip.PrefixFrom(host(n), 32)} },
 }

@@ -1,6 +1,9 @@
 package classify
 
 import (
+	"cmp"
+
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -9,14 +12,24 @@ import (
 // Frame gives the verdict on a frame in mapped memory. If that is drop.None, it
 // fills in d, all but the stamp. Faster paths must agree with it.
 func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Reason {
+	return t.verdict(frame, trust, 0, d)
+}
+
+// FrameOnSocket is Frame for a datagram that a UDP socket received on a port that
+// opens a tunnel, with made-up headers before it. Their UDP checksum must be 0.
+// As in FindOnSocket, plain multicast goes only to a rule that names the group.
+func (t *Table) FrameOnSocket(frame []byte, trust packet.Trust, d *packet.Desc) drop.Reason {
+	return t.verdict(frame, trust, packet.ViaKernel, d)
+}
+
+func (t *Table) verdict(frame []byte, trust packet.Trust, flags packet.Flags, d *packet.Desc) drop.Reason {
 	var h packet.Headers
-	reason := h.Parse(frame)
-	id, whole, found := t.flowOf(frame, &h, reason == drop.None)
-	if !found {
-		if reason == drop.None {
-			return drop.NoFlow
-		}
-		return reason
+	m, reason := t.match(frame, &h, flags)
+	if !m.found {
+		return cmp.Or(reason, drop.NoFlow)
+	}
+	if h.Encap == packet.Plain && flags&packet.ViaKernel != 0 {
+		trust = packet.TrustAll // the kernel has checked it
 	}
 	if h.Encap != packet.Plain {
 		if r := h.VerifyTunnel(frame, trust); r != drop.None {
@@ -28,7 +41,7 @@ func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Rea
 	}
 	ipAt, udpAt, payloadAt, payloadLen := h.Inner.At, h.Inner.Next, h.Inner.Next+packet.UDPSize, h.PayloadLen
 	if reason != drop.None {
-		if !whole {
+		if !m.whole {
 			return reason
 		}
 		// A mirror's broken packets are of interest too, but not as datagrams.
@@ -40,39 +53,109 @@ func (t *Table) Frame(frame []byte, trust packet.Trust, d *packet.Desc) drop.Rea
 	d.Frame, d.IPAt, d.UDPAt = mem.Addr(frame), uint16(ipAt), uint16(udpAt)
 	d.PayloadAt, d.PayloadLen = uint32(payloadAt), uint16(payloadLen)
 	d.Trailer = uint16(min(len(frame)-payloadAt-payloadLen, 0xffff))
-	d.Flow, d.Encap, d.Flags = id, h.Encap, 0
+	d.Flow, d.Encap, d.Flags = m.flow, h.Encap, flags
 	return drop.None
 }
 
-// flowOf searches t and then its fallbacks. Without a sound datagram, only a
-// rule for a whole tunnel can match.
-func (t *Table) flowOf(frame []byte, h *packet.Headers, sound bool) (id uint16, whole, ok bool) {
-	for ; t != nil; t = t.fallback {
-		if sound {
-			if id, ok = t.datagramFlow(frame, h, h.DstPort(frame)); ok {
-				return id, false, true
-			}
-		}
-		if s := spaceOf(h.Tunnel, h.Outer.V6); t.whole[s] != nil {
-			k := key{tags: tagsOf(0, h.VLAN, h.Key, h.HasKey)}
-			k.readAddrs(frame[h.Outer.At:], h.Outer.V6)
-			if id, _, ok = t.search(t.whole[s], s, &k, 0); ok {
-				return id, true, true
-			}
-		}
-	}
-	return 0, false, false
+// A hit is the outcome of a search.
+type hit struct {
+	flow         uint16
+	found, whole bool
 }
 
-func (t *Table) datagramFlow(frame []byte, h *packet.Headers, port uint16) (id uint16, ok bool) {
-	s := spaceOf(h.Tunnel, h.Inner.V6)
-	if id = t.ports[s].At(port); id < Search {
+// match searches t and then its fallbacks. It leaves in h the headers as the rule
+// that it found reads them, and says why they hold no sound datagram.
+func (t *Table) match(frame []byte, h *packet.Headers, flags packet.Flags) (hit, drop.Reason) {
+	reason := h.Parse(frame)
+	plain := reason == drop.None && h.Encap == packet.Plain
+	var needs class
+	if plain && flags&packet.ViaKernel != 0 {
+		needs = classIf(h.Inner.Dst(frame).IsMulticast(), byDst)
+	}
+	refusal := reason
+	for ; t != nil; t = t.fallback {
+		if plain && len(t.overUDP) > 0 {
+			m, why := t.matchOverUDP(frame, h)
+			if m.found {
+				return m, why
+			}
+			refusal = cmp.Or(refusal, why)
+		}
+		if m := t.matchHeaders(frame, h, reason == drop.None, needs); m.found {
+			return m, reason
+		}
+	}
+	return hit{}, refusal
+}
+
+// matchOverUDP opens a plain datagram as each tunnel that a rule names on its port.
+// It changes h only if one of those rules takes it.
+func (t *Table) matchOverUDP(frame []byte, h *packet.Headers) (m hit, reason drop.Reason) {
+	port, plain := h.DstPort(frame), *h
+	sets, opened := t.tunnelsOn(portRange{port, port}), false
+	for i := range sets {
+		why := h.Open(frame, sets[i].tunnel)
+		if h.Tunnel != flow.NoTunnel {
+			if m = t.matchHeaders(frame, h, why == drop.None, 0); m.found {
+				return m, why
+			}
+		}
+		if !opened {
+			reason = why
+			opened = h.Tunnel != flow.NoTunnel
+		}
+		*h = plain
+	}
+	return hit{}, reason
+}
+
+// matchHeaders ignores a fallback. Without a sound datagram, only a rule for a
+// whole tunnel can match.
+func (t *Table) matchHeaders(frame []byte, h *packet.Headers, sound bool, needs class) (m hit) {
+	if sound {
+		if m.flow, m.found = t.datagramFlow(frame, h, h.DstPort(frame), needs); m.found {
+			return m
+		}
+	}
+	if list := t.rulesOf(carrier{h.OuterPort, h.Tunnel}).whole[familyIndex(h.Outer.V6)]; list != nil {
+		k := key{tags: tagsOf(h.VLAN, h.Key, h.HasKey)}
+		k.readAddrs(frame[h.Outer.At:], h.Outer.V6)
+		m.flow, _, m.found = t.search(list, &k, h.Outer.V6, 0)
+		m.whole = true
+	}
+	return m
+}
+
+func (t *Table) datagramFlow(frame []byte, h *packet.Headers, port uint16, needs class) (id uint16, ok bool) {
+	ports := t.rulesOf(carrier{h.OuterPort, h.Tunnel}).ports[familyIndex(h.Inner.V6)]
+	if id = ports.At(port); id < Search && needs == 0 {
 		return id, true
 	}
-	k := key{tags: tagsOf(port, h.VLAN, h.Key, h.HasKey)}
+	k := key{tags: tagsOf(h.VLAN, h.Key, h.HasKey)}
 	k.readAddrs(frame[h.Inner.At:], h.Inner.V6)
-	id, _, ok = t.searchDatagram(s, &k, 0)
+	id, _, ok = t.search(ports.groupsAt(port), &k, h.Inner.V6, needs)
 	return id, ok
+}
+
+// FlowOf returns the flow that t would give to a packet that was delivered, perhaps
+// by another table. It reads the packet's tunnel as that table did.
+func (t *Table) FlowOf(d *packet.Desc) (id uint16, ok bool) {
+	if d.Encap == packet.Plain {
+		dst := d.Dst()
+		datagram := Datagram{Src: d.Src().Addr(), Dst: dst.Addr(), Port: dst.Port(), VLAN: packet.FirstVLAN(d.Head())}
+		if d.Flags&packet.ViaKernel != 0 {
+			return t.FindOnSocket(&datagram)
+		}
+		return t.Find(&datagram)
+	}
+	var h packet.Headers
+	frame := h.Reparse(d)
+	for ; t != nil && h.Tunnel != flow.NoTunnel; t = t.fallback {
+		if m := t.matchHeaders(frame, &h, d.UDPAt != 0 && h.Inner.Next == int(d.UDPAt), 0); m.found {
+			return m.flow, true
+		}
+	}
+	return 0, false
 }
 
 // MeantForFlow reports whether a tunnel's frame that Frame refused was meant for a flow.
@@ -84,10 +167,14 @@ func (t *Table) MeantForFlow(frame []byte, reason drop.Reason) bool {
 		return true // these are checked only once a flow is found
 	}
 	var h packet.Headers
-	h.Parse(frame)
+	if h.Parse(frame) == drop.None && h.Encap == packet.Plain {
+		if kind := t.Opens(h.DstPort(frame)); kind != flow.NoTunnel {
+			h.Open(frame, kind)
+		}
+	}
 	port, known := h.ClaimedPort(frame)
 	for ; known && t != nil; t = t.fallback {
-		if _, ok := t.datagramFlow(frame, &h, port); ok {
+		if _, ok := t.datagramFlow(frame, &h, port, 0); ok {
 			return true
 		}
 	}

@@ -12,7 +12,7 @@ import (
 type words [6]uint64
 
 // A pattern is a Match as a string of bits, of which it cares about some. Two
-// matches share a packet if they agree on the bits that both care about.
+// matches share a packet only if they agree on the bits that both care about.
 type pattern struct{ value, care words }
 
 // patternOf lays the fields out in the order of precedence, high bits first, so
@@ -22,11 +22,23 @@ func patternOf(m *Match) *pattern {
 	k := m.key(v6)
 	var mask key
 	c.mask(&mask, v6)
-	const familyBit, datagramBit, kindShift = 1, 1 << 32, 40
-	kind := uint64(spaceOf(flow.NoTunnel, v6)) | c.allIf(byDatagram)&datagramBit | uint64(m.Tunnel.Kind)<<kindShift
+	const (
+		familyBit, datagramBit               = 1, 1 << 32
+		portShift, kindShift, outerPortShift = 16, 40, 48
+		carrierBits                          = 0xffffff << kindShift
+	)
+	ports := m.ports()
+	kind := uint64(m.Outer.Port)<<outerPortShift | uint64(m.Tunnel.Kind)<<kindShift | uint64(ports.first)<<portShift | uint64(familyIndex(v6))
+	if !m.Tunnel.Whole {
+		kind |= datagramBit
+	}
+	// Of a range, a pattern cares only for the high bits that all of its ports share.
+	// The last port is there just to tell one range from another.
+	shared := uint16(0xffff) << bits.Len16(ports.first^ports.last)
+	k.tags |= uint64(ports.last)
 	return &pattern{
 		value: k.words(kind, v6),
-		care:  mask.words(c.allIf(byFamily)&familyBit|datagramBit|0xff<<kindShift, v6),
+		care:  mask.words(carrierBits|datagramBit|uint64(shared)<<portShift|c.allIf(byFamily)&familyBit, v6),
 	}
 }
 
@@ -35,7 +47,7 @@ func (k *key) words(kind uint64, v6 bool) words {
 	if !v6 {
 		a = [4]uint64{0: a[0] & 0xffffffff, 2: a[0] >> 32}
 	}
-	return words{kind | k.tags&portMask<<16, swap(a[2]), swap(a[3]), swap(a[0]), swap(a[1]), k.tags &^ portMask}
+	return words{kind, swap(a[2]), swap(a[3]), swap(a[0]), swap(a[1]), k.tags}
 }
 
 func (p *pattern) compare(other *pattern) int {
@@ -140,19 +152,22 @@ func (p *pattern) agrees(value, care *words) bool {
 	return true
 }
 
-// overlapping returns an entry that agrees with p and overlaps r. It takes one
+// overlapping yields the entries that agree with p and overlap r, and returns false
+// if yield does. It takes one
 // path down the tree, unless p leaves open a field in which many rules differ
 // and only a later field tells it from them. Then it may visit each of those.
-func (n *node) overlapping(p *pattern, r *flow.Rule) (Entry, bool) {
+func (n *node) overlapping(p *pattern, r *flow.Rule, yield func(Entry) bool) bool {
 	for ; n != nil && p.agrees(&n.value, &n.common); n = n.right {
 		if p.agrees(&n.value, &n.care) {
-			if i := slices.IndexFunc(n.entries, func(e Entry) bool { return r.Overlaps(e.Rule) }); i >= 0 {
-				return n.entries[i], true
+			for _, e := range n.entries {
+				if r.Overlaps(e.Rule) && !yield(e) {
+					return false
+				}
 			}
 		}
-		if entry, ok := n.left.overlapping(p, r); ok {
-			return entry, true
+		if !n.left.overlapping(p, r, yield) {
+			return false
 		}
 	}
-	return Entry{}, false
+	return true
 }

@@ -4,13 +4,12 @@ import (
 	"encoding/binary"
 	"net/netip"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 var le, be = binary.LittleEndian, binary.BigEndian
 
-// A class says which fields a rule asks about. Its bits are in the order of
+// A class says which fields a rule asks about, other than ports. Its bits are in the order of
 // precedence, so of two classes the greater is the more specific.
 type class uint16
 
@@ -20,14 +19,15 @@ const (
 	byKey
 	bySrcBit // the prefix's length takes eight bits from here
 
-	bySrc      = 0xff * bySrcBit
-	byDst      = 0x100 * bySrcBit
-	byPort     = byDst << 1
-	byDatagram = byPort << 1 // not for a whole tunnel
+	bySrc = 0xff * bySrcBit
+	byDst = 0x100 * bySrcBit
 
-	// settledByPort holds what choosing a Ports and a port has already checked.
-	settledByPort = byDatagram | byPort | byFamily
+	// opensTunnel is no rule's class. It marks a port on which a rule names a tunnel.
+	opensTunnel = byDst << 1
 )
+
+// settled reports whether choosing a Ports and a port checks all that c asks.
+func (c class) settled() bool { return c&^byFamily == 0 }
 
 func (c class) srcBits() uint8 { return uint8(c / bySrcBit) }
 
@@ -36,21 +36,7 @@ func (c class) with(other class) class {
 	return (c|other)&^bySrc | max(c&bySrc, other&bySrc)
 }
 
-// A space is a kind of tunnel and a family. Each has its own rules.
-type space uint8
-
-const spaces = 2 * len(packet.Tunnels)
-
-func spaceOf(tunnel flow.Tunnel, v6 bool) space {
-	if v6 {
-		return space(2*tunnel + 1)
-	}
-	return space(2 * tunnel)
-}
-
-func (s space) v6() bool { return s&1 != 0 }
-
-// A key holds the fields of a packet that rules can ask about.
+// A key holds the fields of a packet that rules can ask about, other than ports.
 type key struct {
 	// addrs is the source and then the destination, as little-endian loads read
 	// them from the header. IPv4 fills only the first word.
@@ -60,7 +46,6 @@ type key struct {
 
 // The parts of key.tags.
 const (
-	portMask  = 0xffff
 	vlanShift = 16
 	vlanMask  = 0xfff << vlanShift
 	hasKey    = 1 << 31
@@ -68,8 +53,8 @@ const (
 	keyMask   = 0xffffffff<<keyShift | hasKey
 )
 
-func tagsOf(port, vlan uint16, tunnelKey uint32, keyed bool) uint64 {
-	tags := uint64(port) | uint64(vlan)<<vlanShift
+func tagsOf(vlan uint16, tunnelKey uint32, keyed bool) uint64 {
+	tags := uint64(vlan) << vlanShift
 	if keyed {
 		tags |= uint64(tunnelKey)<<keyShift | hasKey
 	}
@@ -96,7 +81,7 @@ const (
 )
 
 func (d *Datagram) key(v6 bool) key {
-	k := key{tags: tagsOf(d.Port, d.VLAN, d.Key, d.HasKey)}
+	k := key{tags: tagsOf(d.VLAN, d.Key, d.HasKey)}
 	src, dst := d.Src.As16(), d.Dst.As16()
 	if v6 {
 		k.addrs = [4]uint64{le.Uint64(src[:]), le.Uint64(src[8:]), le.Uint64(dst[:]), le.Uint64(dst[8:])}
@@ -124,7 +109,7 @@ func (c class) mask(m *key, v6 bool) {
 	} else {
 		m.addrs = [4]uint64{src[0] | dst<<32}
 	}
-	m.tags = c.allIf(byPort)&portMask | c.allIf(byVLAN)&vlanMask | c.allIf(byKey)&keyMask
+	m.tags = c.allIf(byVLAN)&vlanMask | c.allIf(byKey)&keyMask
 }
 
 func (c class) allIf(field class) uint64 {
@@ -154,9 +139,7 @@ func (m *Match) src() netip.Prefix {
 func (m *Match) family() Family { return max(m.Inner.Family, familyOf(m.Outer.Src.Addr())) }
 
 func (m *Match) class() class {
-	return classIf(!m.Tunnel.Whole, byDatagram) |
-		classIf(m.Inner.Port != 0, byPort) |
-		classIf(m.Inner.Dst.IsValid(), byDst) |
+	return classIf(m.Inner.Dst.IsValid(), byDst) |
 		class(max(m.src().Bits(), 0))*bySrcBit |
 		classIf(m.Tunnel.HasKey, byKey) |
 		classIf(m.Outer.VLAN != 0, byVLAN) |
@@ -173,7 +156,7 @@ func classIf(asked bool, field class) class {
 // key returns what the key of a packet that m takes is, under the mask of m's class.
 func (m *Match) key(v6 bool) key {
 	d := Datagram{
-		Src: m.src().Addr(), Dst: m.Inner.Dst, Port: m.Inner.Port,
+		Src: m.src().Addr(), Dst: m.Inner.Dst,
 		VLAN: m.Outer.VLAN, Key: m.Tunnel.Key, HasKey: m.Tunnel.HasKey,
 	}
 	return d.key(v6)

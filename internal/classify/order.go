@@ -11,14 +11,11 @@ import (
 // does, and 0 only if they match the same packets.
 func MoreSpecific(a, b flow.Rule) int {
 	x, y := Lower(a), Lower(b)
-	aFirst, aLast := a.Ports()
-	bFirst, bLast := b.Ports()
 	return cmp.Or(
 		compareBools(a.Tunnel != flow.NoTunnel, b.Tunnel != flow.NoTunnel),
 		cmp.Compare(b.Tunnel, a.Tunnel),
 		compareBools(!a.Everything, !b.Everything),
-		cmp.Compare(bLast-bFirst, aLast-aFirst),
-		cmp.Compare(bFirst, aFirst),
+		y.ports().compare(x.ports()),
 		cmp.Compare(x.class(), y.class()),
 		compareBools(a.Interface != "", b.Interface != ""),
 	)

@@ -21,8 +21,10 @@ func namesAddr(r flow.Rule) bool { return r.Addr.IsValid() && !r.Addr.IsUnspecif
 func rank(e Entry) []int {
 	r := e.Rule
 	one := func(has bool) int { return map[bool]int{true: 1}[has] }
+	first, last := r.Ports()
 	return []int{
-		one(!r.Everything), one(r.Port != 0), one(namesAddr(r)), max(r.Src.Bits(), 0), one(r.HasKey), one(r.VLAN != 0),
+		one(r.Tunnel != flow.NoTunnel), one(r.Tunnel == flow.VXLAN), one(!r.Everything), -int(last - first), -int(first),
+		one(namesAddr(r)), max(r.Src.Bits(), 0), one(r.HasKey), one(r.VLAN != 0),
 		one(r.Addr.IsValid() || r.Src.IsValid()), one(r.Interface != ""), -int(e.Flow),
 	}
 }
@@ -39,6 +41,14 @@ func reference(entries []Entry, s testframe.Spec) int {
 		return -1
 	}
 	return int(entries[best].Flow)
+}
+
+// fastReference is reference for the fast paths, which read a frame in one way only.
+func fastReference(entries []Entry, s testframe.Spec) int {
+	if s.Tunnel == testframe.None && slices.ContainsFunc(entries, func(e Entry) bool { return e.Rule.TunnelPort() == s.Dst.Port() }) {
+		return -1
+	}
+	return reference(slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return e.Rule.Tunnel != tunnelOf[s.Tunnel] }), s)
 }
 
 func orNone(id uint16, ok bool) int {
@@ -89,6 +99,15 @@ func editOnce(t *testing.T, random *rand.Rand, editor *Editor, entries []Entry) 
 	if ok != want || ok && (!found.Rule.Overlaps(rule) || !slices.Contains(entries, found)) {
 		t.Fatalf("Overlapping(%v) = %v, %v among %v", rule, found, ok, entries)
 	}
+	others := slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return !e.Rule.Overlaps(rule) })
+	if all := slices.Collect(editor.AllOverlapping(rule)); len(all) != len(others) {
+		t.Fatalf("AllOverlapping(%v) = %v, want %v", rule, all, others)
+	}
+	for _, e := range entries {
+		if rule.Overlaps(e.Rule) && MoreSpecific(rule, e.Rule) != slices.Compare(rank(Entry{Rule: rule}), rank(Entry{Rule: e.Rule})) {
+			t.Fatalf("MoreSpecific(%v, %v) = %d", rule, e.Rule, MoreSpecific(rule, e.Rule))
+		}
+	}
 	entry := Entry{rule, uint16(random.IntN(MaxFlows))}
 	if len(entries) > 0 && random.IntN(3) == 0 {
 		entry = pick(random, entries...)
@@ -115,7 +134,10 @@ func checkPacket(t *testing.T, s, fallback snapshot, spec testframe.Spec, buffer
 	if got := orNone(d.Flow, reason == drop.None); got != want {
 		t.Fatalf("%+v went to %d, want %d, of %v or %v", spec, got, want, s.entries, fallback.entries)
 	}
-	if spec.Tunnel != testframe.None {
+	if want >= 0 && orNone(table.FlowOf(&d)) != want {
+		t.Fatalf("FlowOf(%+v) = %d, want %d, of %v or %v", spec, orNone(table.FlowOf(&d)), want, s.entries, fallback.entries)
+	}
+	if spec.Tunnel != testframe.None || table.Opens(spec.Dst.Port()) != flow.NoTunnel {
 		return
 	}
 	datagram := Datagram{Src: spec.Src.Addr(), Dst: spec.Dst.Addr(), Port: spec.Dst.Port(), VLAN: packet.FirstVLAN(buffer)}
@@ -133,15 +155,20 @@ func checkPacket(t *testing.T, s, fallback snapshot, spec testframe.Spec, buffer
 	}
 }
 
-func layoutOf(frame []byte) Layout {
+func layoutOf(frame []byte, tunnel testframe.Tunnel) Layout {
 	var h packet.Headers
 	h.Parse(frame)
-	l := Layout{Tunnel: h.Tunnel, V6: h.Inner.V6, OuterAt: uint8(h.Outer.At), IPAt: uint8(h.Inner.At), UDPAt: uint8(h.Inner.Next)}
+	keyAt := h.Outer.Next + packet.GRESize
+	if tunnel >= testframe.VXLAN {
+		h.Open(frame, tunnelOf[tunnel])
+		keyAt = h.Outer.Next + packet.UDPSize + packet.VNIAt
+	}
+	l := Layout{OuterPort: h.OuterPort, Tunnel: h.Tunnel, V6: h.Inner.V6, OuterAt: uint8(h.Outer.At), IPAt: uint8(h.Inner.At), UDPAt: uint8(h.Inner.Next)}
 	if h.VLAN != 0 {
 		l.VLANAt = packet.EthernetSize
 	}
 	if h.HasKey {
-		l.KeyAt = uint8(h.Outer.Next + packet.GRESize)
+		l.KeyAt = uint8(keyAt)
 	}
 	return l
 }
@@ -149,25 +176,31 @@ func layoutOf(frame []byte) Layout {
 // checkBurst tries what the fast paths use, on frames of one layout.
 func checkBurst(t *testing.T, random *rand.Rand, s snapshot, buffer []byte) {
 	first := randomSpec(random)
-	for first.Tunnel > testframe.GRE || first.OuterSrc.Is6() && first.Tunnel != testframe.None {
+	for first.Tunnel == testframe.ERSPAN2 || first.OuterSrc.Is6() && first.Tunnel != testframe.None {
 		first = randomSpec(random)
 	}
 	head := first.Build()
-	l := layoutOf(head)
+	l := layoutOf(head, first.Tunnel)
 	id, fields, ok := s.table.Decide(&l, head)
 	mask := l.Mask(fields)
 	var descs []packet.Desc
 	var want []int
 	for spec := first; len(descs) < 12; spec = randomSpec(random) {
 		spec.Tunnel, spec.OuterSrc, spec.OuterDst = first.Tunnel, first.OuterSrc, first.OuterDst
+		spec.OuterPort, spec.VLANs = first.OuterPort, first.VLANs
+		if random.IntN(2) == 0 {
+			spec.Dst = netip.AddrPortFrom(spec.Dst.Addr(), first.Dst.Port())
+		}
 		frame := buffer[len(descs)*HeadSize:][:HeadSize]
-		if copy(frame, spec.Build()); layoutOf(frame) != l {
+		built := spec.Build()
+		copy(frame, built)
+		if layoutOf(built, spec.Tunnel) != l {
 			continue
 		}
-		want = append(want, reference(s.entries, spec))
-		descs = append(descs, packet.Desc{Frame: mem.Addr(frame), Flow: s.table.Ports(l.Tunnel, l.V6).At(spec.Dst.Port())})
+		want = append(want, fastReference(s.entries, spec))
+		descs = append(descs, packet.Desc{Frame: mem.Addr(frame), Flow: s.table.PortsOf(&l).At(spec.Dst.Port())})
 		var differs byte
-		for i := range head {
+		for i := range head[:min(len(head), HeadSize)] {
 			differs |= (head[i] ^ frame[i]) & mask[i]
 		}
 		if differs == 0 && orNone(id, ok) != want[len(want)-1] {

@@ -9,58 +9,39 @@ import (
 // whose frames have HeadSize bytes of memory. It gives them their flows, up to
 // the first that has none. It returns how many that is, and their flows ORed and ANDed.
 func (t *Table) Resolve(l *Layout, descs []packet.Desc) (n int, anyFlows, allFlows uint16) {
-	n, anyFlows, allFlows = t.resolveOnePort(l, descs)
-	probed := 0
-	for ; n < len(descs); n++ {
+	ports := t.PortsOf(l)
+	n, flows := t.resolveOnePort(l, ports, descs)
+	for searched := n; n < len(descs); n++ {
 		d := &descs[n]
-		if d.Flow >= Search && n >= probed {
-			probed = min(n+probeSize, len(descs))
-			t.probeFirstClass(l, descs[n:probed])
+		if n == searched {
+			searched = min(n+searchSize, len(descs))
+			t.searchMany(l, ports, descs[n:searched])
 		}
 		if d.Flow >= Search {
-			id, _, ok := t.Decide(l, mem.At[[HeadSize]byte](d.Frame)[:])
+			id, _, ok := t.Decide(l, head(d))
 			if !ok {
 				break
 			}
 			d.Flow = id
 		}
-		anyFlows |= d.Flow
-		allFlows &= d.Flow
-	}
-	return n, anyFlows, allFlows
-}
-
-// resolveOnePort is Resolve for the commonest crowd of rules: IPv4 addresses or
-// sources on one port. All but the addresses is then constant and fits in registers.
-func (t *Table) resolveOnePort(l *Layout, descs []packet.Desc) (n int, anyFlows, allFlows uint16) {
-	if len(descs) == 0 || descs[0].Flow <= Search || l.V6 || class(descs[0].Flow)&(byVLAN|byKey) != 0 || l.UDPAt != l.IPAt+packet.IPv4Size {
-		return 0, 0, 0xffff
-	}
-	c := class(descs[0].Flow &^ Search)
-	var mask key
-	c.mask(&mask, false)
-	addrsAt := uintptr(l.IPAt) + src4At
-	port := mem.At[addrsAndPorts](descs[0].Frame + addrsAt).dstPort
-	want := leaf{scope: scopeOf(spaceOf(l.Tunnel, false), c)}
-	want.tags = uint64(be.Uint16(port[:])) & mask.tags
-	salted, pages := salt(want.tags, want.scope.seed()), t.hash.pages
-	// The flows' complements are ORed in the high half, which saves a register.
-	var flows uint32
-	for ; n < len(descs); n++ {
-		d := &descs[n]
-		h := mem.At[addrsAndPorts](d.Frame + addrsAt)
-		addrs := le.Uint64(h.addrs[:]) & mask.addrs[0]
-		found := chain(pages, hash4(addrs, salted))
-		for found != nil && found.addrs[0] != addrs {
-			found = found.next
-		}
-		if found == nil || found.tags != want.tags || found.scope != want.scope || h.dstPort != port {
-			break
-		}
-		d.Flow = found.flow
-		flows |= uint32(found.flow) | uint32(^found.flow)<<16
+		flows |= flowBits(d.Flow)
 	}
 	return n, uint16(flows), ^uint16(flows >> 16)
+}
+
+func head(d *packet.Desc) []byte { return mem.At[[HeadSize]byte](d.Frame)[:] }
+
+// resolveOnePort is Resolve for the commonest crowd of rules: IPv4 addresses or
+// sources on one port. It returns the OR of the packets' flowBits.
+func (t *Table) resolveOnePort(l *Layout, ports *Ports, descs []packet.Desc) (n int, flows uint32) {
+	if len(descs) == 0 || descs[0].Flow != searchGroups || l.V6 || l.UDPAt != l.IPAt+packet.IPv4Size {
+		return 0, 0
+	}
+	g := ports.groupsAt(be.Uint16(head(&descs[0])[l.UDPAt+2:]))
+	if g.tagMask != 0 {
+		return 0, 0
+	}
+	return resolveGroup4(descs, uintptr(l.IPAt)+src4At, g.addrMask4, g.scope, t.hash.pages)
 }
 
 // addrsAndPorts is the end of an IPv4 header with no options, and the start of UDP's.
@@ -70,104 +51,119 @@ type addrsAndPorts struct {
 	dstPort [2]byte
 }
 
-const probeSize = 64
-
-// A probe is a search of one class for many frames. It first loads all of their
-// buckets and only then compares, so that the cache misses overlap.
-type probe struct {
-	mask     key
-	pages    []*hashPage
-	seed     uint64
-	scope    scope
-	shortcut Shortcut
-
-	addrsAt, portAt, vlanAt, keyAt uintptr
-
-	tags   [probeSize]uint64
-	chains [probeSize]*leaf
-}
-
-// probeFirstClass gives a flow to each packet that has the first one's shortcut,
-// if a rule of the class in that shortcut takes it.
-func (t *Table) probeFirstClass(l *Layout, descs []packet.Desc) {
-	c := class(descs[0].Flow &^ Search)
-	if c == 0 || c&byVLAN != 0 && l.VLANAt == 0 || c&byKey != 0 && l.KeyAt == 0 {
-		return
-	}
-	var p probe
-	c.mask(&p.mask, l.V6)
-	p.pages = t.hash.pages
-	p.shortcut = descs[0].Flow
-	p.scope = scopeOf(spaceOf(l.Tunnel, l.V6), c)
-	p.seed = p.scope.seed()
-	p.portAt = uintptr(l.UDPAt) + 2
-	p.vlanAt = uintptr(l.VLANAt)
-	p.keyAt = uintptr(l.KeyAt)
-	if l.V6 {
-		p.addrsAt = uintptr(l.IPAt) + src6At
-		p.search6(descs)
-		return
-	}
-	p.addrsAt = uintptr(l.IPAt) + src4At
-	p.load4(descs)
-	p.compare4(descs)
-}
-
-func (p *probe) port(frame uintptr) uint64 {
-	return uint64(be.Uint16(mem.At[[2]byte](frame + p.portAt)[:]))
-}
-
-// vlanAndKey reads a field that the layout lacks from offset 0. The mask drops it.
-func (p *probe) vlanAndKey(frame uintptr) uint64 {
-	vlan := be.Uint16(mem.At[[2]byte](frame + p.vlanAt)[:])
-	return uint64(vlan)<<vlanShift&vlanMask | uint64(be.Uint32(mem.At[[4]byte](frame + p.keyAt)[:]))<<keyShift | hasKey
-}
-
-func (p *probe) addrs4(frame uintptr) uint64 {
-	return le.Uint64(mem.At[[8]byte](frame + p.addrsAt)[:]) & p.mask.addrs[0]
-}
-
-func (p *probe) load4(descs []packet.Desc) {
-	for i := range descs[:min(len(descs), probeSize)] {
-		frame := descs[i].Frame
-		tags := p.port(frame)
-		if p.mask.tags > portMask {
-			tags |= p.vlanAndKey(frame)
+// resolveGroup4 stops at a packet that the group does not take, or whose port is
+// not the first one's. All but the addresses is constant, and fits in registers.
+func resolveGroup4(descs []packet.Desc, addrsAt uintptr, mask uint64, s scope, pages []*hashPage) (n int, flows uint32) {
+	port := mem.At[addrsAndPorts](descs[0].Frame + addrsAt).dstPort
+	for ; n < len(descs); n++ {
+		d := &descs[n]
+		h := mem.At[addrsAndPorts](d.Frame + addrsAt)
+		if h.dstPort != port {
+			break
 		}
-		tags &= p.mask.tags
-		p.tags[i] = tags
-		p.chains[i] = chain(p.pages, hash4(p.addrs4(frame), salt(tags, p.seed)))
-	}
-}
-
-func (p *probe) compare4(descs []packet.Desc) {
-	for i := range descs[:min(len(descs), probeSize)] {
-		d := &descs[i]
-		if d.Flow != p.shortcut {
-			continue
-		}
-		addrs := p.addrs4(d.Frame)
-		for l := p.chains[i]; l != nil; l = l.next {
-			if l.addrs[0] == addrs && l.tags == p.tags[i] && l.scope == p.scope {
-				d.Flow = l.flow
-				break
+		addrs := le.Uint64(h.addrs[:]) & mask
+		found := chain(pages, hash4(addrs, salt(0, s)))
+		for found.addrs[0] != addrs || found.scope != s {
+			if found = found.next; found == nil {
+				return n, flows
 			}
 		}
+		d.Flow = uint16(found.value)
+		flows |= found.value
+	}
+	return n, flows
+}
+
+const searchSize = 64
+
+// A query is a packet that has no flow yet, and the next group to try.
+type query struct {
+	desc  *packet.Desc
+	group *group
+	addrs uintptr // where the frame has them
+	tags  uint64
+}
+
+// searchMany gives flows to the packets that a group on their port takes. It
+// makes rounds that try one group for each packet still left. Which packets a round
+// settles is data and not a branch, so a mix of rules costs no mispredictions.
+func (t *Table) searchMany(l *Layout, ports *Ports, descs []packet.Desc) {
+	addrsAt, portAt := uintptr(l.IPAt)+src4At, uintptr(l.UDPAt)+2
+	if l.V6 {
+		addrsAt = uintptr(l.IPAt) + src6At
+	}
+	var queries [searchSize]query
+	n := 0
+	for i := range descs {
+		d, q := &descs[i], &queries[n%searchSize]
+		q.desc = d
+		q.group = ports.groupsAt(be.Uint16(mem.At[[2]byte](d.Frame + portAt)[:]))
+		q.addrs = d.Frame + addrsAt
+		n += count(d.Flow == searchGroups)
+	}
+	left := queries[:n]
+	if l.VLANAt != 0 || l.KeyAt != 0 {
+		for i := range left {
+			left[i].tags = l.tags(head(left[i].desc))
+		}
+	}
+	for len(left) > 0 {
+		if l.V6 {
+			left = round6(left, t.hash.pages)
+		} else {
+			left = round4(left, t.hash.pages)
+		}
 	}
 }
 
-func (p *probe) search6(descs []packet.Desc) {
-	var keys [probeSize]key
-	for i := range descs {
-		frame, k := descs[i].Frame, &keys[i]
-		k.readAddrs(mem.At[[packet.IPv6Size]byte](frame + p.addrsAt - src6At)[:], true)
-		k.tags = p.port(frame) | p.vlanAndKey(frame)
-		k.and(&p.mask)
-		p.chains[i] = chain(p.pages, k.hash(p.scope))
+func count(b bool) int {
+	if b {
+		return 1
 	}
-	for i := range descs {
-		if l := p.chains[i].find(&keys[i], p.scope); l != nil && descs[i].Flow == p.shortcut {
-			descs[i].Flow = l.flow
+	return 0
+}
+
+// round4 returns the queries that are left, in the same memory.
+func round4(queries []query, pages []*hashPage) []query {
+	left := 0
+	for _, q := range queries {
+		g := q.group
+		addrs, tags := le.Uint64(mem.At[[8]byte](q.addrs)[:])&g.addrMask4, q.tags&g.tagMask
+		l := chain(pages, hash4(addrs, salt(tags, g.scope)))
+		for l.next != nil && (l.addrs[0] != addrs || l.scope != g.scope || l.tags != tags) {
+			l = l.next
 		}
+		missed := (l.addrs[0]^addrs)|uint64(l.scope^g.scope)|(l.tags^tags) != 0
+		left += q.settle(l, missed, &queries[left])
 	}
+	return queries[:left]
+}
+
+func round6(queries []query, pages []*hashPage) []query {
+	left := 0
+	for _, q := range queries {
+		g, both := q.group, mem.At[[32]byte](q.addrs)
+		src, dst := &prefixMasks[g.class.srcBits()], g.class.allIf(byDst)
+		var k key
+		k.addrs[0] = le.Uint64(both[:]) & src[0]
+		k.addrs[1] = le.Uint64(both[8:]) & src[1]
+		k.addrs[2] = le.Uint64(both[16:]) & dst
+		k.addrs[3] = le.Uint64(both[24:]) & dst
+		k.tags = q.tags & g.tagMask
+		l := chain(pages, hash4(fold6(k.addrs[0], k.addrs[1], k.addrs[2], k.addrs[3]), salt(k.tags, g.scope)))
+		for l.next != nil && !l.is(&k, g.scope) {
+			l = l.next
+		}
+		left += q.settle(l, !l.is(&k, g.scope), &queries[left])
+	}
+	return queries[:left]
+}
+
+// settle gives the packet l's flow, or Search if it missed. It writes the query for
+// the next group, and returns 1 if that is to be made.
+func (q query) settle(l *leaf, missed bool, next *query) int {
+	q.desc.Flow = uint16(l.value) | Search*uint16(count(missed))
+	q.group = q.group.next
+	*next = q
+	return count(missed) & count(q.group != nil)
 }

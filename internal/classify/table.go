@@ -5,20 +5,22 @@
 // Where rules overlap, the most specific one takes the packet. The first of
 // these that only one of two rules has makes it the more specific:
 //
-//  1. udp:, rather than a whole tunnel
-//  2. a port
-//  3. a destination address
-//  4. the longer source prefix
-//  5. a key
-//  6. a VLAN
-//  7. a family
-//  8. an interface
-//  9. the lower flow number
+//  1. a tunnel, rather than the plain UDP that carries it; VXLAN before Geneve
+//  2. udp:, rather than a whole tunnel
+//  3. fewer ports; of two ranges of one size, the lower
+//  4. a destination address
+//  5. the longer source prefix
+//  6. a key
+//  7. a VLAN
+//  8. a family
+//  9. an interface
+//  10. the lower flow number
 //
 // Most datagrams are settled by their port alone, in [Ports]. For the rest,
-// rules that ask about the same fields form a class, and a search makes one
-// lookup in a hash table for each class on the port, the most specific first
-// (tuple space search). So its cost follows the number of classes, not of rules.
+// rules that have the same ports and ask about the same fields form a group, and
+// a search makes one lookup in a hash table for each group on the port, the most
+// specific first (tuple space search). So its cost follows the number of groups
+// on one port, not of rules.
 package classify
 
 import (
@@ -40,18 +42,22 @@ type Entry struct {
 // table that it was edited from. It takes every packet to have arrived on the
 // interface that a rule names.
 type Table struct {
-	ports    [spaces]*Ports
+	overIP   [flow.ERSPAN + 1]ruleSet // by tunnel
+	overUDP  []ruleSet                // sorted by port, and then by tunnel
 	hash     hashTable
-	whole    [spaces]*classes // by the family of the outer header
-	index    *node
 	fallback *Table
+
+	// Only editors use these.
+	index          *node
+	groupSizes     hashTable // the number of leaves in each scope whose class is not settled
+	overUDPVersion version
 }
 
 // New builds a table of valid rules.
 func New(entries []Entry) *Table {
-	empty := Table{hash: hashTable{pages: []*hashPage{&noLeaves}}}
-	for s := range empty.ports {
-		empty.ports[s] = noPorts
+	empty := Table{hash: newHashTable(), groupSizes: newHashTable()}
+	for tunnel := range empty.overIP {
+		empty.overIP[tunnel] = noRules
 	}
 	e := empty.Edit()
 	for _, entry := range entries {
@@ -72,15 +78,17 @@ func (t *Table) Or(fallback *Table) *Table {
 
 // A Datagram is what rules can ask about one.
 type Datagram struct {
-	Src, Dst netip.Addr
-	Port     uint16
-	Tunnel   flow.Tunnel
-	VLAN     uint16
-	Key      uint32
-	HasKey   bool
+	Src, Dst  netip.Addr
+	Port      uint16
+	Tunnel    flow.Tunnel
+	OuterPort uint16 // of a tunnel over UDP
+	VLAN      uint16
+	Key       uint32
+	HasKey    bool
 }
 
-// Find returns the flow that takes d. It leaves out rules for whole tunnels.
+// Find returns the flow that takes d. It leaves out rules for whole tunnels, and
+// those for a tunnel that d itself may carry.
 func (t *Table) Find(d *Datagram) (id uint16, ok bool) {
 	id, _, ok = t.find(d, 0)
 	return id, ok
@@ -96,49 +104,55 @@ func (t *Table) FindOnSocket(d *Datagram) (id uint16, ok bool) {
 // to addr and port receives, if it is easy to tell that there is one.
 func (t *Table) OnlyFlow(addr netip.Addr, port uint16) (id uint16, ok bool) {
 	id, asked, ok := t.find(&Datagram{Dst: addr, Port: port}, classIf(addr.IsMulticast(), byDst))
-	known := settledByPort | classIf(!addr.IsUnspecified(), byDst)
+	known := byFamily | classIf(!addr.IsUnspecified(), byDst)
 	return id, ok && asked&^known == 0
 }
 
 // find searches t and then its fallbacks, among the classes that have all of needs.
 func (t *Table) find(d *Datagram, needs class) (id uint16, asked class, ok bool) {
-	s := spaceOf(d.Tunnel, d.Dst.Is6())
-	if id = t.ports[s].At(d.Port); id < Search && needs == 0 {
+	c, v6 := carrier{d.OuterPort, d.Tunnel}, d.Dst.Is6()
+	if id = t.rulesOf(c).ports[familyIndex(v6)].At(d.Port); id < Search && needs == 0 {
 		return id, 0, true
 	}
-	k := d.key(s.v6())
+	k := d.key(v6)
 	for ; t != nil && !ok; t = t.fallback {
 		var more class
-		id, more, ok = t.searchDatagram(s, &k, needs)
+		id, more, ok = t.search(t.rulesOf(c).ports[familyIndex(v6)].groupsAt(d.Port), &k, v6, needs)
 		asked = asked.with(more)
 	}
 	return id, asked, ok
 }
 
-func (t *Table) searchDatagram(s space, k *key, needs class) (id uint16, asked class, ok bool) {
-	ports := t.ports[s]
-	id, asked, ok = t.search(ports.classesAt(uint16(k.tags)), s, k, needs)
-	if ok {
-		return id, asked, true
-	}
-	id, more, ok := t.search(ports.anyPort, s, k, needs)
-	return id, asked.with(more), ok
-}
-
 // search also returns the fields that it asked about. Any key that agrees with k
 // on those gets the same answer.
-func (t *Table) search(list *classes, s space, k *key, needs class) (id uint16, asked class, ok bool) {
-	for ; list != nil; list = list.next {
-		if list.class&needs != needs {
+func (t *Table) search(list *group, k *key, v6 bool, needs class) (id uint16, asked class, ok bool) {
+	for g := list; g != nil; g = g.next {
+		if g.class == opensTunnel {
+			asked |= opensTunnel
 			continue
 		}
-		asked = asked.with(list.class)
-		var masked key
-		list.class.mask(&masked, s.v6())
-		masked.and(k)
-		if l := t.hash.find(&masked, scopeOf(s, list.class)); l != nil {
-			return l.flow, asked, true
+		if g.class&needs != needs {
+			continue
+		}
+		asked = asked.with(g.class)
+		if g.class.settled() {
+			return g.flow, asked, true
+		}
+		if l := t.probe(g, k, v6); l != nil {
+			return uint16(l.value), asked, true
 		}
 	}
 	return 0, asked, false
+}
+
+// probe returns the leaf of g that takes k, or nil.
+func (t *Table) probe(g *group, k *key, v6 bool) *leaf {
+	if !v6 {
+		addrs, tags := k.addrs[0]&g.addrMask4, k.tags&g.tagMask
+		return chain(t.hash.pages, hash4(addrs, salt(tags, g.scope))).find4(addrs, tags, g.scope)
+	}
+	var masked key
+	g.class.mask(&masked, true)
+	masked.and(k)
+	return t.hash.find(&masked, g.scope, true)
 }

@@ -37,7 +37,8 @@ func newRig(t testing.TB, cfg Config, plan Plan, offloads sendring.Offload) *rig
 	}
 	t.Cleanup(func() { region.Close() })
 	r := &rig{sender: send.New(nil, nil), ended: make(chan error, 1)}
-	r.ring = sendring.Ring{Transmitter: r, Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]sendring.Outgoing, frames)}
+	r.ring = sendring.Ring{Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]sendring.Outgoing, frames)}
+	r.ring.Attach(r)
 	r.sender.SetRing(0, &r.ring, nil)
 	spec := header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE, Checksum: cfg.GRE.Is6()}}
 	sizes, err := cfg.sizes(&spec, spec.MaxPayload(1500))
