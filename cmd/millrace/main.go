@@ -66,6 +66,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.runCommand(),
 		a.checkCommand(),
 		a.topCommand(),
+		a.sourcesCommand(),
 		a.replayCommand(),
 		a.genCommand(),
 		a.doctorCommand(),

@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/app/sources"
 	"github.com/millrace-io/millrace/internal/classify"
 )
 
@@ -145,7 +146,7 @@ func (f *file) line(v value) int { return 1 + bytes.Count(f.data[:v.offset], []b
 // merge combines the file's keys with the flags. It validates after each key, so
 // that an error in the result is reported at the key that caused it.
 func (f *file) merge(flags Flags) settings {
-	s := settings{Engine: engine.Config{Backend: engine.Auto}}
+	s := settings{Engine: engine.Config{Backend: engine.Auto}, MaxSources: sources.DefaultSize}
 	var fromFile []key
 	for _, k := range keys {
 		if k.flag != "" && flags.Given != nil && flags.Given(k.flag) {
@@ -169,6 +170,9 @@ func (f *file) merge(flags Flags) settings {
 func validate(s settings) error {
 	if err := s.Engine.Validate(); err != nil {
 		return errors.New(strings.TrimPrefix(err.Error(), engine.ErrConfig.Error()+": "))
+	}
+	if s.MaxSources < 0 || s.MaxSources > sources.MaxSize {
+		return fmt.Errorf("max_sources is %d, and must be from 0, which tracks none, to %d", s.MaxSources, sources.MaxSize)
 	}
 	if s.Pprof && s.Metrics == "" {
 		return errors.New("pprof is served on the metrics listener; give metrics an address")

@@ -33,6 +33,8 @@ var keys = []key{
 	newKey("rss_key", "rss-key", parsed(rssKey), func(s *settings) **rss.Key { return &s.Engine.RSSKey }),
 	newKey("metrics", "metrics", parsed(daemon.ListenAddress), func(s *settings) *string { return &s.Metrics }),
 	newKey("pprof", "pprof", boolean, func(s *settings) *bool { return &s.Pprof }),
+	newKey("control", "control", controlPath, func(s *settings) *string { return &s.Control }),
+	newKey("max_sources", "max-sources", integer, func(s *settings) *int { return &s.MaxSources }),
 	newKey("user", "user", parsed(privilege.Lookup), func(s *settings) **privilege.User { return &s.User }),
 
 	newKey("xdp.mode", "xdp-mode", oneOf[string]("zerocopy", "copy", "generic"), func(s *settings) *string { return &s.Engine.XDP.Mode }),

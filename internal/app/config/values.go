@@ -11,6 +11,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2/unstable"
 
+	"github.com/millrace-io/millrace/internal/app/control"
 	"github.com/millrace-io/millrace/internal/app/units"
 	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/rss"
@@ -97,6 +98,14 @@ func duration(text string) (time.Duration, error) {
 		return 0, fmt.Errorf(`%q must be a time above zero with a unit, such as "200us" or "5ms"`, text)
 	}
 	return d, nil
+}
+
+func controlPath(v value) (string, error) {
+	path, err := text(v)
+	if err != nil {
+		return "", err
+	}
+	return path, control.CheckPath(path)
 }
 
 func rssKey(text string) (*rss.Key, error) {

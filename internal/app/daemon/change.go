@@ -78,16 +78,19 @@ func (d *Daemon) prepare(ctx context.Context, flows []Flow, timeout time.Duratio
 		configs[i] = engine.FlowConfig{
 			Name:       name,
 			Rule:       f.Rule,
-			NewHandler: func(tileID int) tile.Handler { return newHandler(outputs, name, tileID) },
+			NewHandler: func(tileID int) tile.Handler { return d.newHandler(outputs, name, tileID) },
 		}
 	}
 	return configs, nil
 }
 
-// newHandler returns a flow's handler on one tile. With one output, that is the
-// output's own handler.
-func newHandler(outputs []output.Output, flowName string, tileID int) tile.Handler {
+// newHandler returns a flow's handler on one tile. With one output and no tracking
+// of sources, that is the output's own handler.
+func (d *Daemon) newHandler(outputs []output.Output, flowName string, tileID int) tile.Handler {
 	var handlers []tile.Handler
+	if d.sources != nil {
+		handlers = append(handlers, d.sources.NewHandler(flowName, tileID))
+	}
 	for _, o := range outputs {
 		if h := o.NewHandler(flowName, tileID); h != nil {
 			handlers = append(handlers, h)

@@ -17,6 +17,7 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/app/privilege"
+	"github.com/millrace-io/millrace/internal/app/sources"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/undo"
@@ -30,6 +31,10 @@ type Config struct {
 	Metrics string
 	// Pprof also serves Go's profiles there.
 	Pprof bool
+	// Control is the control socket's path; empty for none.
+	Control string
+	// MaxSources is how many sources each tile tracks for the control socket; 0 for none.
+	MaxSources int
 	// User, if set, is who the whole process becomes before it opens any output.
 	User *privilege.User
 	// Reloadable makes that user keep the capabilities that Reload needs.
@@ -84,6 +89,7 @@ type Daemon struct {
 	log          *zap.Logger
 	running      map[string]runningFlow // by name
 	outputs      *outputSet
+	sources      *sources.Tracker // nil if they are not tracked
 	ready        atomic.Bool
 	cleanup      undo.Stack
 	unprivileged bool
@@ -131,6 +137,9 @@ func (d *Daemon) start(ctx context.Context, cfg Config) (err error) {
 	}
 	var first *change
 	err = d.asUser(cfg, func() (err error) {
+		if err := d.listenForControl(cfg); err != nil {
+			return err
+		}
 		first, err = d.apply(ctx, cfg.Flows, noTimeout)
 		return err
 	})

@@ -137,10 +137,10 @@ func (s stubOutput) NewHandler(string, int) tile.Handler { return s.handler }
 func TestHandlersAddNothing(t *testing.T) {
 	calls := 0
 	own := stubOutput{handler: func(*tile.Batch) { calls++ }}
-	if h := newHandler([]output.Output{stubOutput{}, own}, "", 0); reflect.ValueOf(h).Pointer() != reflect.ValueOf(own.handler).Pointer() {
+	if h := new(Daemon).newHandler([]output.Output{stubOutput{}, own}, "", 0); reflect.ValueOf(h).Pointer() != reflect.ValueOf(own.handler).Pointer() {
 		t.Error("a single output's handler is wrapped")
 	}
-	both, batch := newHandler([]output.Output{own, own}, "", 0), new(tile.Batch)
+	both, batch := new(Daemon).newHandler([]output.Output{own, own}, "", 0), new(tile.Batch)
 	if n := testing.AllocsPerRun(99, func() { both(batch) }); n != 0 || calls != 200 {
 		t.Errorf("%v allocations a batch, and %d calls for 100 batches", n, calls)
 	}

@@ -1,0 +1,122 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// CheckPath refuses what cannot name a control socket.
+func CheckPath(path string) error {
+	const maxPath = len(unix.RawSockaddrUnix{}.Path) - 1
+	switch {
+	case path == "" || strings.HasSuffix(path, "/") || strings.ContainsRune(path, 0):
+		return fmt.Errorf("%q does not name a file; write a path such as /run/millrace/control", path)
+	case path[0] == '@':
+		return fmt.Errorf("%s would be an abstract socket, which has no owner; write a file's path", path)
+	case len(path) > maxPath:
+		return fmt.Errorf("a socket's path has at most %d bytes, and this has %d; choose a shorter one", maxPath, len(path))
+	}
+	return nil
+}
+
+// A socketFile is a listener and its name in the file system.
+type socketFile struct {
+	listener *net.UnixListener
+	path     string
+	info     fs.FileInfo
+}
+
+// createSocketFile replaces a socket that a dead process left, and nothing else.
+func createSocketFile(path string) (*socketFile, error) {
+	if err := CheckPath(path); err != nil {
+		return nil, err
+	}
+	unlock := lockFolder(filepath.Dir(path))
+	defer unlock()
+	if err := removeStale(path); err != nil {
+		return nil, err
+	}
+	config := net.ListenConfig{Control: restrictToOwner}
+	listener, err := config.Listen(context.Background(), network, path)
+	if errno := syscall.Errno(0); errors.As(err, &errno) {
+		return nil, fmt.Errorf("%w; choose a folder that exists, and that the daemon's user may write to", errno)
+	} else if err != nil {
+		return nil, err
+	}
+	f := &socketFile{listener: listener.(*net.UnixListener), path: path}
+	if f.info, err = os.Lstat(path); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	f.listener.SetUnlinkOnClose(false)
+	return f, nil
+}
+
+// restrictToOwner comes before bind, which gives the file the socket's own mode
+// (unix_bind_bsd). So there is no moment at which others could connect.
+func restrictToOwner(_, _ string, socket syscall.RawConn) error {
+	var modeErr error
+	err := socket.Control(func(fd uintptr) { modeErr = unix.Fchmod(int(fd), 0o600) })
+	return errors.Join(err, modeErr)
+}
+
+// lockFolder keeps two daemons that start together from each taking the other's
+// socket for a stale one. Anyone who can read a folder can lock it, so the start
+// goes on without the lock after a second.
+func lockFolder(path string) (unlock func()) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return func() {} // bind reports what matters of this
+	}
+	for range 100 {
+		if unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) != unix.EWOULDBLOCK {
+			break
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return func() { _ = unix.Close(fd) }
+}
+
+func removeStale(path string) error {
+	info, err := os.Lstat(path)
+	if err != nil {
+		return nil // there is no file, or bind will say why it cannot be reached
+	}
+	if info.Mode().Type() != fs.ModeSocket {
+		return errors.New("a file that is not a socket has that name; choose another path")
+	}
+	probe, err := net.DialUnix(network, nil, &net.UnixAddr{Name: path})
+	switch {
+	case err == nil:
+		return errors.Join(errInUse, probe.Close())
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EPROTOTYPE):
+		return errInUse
+	case errors.Is(err, unix.ECONNREFUSED):
+		err = os.Remove(path)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("a socket is there that this user cannot replace: %w; remove it if no daemon uses it, or choose another path", err)
+	}
+	return nil
+}
+
+var errInUse = errors.New("a running program listens there; stop it, or choose another path")
+
+// close leaves the file alone if the name has since been given to another socket.
+// It removes the file first, so that nobody finds it stale and replaces it meanwhile.
+func (f *socketFile) close() error {
+	var removeErr error
+	if info, err := os.Lstat(f.path); err == nil && os.SameFile(info, f.info) {
+		removeErr = os.Remove(f.path)
+	}
+	return errors.Join(removeErr, f.listener.Close())
+}
