@@ -31,7 +31,7 @@ func TestAlertRules(t *testing.T) {
 
 // startWithEveryMetric starts a daemon whose outputs give it all of them.
 func startWithEveryMetric(t *testing.T) *rig {
-	return start(t, "receive_buffer = '64KiB'\ninterface = 'lo'\nbackend = 'socket'\n", flow(`a "b" \ ü`, "udp:9000", "verify", "json:/dev/null", "pcap:a.pcapng", "udp:127.0.0.1:9101+127.0.0.1:9102"))
+	return start(t, "receive_buffer = '64KiB'\ninterface = 'lo'\nbackend = 'socket'\n", flow(`a "b" \ ü`, "udp:9000", "verify", "count,sample=2,name=half", "json:/dev/null", "pcap:a.pcapng", "udp:127.0.0.1:9101+127.0.0.1:9102"))
 }
 
 func TestMetricsAreCleanAndDocumented(t *testing.T) {

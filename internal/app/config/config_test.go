@@ -41,6 +41,8 @@ promiscuous = true
 rss_key = "` + strings.Repeat("6d5a", 20) + `"
 metrics = 9464
 pprof = true
+control = "/run/m"
+max_sources = 0
 user = "1000:1000"
 xdp = { mode = "copy", busy_poll = true }
 [mlx5]
@@ -151,7 +153,7 @@ func TestErrorsNameLineKeyAndFix(t *testing.T) {
 		"tiles = 2\n":                                                          `: no flow to take`,
 		oneFlow + "[[flow]]\nname = 'a'\n":                                     `:3: flow: this flow has no rule`,
 		"[[flow]]\nrule = 'ersapn'\n":                                          `:2: flow.rule: .*did you mean "erspan"`,
-		"[[flow]]\nrule = 'udp:70000'\n":                                       `:2: flow.rule: .* 65535, or \*$`,
+		"[[flow]]\nrule = 'udp:70000'\n":                                       `:2: flow.rule: .* 65535, a range such as 5000-5010, or \*$`,
 		oneFlow + "[[flow]]\nrule = 'udp:*'\n":                                 `:4: flow.rule: udp:\* overlaps udp:9000 on line 2`,
 		"flow = [\n{name='a', rule='gre'},\n{name='a', rule='udp:1'}]\n":       `:3: flow.name: .* line 2 is also named "a"`,
 		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                         `:5: flow.outputs: .*"?json"?`,

@@ -87,22 +87,14 @@ func (d *Daemon) prepare(ctx context.Context, flows []Flow, timeout time.Duratio
 // newHandler returns a flow's handler on one tile. With one output and no tracking
 // of sources, that is the output's own handler.
 func (d *Daemon) newHandler(outputs []output.Output, flowName string, tileID int) tile.Handler {
-	var handlers []tile.Handler
-	if d.sources != nil {
-		handlers = append(handlers, d.sources.NewHandler(flowName, tileID))
+	deliver := output.NewHandler(outputs, flowName, tileID)
+	if d.sources == nil {
+		return deliver
 	}
-	for _, o := range outputs {
-		if h := o.NewHandler(flowName, tileID); h != nil {
-			handlers = append(handlers, h)
-		}
-	}
-	if len(handlers) == 1 {
-		return handlers[0]
-	}
+	track := d.sources.NewHandler(flowName, tileID)
 	return func(b *tile.Batch) {
-		for _, h := range handlers {
-			h(b)
-		}
+		track(b) // first, as an output may rewrite the frames
+		deliver(b)
 	}
 }
 

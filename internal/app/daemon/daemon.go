@@ -127,6 +127,7 @@ func (d *Daemon) start(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return err
 	}
+	d.outputs.env.Engine = d.Engine
 	if cfg.Metrics != "" {
 		if err := d.serve(cfg.Metrics, cfg.Pprof); err != nil {
 			return err

@@ -18,6 +18,9 @@ var (
 	outputPackets = describe("output_packets_total", "Packets that the output sent or wrote.", "output")
 	outputDrops   = describe("output_drops_total", "Packets given to the output and lost, by reason.", "output", "reason")
 	outputQueued  = describe("output_queued_packets", "Packets waiting in the output's queue.", "output")
+	outputSkipped = describe("output_skipped_total", "Packets that the output left out on purpose, by the option that asked for it.", "output", "reason")
+	outputKernel  = describe("output_kernel_packets_total", "Packets that a bypass output gave to the kernel, as no ring could carry them.", "output")
+	outputUp      = describe("output_up", "1 if the destination answers the output's probe.", "output", "destination")
 	outputEvents  = prometheus.CounterOpts{Name: "millrace_output_events_total", Help: "Events of the outputs, by kind."}
 	poolPackets   = describe("pool_packets_total", "One destination's part of millrace_output_packets_total.", "output", "destination")
 	poolDrops     = describe("pool_drops_total", "One destination's part of millrace_output_drops_total.", "output", "destination", "reason")
@@ -75,6 +78,15 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 		for reason, n := range stats.Drops {
 			put(outputDrops, counter, n, name, reason)
 		}
+		for reason, n := range stats.Skipped {
+			put(outputSkipped, counter, n, name, reason)
+		}
+		if stats.ByKernel != nil {
+			put(outputKernel, counter, *stats.ByKernel, name)
+		}
+		if stats.Up != nil {
+			put(outputUp, gauge, oneIf(*stats.Up), name, "")
+		}
 		if c := stats.Sequence; c != nil {
 			put(verifyStreams, gauge, c.Streams)
 			put(verifyLost, gauge, c.Lost)
@@ -85,6 +97,9 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 		}
 		for destination, part := range stats.Parts {
 			put(poolPackets, counter, part.Sent, name, destination)
+			if part.Up != nil {
+				put(outputUp, gauge, oneIf(*part.Up), name, destination)
+			}
 			for reason, n := range part.Drops {
 				put(poolDrops, counter, n, name, destination, reason)
 			}
@@ -93,9 +108,12 @@ func (d *Daemon) collect(ch chan<- prometheus.Metric) {
 	reloads := d.reloads
 	put(configReloads, counter, reloads.applied, "applied")
 	put(configReloads, counter, reloads.failed, "failed")
-	var stale uint64
-	if reloads.stale {
-		stale = 1
+	put(configStale, gauge, oneIf(reloads.stale))
+}
+
+func oneIf(b bool) uint64 {
+	if b {
+		return 1
 	}
-	put(configStale, gauge, stale)
+	return 0
 }

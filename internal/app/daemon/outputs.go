@@ -67,7 +67,7 @@ func (s *outputSet) get(ctx context.Context, spec output.Spec, timeout time.Dura
 	}
 	o, err := Await(ctx, func() (output.Output, error) { return spec.Prepare(ctx, s.env) }, output.Output.Close)
 	if err != nil {
-		return nil, fmt.Errorf("output %v: %w", spec, err)
+		return nil, fmt.Errorf("output %s: %w", spec.Name(), err)
 	}
 	s.prepared[spec] = o
 	return o, nil
@@ -78,7 +78,7 @@ func (s *outputSet) discard() error {
 	var errs []error
 	for spec, o := range s.prepared {
 		if err := o.Close(); err != nil {
-			errs = append(errs, fmt.Errorf("output %v: %w", spec, err))
+			errs = append(errs, fmt.Errorf("output %s: %w", spec.Name(), err))
 		}
 	}
 	clear(s.prepared)
@@ -129,7 +129,7 @@ func (s *outputSet) close() error {
 }
 
 func (s *outputSet) closeInBackground(spec output.Spec, failed func(error)) {
-	o := &closingOutput{s.inUse[spec], spec.String()}
+	o := &closingOutput{s.inUse[spec], spec.Name()}
 	s.mu.Lock()
 	delete(s.inUse, spec)
 	s.closing[o] = true
@@ -141,7 +141,7 @@ func (s *outputSet) closeInBackground(spec output.Spec, failed func(error)) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.closing, o)
-		addStats(s.closed, o.name, o.Stats())
+		addStats(s.closed, o.name, withoutHealth(o.Stats()))
 	})
 }
 
@@ -158,10 +158,10 @@ func (s *outputSet) stats(withClosed bool) map[string]output.Stats {
 	}
 	for o := range s.closing {
 		addClosed(o.name)
-		addStats(all, o.name, o.Stats())
+		addStats(all, o.name, withoutHealth(o.Stats()))
 	}
 	for spec, o := range s.inUse {
-		name := spec.String()
+		name := spec.Name()
 		addClosed(name)
 		addStats(all, name, o.Stats())
 	}
@@ -171,6 +171,16 @@ func (s *outputSet) stats(withClosed bool) map[string]output.Stats {
 		}
 	}
 	return all
+}
+
+// withoutHealth is for an output that probes no more. Its last verdict would alert for ever.
+func withoutHealth(s output.Stats) output.Stats {
+	s.Up = nil
+	s.Parts = maps.Clone(s.Parts)
+	for destination, part := range s.Parts {
+		s.Parts[destination] = withoutHealth(part)
+	}
+	return s
 }
 
 // addStats skips an output that counts nothing.
@@ -187,6 +197,16 @@ func addStats(all map[string]output.Stats, name string, more output.Stats) {
 	sum.Sequence = cmp.Or(more.Sequence, sum.Sequence) // verdicts cannot be summed, so the newest stand
 	for reason, n := range more.Drops {
 		sum.Drops[reason] += n
+	}
+	sum.Up = cmp.Or(more.Up, sum.Up)
+	if more.ByKernel != nil {
+		sum.ByKernel = new(*more.ByKernel + *cmp.Or(sum.ByKernel, new(uint64)))
+	}
+	for option, n := range more.Skipped {
+		if sum.Skipped == nil {
+			sum.Skipped = map[string]uint64{}
+		}
+		sum.Skipped[option] += n
 	}
 	for destination, part := range more.Parts {
 		addStats(sum.Parts, destination, part)

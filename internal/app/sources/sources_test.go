@@ -15,7 +15,6 @@ import (
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/packet"
-	"github.com/millrace-io/millrace/tile"
 )
 
 // listed returns each source's packets, and checks that none is missing from the sum.
@@ -95,7 +94,7 @@ func TestEveryPacketIsListedOrUntracked(t *testing.T) {
 }
 
 // packetsFrom returns packets of 10 bytes, from 198.18.0.0 plus each number.
-func packetsFrom(t testing.TB, numbers []uint32) []tile.Packet {
+func packetsFrom(t testing.TB, numbers []uint32) []packet.Desc {
 	const headers = 28
 	frames := testutil.Mapped(t, headers*len(numbers)+1<<16)
 	descs := make([]packet.Desc, len(numbers))
@@ -105,7 +104,7 @@ func packetsFrom(t testing.TB, numbers []uint32) []tile.Packet {
 		copy(frame[12:], []byte{198, 18 + byte(n>>16), byte(n >> 8), byte(n)})
 		descs[i] = packet.Desc{Frame: mem.Addr(frame), UDPAt: 20, PayloadAt: headers, PayloadLen: 10}
 	}
-	return mem.As[[]tile.Packet](&descs)
+	return descs
 }
 
 func TestReportAddsUpTheTiles(t *testing.T) {

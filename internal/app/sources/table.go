@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/millrace-io/millrace/tile"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const (
@@ -62,14 +62,22 @@ func newTable(size int) *table {
 	return &table{sets: make([][ways]entry, (size+ways-1)/ways), seed: [2]uint64{rand.Uint64(), rand.Uint64()}}
 }
 
-func (t *table) addPackets(flow uint32, packets []tile.Packet, now time.Duration) {
+func (t *table) addPackets(flow uint32, packets []packet.Desc, now time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for i := range packets {
-		p := &packets[i]
-		addr := p.Src().Addr().As16()
-		t.add(key{binary.BigEndian.Uint64(addr[:8]), binary.BigEndian.Uint64(addr[8:]), flow}, uint64(len(p.Payload())), now)
+		d := &packets[i]
+		t.add(keyOf(flow, d.Bytes()[d.IPAt:]), uint64(d.PayloadLen), now)
 	}
+}
+
+// keyOf reads an IP header itself, as the way through netip costs more than the lookup.
+func keyOf(flow uint32, ip []byte) key {
+	const mapped = 0xffff << 32
+	if ip[0]>>4 == 4 {
+		return key{0, mapped | uint64(binary.BigEndian.Uint32(ip[12:])), flow}
+	}
+	return key{binary.BigEndian.Uint64(ip[8:]), binary.BigEndian.Uint64(ip[16:]), flow}
 }
 
 func (t *table) add(k key, bytes uint64, now time.Duration) {

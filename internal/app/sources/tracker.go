@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/app/control"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -61,7 +62,7 @@ func (t *Tracker) NewHandler(flow string, tileID int) tile.Handler {
 	}
 	table := t.tables[tileID]
 	// Not Batch.Time: a card's clock need not agree with the host's.
-	return func(b *tile.Batch) { table.addPackets(number, b.Packets(), time.Since(t.began)) }
+	return func(b *tile.Batch) { table.addPackets(number, (*loop.Batch)(b).Descs(), time.Since(t.began)) }
 }
 
 // Command is the control command that Serve answers.

@@ -21,6 +21,7 @@ func TestMadeUpHeadersBecomeWhatASenderWrites(t *testing.T) {
 		}
 		s := testframe.Spec{Src: endpoint(), Dst: endpoint(), Payload: rapid.SliceOfN(rapid.Byte(), 18, 200).Draw(t, "payload")}
 		want := s.Build()
+		clear(want[:12]) // a socket does not tell the MAC addresses
 		got, udpAt := bytes.Clone(want), len(want)-len(s.Payload)-8
 		copy(got[udpAt+4:], "junk")
 		copy(got[map[int]int{4: 16, 16: 18}[size]:], "no")
