@@ -46,6 +46,8 @@ type Link struct {
 
 	// Addrs leaves out those that have not passed duplicate address detection.
 	Addrs []netip.Prefix
+	// Tentative holds those that it leaves out. A socket can bind to them in advance.
+	Tentative []netip.Addr
 
 	// RXQueues and TXQueues count the queues in use.
 	RXQueues, TXQueues int

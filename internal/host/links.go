@@ -46,9 +46,12 @@ func readLinks(conn Netlink) ([]Link, error) {
 		return nil, fmt.Errorf("listing addresses: %w", err)
 	}
 	prefixes := map[int][]netip.Prefix{}
+	tentative := map[int][]netip.Addr{}
 	for _, m := range addresses {
 		if index, prefix, usable := parseAddress(m.Data); usable {
 			prefixes[index] = append(prefixes[index], prefix)
+		} else if prefix.IsValid() {
+			tentative[index] = append(tentative[index], prefix.Addr())
 		}
 	}
 	links := make([]Link, len(messages))
@@ -57,6 +60,7 @@ func readLinks(conn Netlink) ([]Link, error) {
 			return nil, fmt.Errorf("listing interfaces: %w", err)
 		}
 		links[i].Addrs = prefixes[links[i].Index]
+		links[i].Tentative = tentative[links[i].Index]
 	}
 	return links, nil
 }

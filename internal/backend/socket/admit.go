@@ -12,6 +12,14 @@ import (
 func (d *Device) Add(rules []flow.Rule) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if err := d.add(d.asKnown(rules)); err != nil {
+		return err
+	}
+	d.countGuestsAdded(rules, 1)
+	return nil
+}
+
+func (d *Device) add(rules []flow.Rule) error {
 	var changed endpointList
 	for i, r := range rules {
 		if d.added[r] == d.bound[r] {
@@ -37,7 +45,13 @@ func (d *Device) Add(rules []flow.Rule) error {
 func (d *Device) Remove(rules []flow.Rule) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.remove(rules)
+	hosts := len(d.hosts)
+	d.countGuestsAdded(rules, -1)
+	err := d.remove(d.asKnown(rules))
+	if len(d.hosts) < hosts {
+		err = errors.Join(err, d.evictGuests())
+	}
+	return err
 }
 
 func (d *Device) remove(rules []flow.Rule) (err error) {
@@ -64,7 +78,7 @@ func (d *Device) countAdded(r flow.Rule, by int, changed *endpointList) {
 		changed.add(e)
 		e.added += by
 		if e.addr.IsMulticast() {
-			e.groups = d.countAttachments(e.groups, r, by)
+			d.countMemberships(e, r, by)
 		}
 	}
 }

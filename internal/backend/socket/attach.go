@@ -2,11 +2,8 @@ package socket
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
@@ -20,18 +17,25 @@ type attachment struct {
 	vlan uint16
 }
 
-func (d *Device) countAttachments(counts map[attachment]int, r flow.Rule, by int) map[attachment]int {
-	if counts == nil {
-		counts = map[attachment]int{}
-	}
+// attachments returns the links on which a rule takes packets.
+func (d *Device) attachments(r flow.Rule) (list []attachment) {
 	names := d.opts.Interfaces
 	if r.Interface != "" || len(names) == 0 {
 		names = []string{r.Interface}
 	}
 	for _, name := range names {
-		adjust(counts, attachment{name, r.VLAN}, by)
+		list = append(list, attachment{name, r.VLAN})
 	}
-	return counts
+	return list
+}
+
+func (d *Device) countZones(e *endpoint, r flow.Rule, by int) {
+	if e.zones == nil {
+		e.zones = map[attachment]int{}
+	}
+	for _, a := range d.attachments(r) {
+		adjust(e.zones, a, by)
+	}
 }
 
 // attachOrFail is for new rules. It returns a failure that e did not have before,
@@ -95,10 +99,10 @@ func (d *Device) attach(e *endpoint) (failures map[attachment]error) {
 	d.attached[e] = true
 	links := d.links.Load()
 	failures = map[attachment]error{}
-	zones, groups := map[int]bool{}, map[int]bool{}
-	wanted := e.groups
+	zones, groups := map[int]bool{}, map[int][]attachment{}
+	wanted := maps.Keys(e.groups)
 	if needsZone(e.addr) {
-		wanted = e.zones // which include the groups
+		wanted = maps.Keys(e.zones) // which include the groups
 	}
 	for a := range wanted {
 		link, err := links.resolve(a, e.addr)
@@ -106,12 +110,21 @@ func (d *Device) attach(e *endpoint) (failures map[attachment]error) {
 			zones[link] = true
 			err = d.provideZone(e, link)
 		}
-		if err == nil && e.groups[a] > 0 {
-			groups[link] = true
-			err = e.join(link)
-		}
 		if err != nil {
 			failures[a] = err
+		} else if e.groups[a] != nil {
+			groups[link] = append(groups[link], a)
+		}
+	}
+	for link, attachments := range groups {
+		sources := sourceSet{}
+		for _, a := range attachments {
+			maps.Copy(sources, e.groups[a])
+		}
+		if err := d.join(e, link, sources.list()); err != nil {
+			for _, a := range attachments {
+				failures[a] = err
+			}
 		}
 	}
 	// A link that works is not given up for one that does not.
@@ -123,7 +136,7 @@ func (d *Device) attach(e *endpoint) (failures map[attachment]error) {
 	}
 	for _, s := range e.sockets {
 		for _, link := range slices.Collect(maps.Keys(s.joined)) {
-			if !groups[link] && !standsIn(link) {
+			if groups[link] == nil && !standsIn(link) {
 				s.leave(link)
 			}
 		}
@@ -146,43 +159,4 @@ func (d *Device) provideZone(e *endpoint, link int) error {
 		return nil
 	}
 	return d.openSockets(e, link)
-}
-
-// join makes e a member of its multicast group on a link; 0 lets the kernel choose.
-func (e *endpoint) join(link int) error {
-	s := e.socketOn(link)
-	if s.joined[link] {
-		return nil
-	}
-	if s.joined[0] { // the kernel's choice may be this link, and leaving later would undo both
-		s.leave(0)
-	}
-	switch err := s.setMembership(unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP, link); {
-	case err == nil:
-	case err == unix.ENODEV && link == 0:
-		return fmt.Errorf("joining %v: %w; %s", e.addr, err, noRouteAdvice)
-	case err == unix.ENOBUFS || err == unix.ENOMEM:
-		return fmt.Errorf("joining %v: %w; raise net.ipv4.igmp_max_memberships or net.core.optmem_max", e.addr, err)
-	default:
-		return fmt.Errorf("joining %v: %w", e.addr, err)
-	}
-	if s.joined == nil {
-		s.joined = map[int]bool{}
-	}
-	s.joined[link] = true
-	return nil
-}
-
-// leave also frees the socket's record of a link that has gone, which counts
-// against net.ipv4.igmp_max_memberships.
-func (s *socket) leave(link int) {
-	_ = s.setMembership(unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP, link) // fails only if it is no member
-	delete(s.joined, link)
-}
-
-func (s *socket) setMembership(option4, option6, link int) error {
-	if s.addr.Is6() {
-		return unix.SetsockoptIPv6Mreq(s.fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: s.addr.As16(), Interface: uint32(link)})
-	}
-	return unix.SetsockoptIPMreqn(s.fd, unix.SOL_IP, option4, &unix.IPMreqn{Multiaddr: s.addr.As4(), Ifindex: int32(link)})
 }

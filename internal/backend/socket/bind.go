@@ -2,13 +2,10 @@ package socket
 
 import (
 	"errors"
-	"fmt"
 	"net"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/millrace-io/millrace/flow"
-	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/backend"
 )
 
 // An endpointList holds endpoints once each, in the order in which they came.
@@ -42,7 +39,12 @@ func namesLink(r flow.Rule) bool { return r.VLAN != 0 || r.Interface != "" }
 func (d *Device) Bind(rules []flow.Rule) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.bind(rules)
+	d.admitGuests(rules)
+	err := d.bind(d.countGuestsBound(rules, 1))
+	if err != nil {
+		d.countGuestsBound(rules, -1)
+	}
+	return err
 }
 
 func (d *Device) bind(rules []flow.Rule) error {
@@ -52,11 +54,18 @@ func (d *Device) bind(rules []flow.Rule) error {
 	if err := d.requireLinks(rules); err != nil {
 		return err
 	}
-	if err := d.provide(d.countBound(rules, 1)); err != nil {
-		d.release(rules)
+	if err := d.checkDescriptors(rules); err != nil {
 		return err
 	}
-	return nil
+	changed := d.countBound(rules, 1)
+	err := d.checkTiles(rules, changed)
+	if err == nil {
+		err = d.provide(changed)
+	}
+	if err != nil {
+		d.release(rules)
+	}
+	return err
 }
 
 // countBound returns the endpoints whose counts it changed.
@@ -74,8 +83,17 @@ func (d *Device) countBound(rules []flow.Rule, by int) []*endpoint {
 			if namesLink(r) {
 				e.linkRules += by
 			}
+			if r.TunnelPort() != 0 {
+				e.tunnelRules += by
+			}
+			if r.HasTile {
+				if e.placed == nil {
+					e.placed = map[flow.Rule]int{}
+				}
+				adjust(e.placed, r, by)
+			}
 			if needsZone(e.addr) {
-				e.zones = d.countAttachments(e.zones, r, by)
+				d.countZones(e, r, by)
 			}
 		}
 	}
@@ -94,7 +112,7 @@ func (d *Device) provide(endpoints []*endpoint) (err error) {
 	}()
 	var wildcards []*endpoint
 	for _, e := range endpoints {
-		if err := e.updateByLink(); err != nil {
+		if err := d.update(e); err != nil {
 			return err
 		}
 		switch w := e.shadowed(); {
@@ -140,6 +158,11 @@ func (d *Device) openRaw(e *endpoint) error {
 	return err
 }
 
+// update brings the sockets that e has in line with its bound rules.
+func (d *Device) update(e *endpoint) error {
+	return errors.Join(e.updateByLink(), e.updateTunnelled(), d.place(e))
+}
+
 // updateByLink has packets come with their link if a rule that e serves asks for it.
 func (e *endpoint) updateByLink() (err error) {
 	w := e.shadowed()
@@ -166,7 +189,7 @@ func (e *endpoint) updateByLink() (err error) {
 // neither a failure nor a change of addresses does any harm.
 func (d *Device) bindHostAddresses(w *endpoint) {
 	const maxEndpoints, maxAddresses = 32, 4 // each costs a descriptor a tile
-	if !d.opts.Spread || w.linkRules > 0 || len(d.endpoints) >= maxEndpoints {
+	if !d.opts.Spread || w.linkRules > 0 || w.tunnelRules > 0 || len(d.endpoints) >= maxEndpoints {
 		return
 	}
 	addrs := d.links.Load().addresses(w.addr.Is6())
@@ -182,45 +205,6 @@ func (d *Device) bindHostAddresses(w *endpoint) {
 	}
 }
 
-// BindFree is Bind for a rule with no port. It returns the rule with a free one.
-func (d *Device) BindFree(rule flow.Rule) (flow.Rule, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	// A port that is free on IPv4 may be taken on IPv6, or a moment later.
-	const attempts = 32
-	for range attempts {
-		number, err := freePort()
-		if err != nil {
-			return rule, err
-		}
-		if d.ports[binding{addr: unspecified(true), port: number}] != nil {
-			continue
-		}
-		rule.Port = number
-		if err := d.bind([]flow.Rule{rule}); !errors.Is(err, host.ErrInUse) {
-			return rule, err
-		}
-	}
-	return rule, fmt.Errorf("finding a free port: %d in a row were %w; widen net.ipv4.ip_local_port_range", attempts, host.ErrInUse)
-}
-
-// freePort has the kernel pick a port that no IPv4 socket has.
-func freePort() (uint16, error) {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, socketError(err, unix.SOCK_DGRAM)
-	}
-	defer unix.Close(fd)
-	if err := unix.Bind(fd, &unix.SockaddrInet4{}); err != nil {
-		return 0, fmt.Errorf("finding a free port: %w; widen net.ipv4.ip_local_port_range", err)
-	}
-	name, err := unix.Getsockname(fd)
-	if err != nil {
-		return 0, fmt.Errorf("finding a free port: %w", err)
-	}
-	return uint16(name.(*unix.SockaddrInet4).Port), nil
-}
-
 // Release undoes Bind for rules that have been removed, or were never added.
 // Packets still in a socket that closes are counted in Drops, and datagrams queued
 // to leave by it are sent. A socket in front of a wildcard may hold the
@@ -228,7 +212,8 @@ func freePort() (uint16, error) {
 func (d *Device) Release(rules []flow.Rule) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.release(rules)
+	d.release(append(d.countGuestsBound(rules, -1), d.evicted...))
+	d.evicted = nil
 }
 
 func (d *Device) release(rules []flow.Rule) {
@@ -243,12 +228,17 @@ func (d *Device) release(rules []flow.Rule) {
 	}
 	var unneeded []*endpoint
 	for _, e := range affected.list {
+		if w := e.shadowed(); w != nil && w.wasPlaced {
+			e.wasPlaced = true // the wildcard may close before it can move e's sockets back
+		}
 		w := e.shadowed()
 		if e.bound == 0 && (w == nil || w.bound == 0 || len(e.sockets) == 0) {
 			unneeded = append(unneeded, e)
 			continue
 		}
-		_ = e.updateByLink() // only asking can fail, and this can only stop it
+		if err := d.update(e); err != nil {
+			d.cfg.Report(backend.Event{Kind: backend.SteeringStale, Tile: -1, Err: err})
+		}
 		if needsZone(e.addr) {
 			d.attachOrRetry(e)
 		}

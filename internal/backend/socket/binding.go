@@ -37,21 +37,35 @@ func (b binding) wildcard() binding { return binding{unspecified(b.addr.Is6()), 
 
 // bindings returns those that a rule's packets arrive at.
 func (d *Device) bindings(r flow.Rule) (list []binding) {
-	gre := r.Tunnel != flow.NoTunnel
-	switch {
-	case !gre && r.AnyPort:
-		return nil
-	case !gre && r.Addr.IsValid():
-		return []binding{{addr: r.Addr, port: r.Port}}
-	case gre && !r.Everything:
-		r = flow.Rule{} // it speaks only of the inner packet
+	outer, gre := r, false
+	if r.Tunnel != flow.NoTunnel {
+		outer = flow.Rule{Port: r.TunnelPort()}
+		gre = outer.Port == 0
+		if r.Everything { // otherwise it speaks only of the inner packet
+			outer.Src = r.Src
+		}
 	}
-	for _, v6 := range []bool{false, true} {
-		if backend.InFamily(v6, r.Src.Addr()) && (!v6 || d.ipv6 || r.Src.IsValid()) {
-			list = append(list, binding{unspecified(v6), r.Port, gre})
+	if outer.AnyPort {
+		return nil
+	}
+	for _, addr := range d.bindAddresses(outer) {
+		for port := int(outer.Port); port <= int(max(outer.Port, outer.LastPort)); port++ {
+			list = append(list, binding{addr, uint16(port), gre})
 		}
 	}
 	return list
+}
+
+func (d *Device) bindAddresses(r flow.Rule) (addrs []netip.Addr) {
+	if r.Addr.IsValid() {
+		return []netip.Addr{r.Addr}
+	}
+	for _, v6 := range []bool{false, true} {
+		if backend.InFamily(v6, r.Src.Addr()) && (!v6 || d.ipv6 || r.Src.IsValid()) {
+			addrs = append(addrs, unspecified(v6))
+		}
+	}
+	return addrs
 }
 
 func (b binding) specific() bool { return !b.addr.IsUnspecified() }

@@ -20,6 +20,7 @@ import (
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 func TestNoGapBetweenWildcardsAndAddresses(t *testing.T) {
@@ -200,7 +201,8 @@ func TestLinksAboveAnInterfaceShareItsTable(t *testing.T) {
 		Interfaces: []string{"eth0", "eth0.7", "gone"},
 		Rules:      map[string]*atomic.Pointer[classify.Table]{"eth0": &first, "eth0.7": &second, "gone": &second},
 	})
-	want := map[int32]arrivalLink{2: {0, &first}, 3: {7, &second}, 4: {7, &second}, 5: {0, &first}, 6: {9, &first}}
+	port0, port1 := packet.Flags(0).WithPort(0), packet.Flags(0).WithPort(1)
+	want := map[int32]arrivalLink{2: {0, port0, &first}, 3: {7, port1, &second}, 4: {7, port1, &second}, 5: {0, port0, &first}, 6: {9, port0, &first}}
 	if !maps.Equal(table.arrivals, want) {
 		t.Errorf("got %v, want %v", table.arrivals, want)
 	}

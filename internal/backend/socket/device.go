@@ -50,7 +50,8 @@ type Options struct {
 	// Companion says that tiles poll a bypass device too, so they read the sockets
 	// only when those have data.
 	Companion bool
-	// Spread gives each tile a socket of every endpoint. Without it, tile 0 has them all.
+	// Spread gives each tile a socket of every endpoint. Without it, tile 0 has
+	// all those of rules that name no tile.
 	Spread bool
 	// ReceiveBuffer is the bytes to ask for, for each socket; 0 for 16 MiB.
 	ReceiveBuffer int
@@ -67,7 +68,8 @@ type Device struct {
 	granted int
 	ipv6    bool
 	gso     bool
-	queues  []*queue
+	queues  []*queue // by tile
+	spread  []*queue // those that get the sockets of rules with no tile=
 	senders []*Sender
 
 	links    atomic.Pointer[linkTable] // replaced whole
@@ -75,16 +77,21 @@ type Device struct {
 	unfollow func()
 
 	// mu is held for a whole change of rules. Tiles, Info and Drops never take it.
-	mu        sync.Mutex
-	closed    bool
-	bound     map[flow.Rule]int
-	added     map[flow.Rule]int
-	endpoints map[binding]*endpoint
-	attached  map[*endpoint]bool // those with groups or zones, which follow the host
-	failing   map[*endpoint]bool // those of attached that are being retried
-	nextQueue int
-	leftovers *reader // empties sockets before they close
-	resources undo.Stack
+	mu             sync.Mutex
+	closed         bool
+	bound          map[flow.Rule]int
+	added          map[flow.Rule]int
+	endpoints      map[binding]*endpoint
+	attached       map[*endpoint]bool // those with groups or zones, which follow the host
+	failing        map[*endpoint]bool // those of attached that are being retried
+	guests         map[flow.Rule]*guest
+	hosts          map[binding]int // wildcards, by how many added rules other than guests need them
+	evicted        []flow.Rule     // former guests, as the wildcards knew them, to be released
+	wantsClass     bool
+	warnedOfSource bool
+	nextQueue      int
+	leftovers      *reader // empties sockets before they close
+	resources      undo.Stack
 
 	// portsMu lets tiles read ports, what they hold, and endpoints' sockets. A
 	// writer holds mu as well.
@@ -109,6 +116,7 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 		cfg: cfg, opts: opts,
 		bound: map[flow.Rule]int{}, added: map[flow.Rule]int{},
 		endpoints: map[binding]*endpoint{}, ports: map[binding]*port{}, sockets: map[*socket]bool{},
+		guests: map[flow.Rule]*guest{}, hosts: map[binding]int{},
 		attached: map[*endpoint]bool{}, failing: map[*endpoint]bool{},
 		info:  backend.Info{Features: map[string]string{}},
 		retry: make(chan struct{}, 1),
@@ -171,16 +179,17 @@ func (d *Device) openTiles() (err error) {
 	if d.leftovers, err = d.newReader(); err != nil {
 		return err
 	}
-	for tile := range d.cfg.Tiles {
+	for range d.cfg.Tiles {
 		if err := d.openSender(); err != nil {
 			return err
-		}
-		if tile > 0 && !d.opts.Spread {
-			continue
 		}
 		if err := d.openQueue(); err != nil {
 			return err
 		}
+	}
+	d.spread = d.queues
+	if !d.opts.Spread {
+		d.spread = d.queues[:1]
 	}
 	return nil
 }
@@ -255,5 +264,7 @@ func (d *Device) Close() error {
 	d.closeEndpoints(slices.Collect(maps.Values(d.endpoints)), slices.Collect(maps.Keys(d.bound)))
 	clear(d.bound)
 	clear(d.added)
+	clear(d.guests)
+	clear(d.hosts)
 	return d.resources.Run()
 }

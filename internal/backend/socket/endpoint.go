@@ -12,6 +12,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/host"
 )
 
 // An endpoint is the sockets that share a binding, and counts of the rules that
@@ -22,16 +23,21 @@ type endpoint struct {
 	sockets  []*socket
 	// byLink says that a packet's flow can depend on the link by which it came.
 	byLink atomic.Bool
+	// tunnelled says that a rule takes the port's packets for VXLAN or Geneve.
+	tunnelled atomic.Bool
 	// shadows says that the endpoint takes the wildcard's packets for its address.
 	shadows atomic.Bool
 
 	// Tiles do not read the rest.
 	bound, added int
-	linkRules    int // bound rules that name a VLAN or an interface
+	linkRules    int               // bound rules that name a VLAN or an interface
+	tunnelRules  int               // bound rules for a tunnel over UDP
+	placed       map[flow.Rule]int // bound rules that name a tile
+	wasPlaced    bool
 	admitting    bool
 	broadcast    bool
-	zones        map[attachment]int // of bound rules, for a link-local address
-	groups       map[attachment]int // of added rules, for a multicast address
+	zones        map[attachment]int       // of bound rules, for a link-local address
+	groups       map[attachment]sourceSet // of added rules, for a multicast address
 	failures     map[attachment]error
 }
 
@@ -113,10 +119,10 @@ func (d *Device) openSockets(e *endpoint, zone int) error {
 
 // makeSockets takes all the resources that e's sockets need, but binds none.
 func (d *Device) makeSockets(e *endpoint, zone int) (sockets []*socket, err error) {
-	queues := d.queues
+	queues := d.spread
 	if e.gre || e.broadcast || e.addr.IsMulticast() { // every socket would get a copy of each packet
 		queues = queues[d.nextQueue:][:1]
-		d.nextQueue = (d.nextQueue + 1) % len(d.queues)
+		d.nextQueue = (d.nextQueue + 1) % len(d.spread)
 	}
 	kind := unix.SOCK_DGRAM
 	if e.gre {
@@ -128,10 +134,10 @@ func (d *Device) makeSockets(e *endpoint, zone int) (sockets []*socket, err erro
 		if err != nil {
 			break
 		}
-		s := &socket{endpoint: e, fd: fd, first: i == 0, zone: zone, queue: q}
+		s := &socket{endpoint: e, fd: fd, first: i == 0, zone: zone, home: q}
 		sockets = append(sockets, s)
 		setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, d.opts.ReceiveBuffer)
-		err = q.watch(s)
+		err = s.moveTo(d.queueFor(s))
 		if err != nil {
 			break
 		}
@@ -159,8 +165,17 @@ func (d *Device) bindSockets(e *endpoint, sockets []*socket) error {
 		if !e.specific() || e.byLink.Load() || d.links.Load().broadcasts[e.addr] {
 			err = errors.Join(err, s.askForArrival())
 		}
+		if d.wantsClass {
+			err = errors.Join(err, s.askForTrafficClass())
+		}
+		if e.tunnelled.Load() {
+			err = errors.Join(err, s.allowZeroChecksums(true))
+		}
 		if err == nil && !e.gre {
-			err = s.bind(sockets[0], d.opts.GRO)
+			err = s.bind(sockets[0], d.opts.GRO && !e.tunnelled.Load())
+		}
+		if errors.Is(err, host.ErrInUse) && e.tunnelled.Load() {
+			err = fmt.Errorf("%w%s", err, d.tunnelDeviceAdvice())
 		}
 		if err != nil {
 			d.closeSockets(sockets)
@@ -193,7 +208,9 @@ func (e *endpoint) clashingSockets() (sockets []*socket) {
 
 func shareAddress(sockets []*socket, on int) {
 	for _, s := range sockets {
-		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, on) // cannot fail on an open socket
+		if !s.addr.IsMulticast() { // which is always shared
+			_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, on) // cannot fail on an open socket
+		}
 	}
 }
 
@@ -245,7 +262,7 @@ func (d *Device) emptySockets(sockets []*socket, rules []flow.Rule) {
 	tunnels := sync.OnceValue(func() *classify.Table {
 		var entries []classify.Entry
 		for _, r := range rules {
-			if r.Tunnel != flow.NoTunnel {
+			if r.Tunnel != flow.NoTunnel && r.TunnelPort() == 0 {
 				entries = append(entries, classify.Entry{Rule: r})
 			}
 		}
@@ -253,7 +270,7 @@ func (d *Device) emptySockets(sockets []*socket, rules []flow.Rule) {
 	})
 	for _, s := range sockets {
 		_ = s.admit(false) // the count below ends even if packets keep coming
-		s.queue.forget(s)
+		_ = s.moveTo(nil)  // only watching can fail
 		left := d.leftovers.discard(s, tunnels)
 		d.statsMu.Lock()
 		d.lost += left + s.dropped()

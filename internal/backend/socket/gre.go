@@ -31,7 +31,7 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 		frame := slot[ipAt-header.PutEthernet(slot[:ipAt], link.vlan, etherType) : headroom+size]
 		d := &b.Descs[b.N]
 		if reason := rules.Frame(frame, trust, d); reason == drop.None {
-			d.Stamp, d.Flags = 0, packet.ViaKernel
+			d.Stamp, d.Flags = 0, packet.ViaKernel|link.flags
 			b.Commit()
 		} else if reason != drop.NoFlow && rules.MeantForFlow(frame, reason) {
 			b.Drops[reason]++

@@ -10,6 +10,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 const noRouteAdvice = "name an interface, or add a route for the group"
@@ -27,7 +28,8 @@ type linkTable struct {
 
 // An arrivalLink is what a packet's link says about how to classify it.
 type arrivalLink struct {
-	vlan  uint16 // the first tag of its frames
+	vlan  uint16       // the first tag of its frames
+	flags packet.Flags // the port, if it is or is above one
 	rules *atomic.Pointer[classify.Table]
 }
 
@@ -77,24 +79,24 @@ func lastAddress(p netip.Prefix) netip.Addr {
 	return netip.AddrFrom4(b)
 }
 
-// assignRules gives each link the table of the nearest interface at or below it,
+// assignRules gives each link the port and the table of the nearest interface at or below it,
 // and of the first if several are as near.
 func (t *linkTable) assignRules(opts *Options, above map[int][]int) {
 	var queue []int
-	assign := func(link int, rules *atomic.Pointer[classify.Table]) {
+	assign := func(link int, port arrivalLink) {
 		a := t.arrivals[int32(link)]
-		if link != 0 && rules != nil && a.rules == nil {
-			a.rules = rules
+		if link != 0 && a.flags == 0 {
+			a.rules, a.flags = port.rules, port.flags
 			t.arrivals[int32(link)] = a
 			queue = append(queue, link)
 		}
 	}
 	for i, name := range opts.Interfaces {
-		assign(t.own[i], opts.Rules[name])
+		assign(t.own[i], arrivalLink{rules: opts.Rules[name], flags: packet.Flags(0).WithPort(i)})
 	}
 	for i := 0; i < len(queue); i++ {
 		for _, link := range above[queue[i]] {
-			assign(link, t.arrivals[int32(queue[i])].rules)
+			assign(link, t.arrivals[int32(queue[i])])
 		}
 	}
 }
@@ -125,7 +127,7 @@ func (t *linkTable) resolve(a attachment, addr netip.Addr) (int, error) {
 		if a.vlan != 0 && l.VLAN == a.vlan && (named == 0 || l.Parent == named) {
 			return l.Index, nil
 		}
-		if a == (attachment{}) && holds(l, addr) {
+		if a == (attachment{}) && (holds(l, addr) || slices.Contains(l.Tentative, addr)) {
 			return l.Index, nil
 		}
 	}

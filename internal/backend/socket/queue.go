@@ -185,11 +185,16 @@ func (q *queue) Keep(h *backend.Held) bool {
 	head := copy(room, d.Head())
 	copy(room[head:], d.Tail())
 	d.Frame, d.PayloadAt = frame, uint32(head)
-	if d.Encap == packet.Plain {
+	if d.Encap == packet.Plain && !sizedFor(room[:head], d) {
 		header.ResizeReceived(room[:head], int(d.PayloadLen)) // the last of a coalesced run may be shorter
 	}
 	h.Pool, h.Ticket = q.pool, q.pool.Hold(frame)
 	return true
+}
+
+// sizedFor reports whether the UDP header at the end of head has d's length.
+func sizedFor(head []byte, d *packet.Desc) bool {
+	return be.Uint16(head[d.UDPAt+4:]) == packet.UDPSize+d.PayloadLen
 }
 
 // UnixNano implements [backend.Queue]. Sockets give no stamps.

@@ -20,7 +20,7 @@ var le, be = binary.LittleEndian, binary.BigEndian
 // an odd number of cache lines and of pages, which spreads the slots over the
 // sets of the cache and of the TLB. Only the pages that packets reach are used.
 const (
-	headroom    = 64
+	headroom    = 192
 	messageRoom = 1 << 16
 	slotSize    = headroom + messageRoom + 4096
 )
@@ -40,6 +40,11 @@ type reader struct {
 	offset      int // within a coalesced message
 	recentSize  int
 	last        verdict
+	lastLink    struct {
+		table *linkTable
+		index int32
+		arrivalLink
+	}
 }
 
 // A verdict is a remembered search of the rules.
@@ -78,28 +83,68 @@ func (r *reader) take(b *backend.Burst) int {
 	if r.from.gre {
 		return r.takeGRE(b, b.Rules.Load())
 	}
-	return r.takeUDP(b, b.Rules.Load())
+	rules := b.Rules.Load()
+	if r.from.tunnelled.Load() { // after the rules, since Bind sets it before they change
+		return r.takeTunnelled(b, rules)
+	}
+	return r.takeUDP(b, rules)
+}
+
+// boundArrival is what holds for e's packets, unless control messages say more.
+func (e *endpoint) boundArrival() mmsg.Arrival {
+	bound := e.addr.As16()
+	bound4 := le.Uint32(bound[12:])
+	return mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4}
+}
+
+// readArrival updates a for the next message. It skips a spare copy, and returns false.
+func (r *reader) readArrival(a *mmsg.Arrival) bool {
+	a.Segment = 0
+	if r.inbox.HasControl(r.next) {
+		r.inbox.Arrival(r.next, a)
+	}
+	if a.Dst4 != a.Local4 && r.isSpareCopy(a) {
+		r.next, r.offset = r.next+1, 0
+		return false
+	}
+	return true
+}
+
+func (r *reader) linkOf(a *mmsg.Arrival) *arrivalLink {
+	last := &r.lastLink
+	if table := r.device.links.Load(); table != last.table || a.Link != last.index {
+		last.table, last.index = table, a.Link
+		last.arrivalLink = table.arrivals[a.Link]
+	}
+	return &last.arrivalLink
+}
+
+// putHeaders makes up the next message's headers at the end of room, and returns their size.
+func (r *reader) putHeaders(room []byte, a *mmsg.Arrival, vlan uint16, payloadLen int) (size int) {
+	from, port := r.inbox.From(r.next), r.from.port
+	size, etherType := header.Received4Size, uint16(packet.TypeIPv4)
+	if r.from.addr.Is6() {
+		size, etherType = header.Received6Size, packet.TypeIPv6
+		header.PutReceived6((*[header.Received6Size]byte)(room[len(room)-size:]), from.Addr6(), &a.Dst6, from.Port(), port, payloadLen)
+	} else {
+		header.PutReceived4((*[header.Received4Size]byte)(room[len(room)-size:]), from.Addr4(), a.Dst4, from.Port(), port, payloadLen)
+	}
+	if a.TrafficClass != 0 {
+		putTrafficClass(room[len(room)-size+packet.EthernetSize:], a.TrafficClass)
+	}
+	if vlan == 0 {
+		return size
+	}
+	header.PutEthernet(room[:len(room)-size+packet.EthernetSize], vlan, etherType)
+	return size + packet.TagSize
 }
 
 func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
-	s := r.from
-	v6, port := s.addr.Is6(), s.port
-	bound := s.addr.As16()
-	bound4 := le.Uint32(bound[12:])
-	arrival := mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4} // unless control messages say more
-	headSize := uint32(header.Received4Size)
-	if v6 {
-		headSize = header.Received6Size
-	}
-	onlyFlow, oneFlow := s.onlyFlow(rules)
+	arrival := r.from.boundArrival()
+	onlyFlow, oneFlow := r.from.onlyFlow(rules)
 	for r.next < r.count && taken < backend.BurstSize {
 		i := r.next
-		arrival.Segment = 0
-		if r.inbox.HasControl(i) {
-			r.inbox.Arrival(i, &arrival)
-		}
-		if arrival.Dst4 != arrival.Local4 && r.isSpareCopy(&arrival) {
-			r.next, r.offset = i+1, 0
+		if !r.readArrival(&arrival) {
 			continue
 		}
 		if r.inbox.Cut(i) {
@@ -113,10 +158,11 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 		if arrival.Segment > 0 {
 			size = min(total, int(arrival.Segment))
 		}
-		if v6 {
-			header.PutReceived6((*[header.Received6Size]byte)(slot[headroom-header.Received6Size:]), from.Addr6(), &arrival.Dst6, from.Port(), port, size)
-		} else {
-			header.PutReceived4((*[header.Received4Size]byte)(slot[headroom-header.Received4Size:]), from.Addr4(), arrival.Dst4, from.Port(), port, size)
+		link := r.linkOf(&arrival)
+		headSize := uint32(r.putHeaders(slot[:headroom], &arrival, link.vlan, size))
+		ipAt := uint16(packet.EthernetSize)
+		if link.vlan != 0 {
+			ipAt += packet.TagSize
 		}
 		flow, found := onlyFlow, true
 		if !oneFlow {
@@ -128,8 +174,8 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 				d := &b.Descs[b.N]
 				d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), 0
 				d.PayloadAt, d.PayloadLen, d.Trailer = headSize+uint32(r.offset), uint16(length), 0
-				d.IPAt, d.UDPAt = packet.EthernetSize, uint16(headSize-packet.UDPSize)
-				d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel
+				d.IPAt, d.UDPAt = ipAt, uint16(headSize-packet.UDPSize)
+				d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel|link.flags
 				b.Commit()
 			} else {
 				b.Drops[drop.NoFlow]++
@@ -158,7 +204,7 @@ func (r *reader) find(rules *classify.Table, from *mmsg.Name, a *mmsg.Arrival) (
 	if r.from.addr.Is6() {
 		src, dst = netip.AddrFrom16(*from.Addr6()), netip.AddrFrom16(a.Dst6)
 	}
-	link := r.device.links.Load().arrivals[a.Link]
+	link := r.linkOf(a)
 	rules = link.rulesOr(rules)
 	d := classify.Datagram{Src: src, Dst: dst, Port: r.from.port, VLAN: link.vlan}
 	if r.last.rules == rules && r.last.datagram == d {

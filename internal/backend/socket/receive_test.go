@@ -177,8 +177,8 @@ func TestRulesAreCounted(t *testing.T) {
 
 func TestEveryPortNeedsNoSocket(t *testing.T) {
 	r := newRig(t, backend.Config{Tiles: 2}, Options{Companion: true})
-	if r.steer("udp:*"); len(r.endpoints) != 0 || r.Queues(1) != nil || r.Sender(1) == nil {
-		t.Errorf("the companion has %d endpoints, and queues %v on tile 1", len(r.endpoints), r.Queues(1))
+	if r.steer("udp:*"); len(r.endpoints) != 0 || len(r.spread) != 1 || r.Sender(1) == nil {
+		t.Errorf("the companion has %d endpoints, and spreads over %d tiles", len(r.endpoints), len(r.spread))
 	}
 }
 

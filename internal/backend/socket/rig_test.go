@@ -40,6 +40,8 @@ type arrived struct {
 	flow     uint16
 	tile     int
 	encap    packet.Encap
+	flags    packet.Flags
+	vlan     uint16
 }
 
 func newRig(t testing.TB, cfg backend.Config, opts Options) *rig {
@@ -121,10 +123,10 @@ func (r *rig) drain() (got []arrived) {
 	for tile, q := range r.queues {
 		for r.poll(q) > 0 {
 			for _, d := range r.burst.Descs[:r.burst.N] {
-				if d.Flags != packet.ViaKernel {
+				if d.Flags&(packet.ViaKernel|packet.Kept) != packet.ViaKernel {
 					r.t.Errorf("flags %v", d.Flags)
 				}
-				got = append(got, arrived{d.Src(), d.Dst(), bytes.Clone(d.Payload()), d.Flow, tile, d.Encap})
+				got = append(got, arrived{d.Src(), d.Dst(), bytes.Clone(d.Payload()), d.Flow, tile, d.Encap, d.Flags, packet.FirstVLAN(d.Head())})
 			}
 			q.Recycle()
 		}

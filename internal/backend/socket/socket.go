@@ -3,6 +3,7 @@ package socket
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -70,11 +71,12 @@ func setBuffer(fd, forced, capped, size int) {
 type socket struct {
 	*endpoint
 	fd     int
-	first  bool         // of its endpoint, in its zone
-	zone   int          // the link of a link-local IPv6 address
-	joined map[int]bool // by link
-	queue  *queue
-	reads  uint16 // the tile's own
+	first  bool                 // of its endpoint, in its zone
+	zone   int                  // the link of a link-local IPv6 address
+	joined map[int][]netip.Addr // sources by link; none means all
+	home   *queue               // reads it, unless a rule names a tile
+	queue  *queue               // nil while none does
+	reads  uint16               // the tile's own
 
 	mu        sync.Mutex
 	admitting bool
@@ -136,7 +138,8 @@ func (s *socket) askForArrival() error {
 }
 
 // bind binds an endpoint's first socket without SO_REUSEPORT, so that it fails
-// if anyone has the port. Only then is the port shared with the other tiles.
+// if anyone has the port. Only then is the port shared with the other tiles. A
+// group is shared with anyone.
 func (s *socket) bind(first *socket, gro bool) error {
 	level, everyGroup := unix.SOL_IP, unix.IP_MULTICAST_ALL
 	var name unix.Sockaddr
@@ -149,6 +152,9 @@ func (s *socket) bind(first *socket, gro bool) error {
 	err := unix.SetsockoptInt(s.fd, level, everyGroup, 0)
 	if s.specific() {
 		err = errors.Join(err, enable(s.fd, unix.SOL_IP, unix.IP_FREEBIND))
+	}
+	if s.addr.IsMulticast() { // every listener gets a copy, and others set one option or the other
+		err = errors.Join(err, enable(s.fd, unix.SOL_SOCKET, unix.SO_REUSEADDR), enable(s.fd, unix.SOL_SOCKET, unix.SO_REUSEPORT))
 	}
 	if gro {
 		err = errors.Join(err, enable(s.fd, unix.SOL_UDP, unix.UDP_GRO))

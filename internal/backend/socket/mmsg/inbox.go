@@ -14,9 +14,12 @@ type Inbox struct {
 	headers  [InboxSize]header
 	iovecs   [InboxSize]iovec
 	names    [InboxSize]Name
-	controls [InboxSize]control
+	controls [InboxSize]arrivalControl
 	used     int
 }
+
+// arrivalControl has room for an in6_pktinfo, a segment size and a traffic class.
+type arrivalControl [96]byte
 
 // Init gives message i the room bytes at first+i*stride.
 func (in *Inbox) Init(first, stride uintptr, room int) {
@@ -31,7 +34,7 @@ func (in *Inbox) Init(first, stride uintptr, room int) {
 // message, so it counts as none.
 func (in *Inbox) Receive(fd int) int {
 	for i := range in.headers[:in.used] {
-		in.headers[i].nameLen, in.headers[i].controlLen = uint32(len(Name{})), uint64(len(control{}))
+		in.headers[i].nameLen, in.headers[i].controlLen = uint32(len(Name{})), uint64(len(arrivalControl{}))
 	}
 	n, _, errno := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), mem.AddrOf(&in.headers), InboxSize, unix.MSG_DONTWAIT, 0, 0)
 	in.used = int(n)
@@ -56,11 +59,12 @@ func (in *Inbox) HasControl(i int) bool { return in.headers[i].controlLen != 0 }
 // An Arrival is what control messages tell. IPv4 addresses are as a
 // little-endian load reads them.
 type Arrival struct {
-	Dst6    [16]byte
-	Dst4    uint32
-	Local4  uint32 // differs from Dst4 unless that is unicast
-	Link    int32
-	Segment int32 // the size of the datagrams that were coalesced
+	Dst6         [16]byte
+	Dst4         uint32
+	Local4       uint32 // differs from Dst4 unless that is unicast
+	Link         int32
+	Segment      int32 // the size of the datagrams that were coalesced
+	TrafficClass uint8
 }
 
 // Arrival sets those fields of a that message i has control messages for.
@@ -68,6 +72,8 @@ func (in *Inbox) Arrival(i int, a *Arrival) {
 	const (
 		pktinfo4 = unix.SOL_IP | unix.IP_PKTINFO<<32
 		pktinfo6 = unix.SOL_IPV6 | unix.IPV6_PKTINFO<<32
+		tos      = unix.SOL_IP | unix.IP_TOS<<32
+		class    = unix.SOL_IPV6 | unix.IPV6_TCLASS<<32
 		gro      = unix.SOL_UDP | unix.UDP_GRO<<32
 	)
 	for b := in.controls[i][:in.headers[i].controlLen]; len(b) >= cmsgHeader; {
@@ -77,6 +83,8 @@ func (in *Inbox) Arrival(i int, a *Arrival) {
 			a.Link, a.Local4, a.Dst4 = int32(le.Uint32(data)), le.Uint32(data[4:]), le.Uint32(data[8:])
 		case kind == pktinfo6 && len(data) >= unix.SizeofInet6Pktinfo:
 			a.Dst6, a.Link = [16]byte(data), int32(le.Uint32(data[16:]))
+		case (kind == tos || kind == class) && len(data) >= 1:
+			a.TrafficClass = data[0]
 		case kind == gro && len(data) >= 4:
 			a.Segment = int32(le.Uint32(data))
 		}
