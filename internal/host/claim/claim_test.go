@@ -42,6 +42,18 @@ func TestOverlappingClaimsConflict(t *testing.T) {
 		{"udp:9000", "udp:*", host.ErrInUse},
 		{"udp:*", "udp:9000", host.ErrInUse},
 		{"gre", "gre/udp:9000", host.ErrInUse},
+		{"udp:9000-9010", "udp:9010", host.ErrInUse},
+		{"gre/udp:9005", "gre/udp:9000-9010", host.ErrInUse},
+		{"udp:9000-9010", "udp:9010-9020", host.ErrInUse},
+		{"udp:9000-9010", "udp:*", host.ErrInUse},
+		{"udp:*", "udp:9000-9010", host.ErrInUse},
+		{"udp:239.1.1.1:9000-9010", "udp:239.1.1.1:9001", host.ErrInUse},
+		{"udp:*", "vxlan/udp:53", host.ErrInUse},
+		{"geneve,port=9001", "udp:9000-9010", host.ErrInUse},
+		{"udp:239.1.1.1:9000-9010", "udp:239.1.1.2:9001", nil},
+		{"udp:9000-9010", "udp:9011-9020", nil},
+		{"udp:9000-9010", "udp:9011", nil},
+		{"vxlan", "vxlan,port=8472", nil},
 		{"udp:9000", "udp:9001", nil},
 		{"udp:*", "gre/udp:9000", nil},
 	} {
@@ -73,6 +85,20 @@ func TestClaimsAreCountedAndAllOrNothing(t *testing.T) {
 	b.Remove(rules("udp:9001"))
 	testutil.Check(t, b.Add(rules("udp:9000")))
 	testutil.Check(t, a.Add(rules("udp:9001")))
+}
+
+func TestAddressesShareTheClaimOfTheirPort(t *testing.T) {
+	a, b := twoEngines(t)
+	testutil.Check(t, a.Add(rules("udp:198.18.0.2:9000", "udp:9000")))
+	a.Remove(rules("udp:9000"))
+	if err := b.Add(rules("udp:*")); !errors.Is(err, host.ErrInUse) {
+		t.Errorf("beside the rule that is left: %v", err)
+	}
+	if names := testutil.Must(b.othersNames()); len(names) != 1 {
+		t.Errorf("claims: %v", names)
+	}
+	a.Remove(rules("udp:198.18.0.2:9000"))
+	testutil.Check(t, b.Add(rules("udp:*")))
 }
 
 func TestAnUnreadableSocketTableIsAnError(t *testing.T) {
