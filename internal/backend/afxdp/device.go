@@ -43,10 +43,14 @@ type Device struct {
 	sockets      []*xsk.Socket // by queue
 	unsubscribe  func()
 	counterAlarm backend.CounterAlarm
+	portAlarm    backend.CounterAlarm
+	portMeter    portMeter
+	placed       int    // rules that name a tile
 	dropped      uint64 // the last count, which outlasts the sockets
 }
 
 var _ backend.Grower = (*Device)(nil)
+var _ backend.PortCounter = (*Device)(nil)
 var _ backend.Device = (*Device)(nil)
 
 // Open binds to every receive queue of cfg.Interface. It takes no traffic until
@@ -68,6 +72,7 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 	}
 	d.watch()
 	d.describe()
+	d.PortCounts() // the first reading, from which they count
 	return d, nil
 }
 
@@ -155,9 +160,17 @@ func (d *Device) Add(rules []flow.Rule) error {
 	if d.filter == nil {
 		return errClosed
 	}
+	placed := placedRules(rules)
+	for _, r := range placed {
+		if !d.allQueuesOn(r.Tile, len(d.sockets)) {
+			return fmt.Errorf("%v: AF_XDP cannot move a packet between queues, and tile %d does not have all %d of %s; "+
+				"use one tile, or tile=0 after `ethtool -L %[4]s combined 1`, or the socket back end", r, r.Tile, len(d.sockets), d.port.Name)
+		}
+	}
 	if err := d.filter.Add(rules); err != nil {
 		return err
 	}
+	d.placed += len(placed)
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
 		d.port.refresh(d.cfg.Host.Links())
 		d.port.Hardware = xsk.Inspect(d.port.Name) // ethtool -K may have changed it
@@ -174,7 +187,17 @@ func (d *Device) Remove(rules []flow.Rule) error {
 	if d.filter == nil {
 		return errClosed
 	}
+	d.placed -= len(placedRules(rules))
 	return d.filter.Remove(rules)
+}
+
+func placedRules(rules []flow.Rule) []flow.Rule {
+	return slices.DeleteFunc(slices.Clone(rules), func(r flow.Rule) bool { return !r.HasTile })
+}
+
+// allQueuesOn reports whether a tile would serve every one of so many queues.
+func (d *Device) allQueuesOn(tile, queues int) bool {
+	return tile == 0 && (queues == 1 || d.cfg.Tiles == 1)
 }
 
 // warnOfBatches is for flows that have no kernel socket to split a batch.

@@ -245,7 +245,7 @@ func TestSteeringLosesNothing(t *testing.T) {
 		break
 	}
 
-	wantError(t, r.replace(many(70000)), "BPF map")
+	wantError(t, r.replace(many(140000)), "BPF map")
 	stayOnOneProcessor(t)
 	for port := 12990; port < 13020; port += 3 {
 		frame := testframe.Spec{Dst: netip.AddrPortFrom(r.scope.Addrs[port%2], uint16(port+1))}.Build()

@@ -25,6 +25,9 @@ func (d *Device) Grow() (grew bool, err error) {
 	if queues <= len(d.sockets) {
 		return false, nil
 	}
+	if d.placed > 0 && !d.allQueuesOn(0, queues) {
+		return false, fmt.Errorf("AF_XDP leaves the new queues of %s to the kernel's sockets, as other tiles would serve them and a rule says tile=0", d.port.Name)
+	}
 	if err := d.addSockets(queues, growTimeout); err != nil {
 		if fix := fixFor(err); fix != "" {
 			err = fmt.Errorf("%w; %s", err, fix)

@@ -34,10 +34,16 @@ func (w world) addr(v6 bool) netip.Addr {
 func (w world) rules() (rules []flow.Rule) {
 	for range 1 + w.IntN(30) {
 		v6 := w.IntN(3) == 0
-		r := flow.Rule{Tunnel: pick(w, flow.NoTunnel, flow.GRE, flow.ERSPAN), VLAN: pick[uint16](w, 0, 0, 0, 5, 300)}
+		r := flow.Rule{Tunnel: pick(w, flow.NoTunnel, flow.NoTunnel, flow.GRE, flow.ERSPAN, flow.VXLAN, flow.Geneve), VLAN: pick[uint16](w, 0, 0, 0, 5, 300)}
 		if r.Everything = w.IntN(6) == 0; !r.Everything {
 			r.Port = pick[uint16](w, 0, 9000, 9000, 9001)
 			r.AnyPort, r.Addr = r.Port == 0, pick(w, netip.Addr{}, w.addr(v6), netip.PrefixFrom(w.addr(v6), 0).Masked().Addr())
+		}
+		if r.Port != 0 {
+			r.LastPort = pick[uint16](w, 0, 0, 9001, 9300)
+		}
+		if r.TunnelPort() != 0 {
+			r.OuterPort = pick[uint16](w, 0, 0, 8472)
 		}
 		if src := w.addr(v6); w.IntN(3) == 0 {
 			r.Src = netip.PrefixFrom(src, pick(w, 0, 15, 16, 29, src.BitLen())).Masked()
@@ -45,7 +51,9 @@ func (w world) rules() (rules []flow.Rule) {
 		if r.HasKey = w.IntN(4) == 0; r.HasKey {
 			r.Key = pick[uint32](w, 0, 7, 600)
 		}
-		if r.Validate() == nil && !slices.ContainsFunc(rules, r.Overlaps) {
+		// With both tunnels on one port, the program leaves one of them to the socket.
+		sharesPort := func(o flow.Rule) bool { return o.Tunnel != r.Tunnel && o.TunnelPort() == 8472 && r.OuterPort == 8472 }
+		if r.Validate() == nil && !slices.ContainsFunc(rules, sharesPort) && !slices.ContainsFunc(rules, r.Overlaps) {
 			rules = append(rules, r)
 		}
 	}
@@ -55,14 +63,16 @@ func (w world) rules() (rules []flow.Rule) {
 func (w world) frame() []byte {
 	v6, outer6, coin := w.IntN(3) == 0, w.IntN(3) == 0, func() bool { return w.IntN(2) == 0 }
 	s := testframe.Spec{
-		Src: netip.AddrPortFrom(w.addr(v6), 1000), Dst: netip.AddrPortFrom(w.addr(v6), pick[uint16](w, 9000, 9000, 9001, 53)),
+		Src: netip.AddrPortFrom(w.addr(v6), 1000), Dst: netip.AddrPortFrom(w.addr(v6), pick[uint16](w, 9000, 9000, 9000, 9001, 9100, 9300, 9301, 53)),
 		Payload: make([]byte, w.IntN(40)), Options: w.IntN(4) == 0, VLANs: pick(w, nil, nil, nil, []uint16{5}, []uint16{300, 5}),
 		OuterSrc: w.addr(outer6), OuterDst: w.addr(outer6), Checksum: coin(), Sequence: coin(),
 		Key: pick[uint32](w, 0, 7, 600), InnerVLAN: pick[uint16](w, 0, 5),
+		OuterPort: pick[uint16](w, 0, 0, 8472), GeneveOptions: w.IntN(3), Control: w.IntN(10) == 0,
+		MPLS: pick(w, nil, nil, nil, []uint32{16}, []uint32{16, 17}), VendorTag: pick[uint16](w, 0, 0, 0, testframe.VNTag, testframe.CiscoTimeTag),
 	}
 	dst := s.Dst.Addr()
 	if w.IntN(3) > 0 {
-		s.Tunnel, dst = testframe.Tunnel(1+w.IntN(6)), s.OuterDst
+		s.Tunnel, dst = testframe.Tunnel(1+w.IntN(9)), s.OuterDst
 	}
 	mac := packet.MACFor(dst, [6]byte{2, 0, 0, 0, 0, 2})
 	if w.IntN(10) == 0 {

@@ -2,8 +2,8 @@
 // sockets and passes all others to the kernel.
 //
 // The program never changes. Rules are entries of a longest-prefix trie, which
-// it searches once for each mask of rule in use: at most 20 times, however many
-// flows there are. An array by port settles the commonest datagrams before that.
+// it searches once for each mask of rule in use: at most 41 times, however many
+// rules there are. A few arrays settle the commonest datagrams before that.
 package filter
 
 import (
@@ -15,14 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
-// maxEntries has room for each flow's two entries, before and after a change,
-// and as many again for local addresses.
-const maxEntries = 8 * classify.MaxFlows
+// maxEntries has room for the two entries of each of an engine's 65,536 rules, before
+// and after a change, and for local addresses. A range of ports takes more.
+const maxEntries = 1<<18 + 1<<14
 
 // MaxQueues is the most receive queues that an interface can be created with
 // (rtnl_create_link). The map of sockets cannot grow, so it has room for all.
@@ -56,7 +55,7 @@ type Filter struct {
 
 // Load makes a filter. After an error nothing is left behind.
 func Load(cfg Config) (*Filter, error) {
-	f := &Filter{cfg: cfg, table: table{roles: map[key]hostRole{}, words: map[*uint32]map[uint32]bool{}}}
+	f := &Filter{cfg: cfg, table: table{hashKey: newHashKey(), roles: map[key]hostRole{}, words: map[*uint32]map[uint32]bool{}}}
 	f.steering = backend.NewSteering(&f.table)
 	for _, step := range []func() error{f.makeMaps, f.loadProgram} {
 		if err := step(); err != nil {
@@ -83,6 +82,7 @@ func (f *Filter) makeMaps() (err error) {
 	}
 	f.undo.Push(func() error { return unix.Munmap(mapping) })
 	f.settings = mem.At[settings](mem.Addr(mapping))
+	f.settings.fillSourceMasks()
 	return nil
 }
 

@@ -3,9 +3,12 @@ package filter
 import (
 	"math/bits"
 	"net/netip"
+	"runtime"
 	"slices"
 	"testing"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
@@ -26,6 +29,27 @@ func TestEveryVariantLoads(t *testing.T) {
 		// Root has CAP_PERFMON, so only a fault in the quick path could lose it.
 		if (f.NoQuickPath != nil) != cfg.PassUnfinished {
 			t.Errorf("%+v: the quick path: %v", cfg, f.NoQuickPath)
+		}
+		testutil.Check(t, f.Close())
+	}
+}
+
+// The verifier is stricter without CAP_PERFMON, most of all in Linux 6.1, so the guests run this too.
+func TestLoadsWithoutPerfmon(t *testing.T) {
+	testutil.NeedRoot(t)
+	runtime.LockOSThread() // for good, so that the thread ends with the test
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var sets [2]unix.CapUserData
+	testutil.Check(t, unix.Capget(&header, &sets[0]))
+	sets[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
+	sets[1].Effective &^= 1 << (unix.CAP_PERFMON - 32)
+	testutil.Check(t, unix.Capset(&header, &sets[0]))
+	for _, passUnfinished := range []bool{false, true} {
+		f, err := Load(Config{MaxFrame: 1792, PassUnfinished: passUnfinished})
+		testutil.Check(t, err)
+		if info, err := f.program.Info(); err == nil {
+			verified, _ := info.VerifiedInstructions()
+			t.Logf("the verifier went through %d instructions; without the quick path: %v", verified, f.NoQuickPath)
 		}
 		testutil.Check(t, f.Close())
 	}
@@ -78,14 +102,16 @@ func TestLayoutsMatchTheProgram(t *testing.T) {
 	var s settings
 	const fields = keyFields - keyHead
 	got := [...]uintptr{
-		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.v6), unsafe.Offsetof(k.mask), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
+		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.mask), unsafe.Offsetof(k.outerPort), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
 		unsafe.Offsetof(k.tunnelKey), unsafe.Offsetof(k.dst), unsafe.Offsetof(k.src), unsafe.Sizeof(k),
 		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.masks), unsafe.Offsetof(s.local), unsafe.Offsetof(s.ports), unsafe.Sizeof(s),
+		unsafe.Offsetof(s.tunnels), unsafe.Offsetof(s.forms4), unsafe.Offsetof(s.forms6), unsafe.Offsetof(s.fingerprints), unsafe.Offsetof(s.sourceMasks),
 	}
 	want := [...]uintptr{
-		kindAt, v6At, maskAt, fields + portAt, fields + vlanAt,
+		kindAt, maskAt, outerPortAt, fields + portAt, fields + vlanAt,
 		fields + tunnelKeyAt, keyDst - keyHead, keySrc - keyHead, keySize,
 		settingsMAC, settingsPromiscuous, settingsMasks, settingsLocal, settingsPorts, settingsSize,
+		settingsTunnels, settingsForms4, settingsForms6, settingsFingerprints, settingsSourceMasks,
 	}
 	if got != want {
 		t.Errorf("Go has %v, the program %v", got, want)

@@ -11,7 +11,7 @@ import (
 // a flow's damaged packets are taken, so that they are counted. Each step
 // advances offset past a header, and leaves the type of what follows in next.
 
-// Limits on each Ethernet and each IPv6 header. A frame beyond them is passed.
+// Limits on the first Ethernet header and each IPv6 header. A frame beyond them is passed.
 const (
 	maxTags       = 2
 	maxExtensions = 8
@@ -22,12 +22,10 @@ const (
 	protoAuth   = 51
 )
 
-func (b *builder) ethernet(outer bool) {
+func (b *builder) ethernet() {
 	done := b.newLabel()
 	b.read(packet.EthernetSize, pass)
-	if outer {
-		b.emit(get(asm.R1, header, asm.DWord), asm.LSh.Imm(asm.R1, 16), asm.RSh.Imm(asm.R1, 16), put(frameMAC, asm.R1))
-	}
+	b.emit(get(asm.R1, header, asm.DWord), asm.LSh.Imm(asm.R1, 16), asm.RSh.Imm(asm.R1, 16), put(frameMAC, asm.R1))
 	b.field16(next, 12)
 	b.emit(asm.Add.Imm(offset, packet.EthernetSize))
 	for i := range maxTags {
@@ -35,7 +33,7 @@ func (b *builder) ethernet(outer bool) {
 		b.emit(asm.JEq.Imm(next, packet.TypeVLAN, tagged), asm.JEq.Imm(next, packet.TypeQinQ, tagged), asm.JNE.Imm(next, typeOldQinQ, done))
 		b.place(tagged)
 		b.read(packet.TagSize, pass)
-		if outer && i == 0 {
+		if i == 0 {
 			b.field16(asm.R1, 0)
 			b.emit(asm.And.Imm(asm.R1, 0xfff), put(frameVLAN, asm.R1))
 		}
@@ -55,7 +53,7 @@ func (b *builder) ip() {
 	b.emit(asm.JNE.Imm(next, packet.TypeIPv6, pass))
 	b.read(packet.IPv6Size, pass)
 	b.emit(get(asm.R1, header, asm.Byte), asm.RSh.Imm(asm.R1, 4), asm.JNE.Imm(asm.R1, 6, pass))
-	b.set(frameV6, 1)
+	b.set(frameV6, int32(isV6))
 	b.moveAddr(keySrc, header+8)
 	b.moveAddr(frameDst, header+24)
 	b.emit(get(next, header+6, asm.Byte), asm.Add.Imm(offset, packet.IPv6Size))
@@ -171,6 +169,6 @@ func (b *builder) carried() {
 		b.emit(get(asm.R1, header, asm.Byte), asm.RSh.Imm(asm.R1, 4), asm.Mov.Imm(next, packet.TypeIPv4))
 		b.unless(asm.R1, asm.JNE, 6, func() { b.emit(asm.Mov.Imm(next, packet.TypeIPv6)) })
 	})
-	b.unless(next, asm.JNE, packet.TypeEthernet, func() { b.ethernet(false) })
+	b.unless(next, asm.JNE, packet.TypeEthernet, b.mirrored)
 	b.ip()
 }

@@ -10,22 +10,28 @@ const (
 	byKey
 	byPort
 	byDst
+	byBlock // of ports; never with byPort
 
 	numMasks = 1 << iota
+
+	isV6 mask = 1 << 7 // in a key only
 )
+
+// A range of ports is the aligned blocks within it, and the single ports at its ends.
+const blockSize = 128
 
 // A maskSet has a bit for each mask.
 type maskSet uint32
 
-const allMasks maskSet = 1<<numMasks - 1
+const allMasks maskSet = 0x0f0fffff // those without both byPort and byBlock
 
-func masksWith(field mask) (set maskSet) {
+func masksWith(fields mask) (set maskSet) {
 	for s := range mask(numMasks) {
-		if s&field != 0 {
+		if s&fields != 0 {
 			set |= 1 << s
 		}
 	}
-	return set
+	return set & allMasks
 }
 
 // An entry's kind is the tunnel of its datagrams, that plus kindWhole for a
@@ -39,7 +45,7 @@ const (
 
 // tunnels are those that the program can parse. A new one is listed here, and
 // its parser sets frameTunnel; see builder.gre.
-var tunnels = []flow.Tunnel{flow.GRE, flow.ERSPAN}
+var tunnels = []flow.Tunnel{flow.GRE, flow.ERSPAN, flow.VXLAN, flow.Geneve}
 
 func kindOf(r flow.Rule) uint8 {
 	if r.Everything {
@@ -54,9 +60,8 @@ func kindOf(r flow.Rule) uint8 {
 type key struct {
 	bits      uint32 // of what follows
 	kind      uint8
-	v6        uint8
 	mask      mask
-	_         uint8
+	outerPort uint16 // of a tunnel over UDP
 	port      uint16
 	vlan      uint16
 	tunnelKey uint32
@@ -82,27 +87,36 @@ type settings struct {
 	_           uint32
 	masks       [numKinds]uint32 // those in use, by kind
 
-	// The quick path's addresses, as a little-endian load reads them; 0 for
-	// none. It takes nothing that the trie would not.
-	local [256]uint32     // by last byte
-	ports [1 << 16]uint32 // by byte-swapped port: a destination, or anyLocal
+	tunnels [1 << 16]uint32 // by port: the tunnel that a rule names there
+
+	// The quick path's arrays. Addresses are as a little-endian load reads them; 0 for none.
+	local          [256]uint32     // by last byte
+	ports          [1 << 16]uint32 // by byte-swapped port: a destination, or anyLocal
+	forms4, forms6 [1 << 16]uint32 // by byte-swapped port
+	fingerprints   [1 << 16]uint32
+	sourceMasks    [256][16]byte // by form
 }
 
 const anyLocal = 1<<32 - 1
 
 // Offsets in settings.
 const (
-	settingsMAC         = 0
-	settingsPromiscuous = 8
-	settingsMasks       = 16
-	settingsLocal       = settingsMasks + 4*numKinds
-	settingsPorts       = settingsLocal + 4*256
-	settingsSize        = settingsPorts + 4<<16
+	settingsMAC          = 0
+	settingsPromiscuous  = 8
+	settingsMasks        = 16
+	settingsTunnels      = settingsMasks + 4*numKinds
+	settingsLocal        = settingsTunnels + 4<<16
+	settingsPorts        = settingsLocal + 4*256
+	settingsForms4       = settingsPorts + 4<<16
+	settingsForms6       = settingsForms4 + 4<<16
+	settingsFingerprints = settingsForms6 + 4<<16
+	settingsSourceMasks  = settingsFingerprints + 4<<16
+	settingsSize         = settingsSourceMasks + 16*256
 )
 
 // Offsets of the fields in a key's first two words.
 const (
-	kindAt, v6At, maskAt        = 4, 5, 6
+	kindAt, maskAt, outerPortAt = 4, 5, 6
 	portAt, vlanAt, tunnelKeyAt = 0, 2, 4
 )
 
@@ -115,14 +129,15 @@ const (
 	keyDst    = keyHead + 16
 	keySrc    = keyHead + 32
 
-	frameDst     = keyHead - 16
-	frameV6      = frameDst - 8
-	frameMAC     = frameV6 - 8
-	frameKey     = frameMAC - 8
-	frameMasks   = frameKey - 8 // those that it could match
-	framePort    = frameMasks - 8
-	frameVLAN    = framePort - 8
-	frameTunnel  = frameVLAN - 8
-	frameCarried = frameTunnel - 8 // the type of what its tunnel carries
-	stackEnd     = frameCarried
+	frameDst       = keyHead - 16
+	frameV6        = frameDst - 8
+	frameMAC       = frameV6 - 8
+	frameKey       = frameMAC - 8
+	frameMasks     = frameKey - 8 // those that it could match
+	framePort      = frameMasks - 8
+	frameVLAN      = framePort - 8
+	frameTunnel    = frameVLAN - 8
+	frameCarried   = frameTunnel - 8 // the type of what its tunnel carries
+	frameOuterPort = frameCarried - 8
+	stackEnd       = frameOuterPort
 )

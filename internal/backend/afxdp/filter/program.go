@@ -5,6 +5,7 @@ import (
 
 	"github.com/cilium/ebpf/asm"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -47,12 +48,21 @@ func (f *Filter) assemble(quick bool) asm.Instructions {
 		p.emit(put(at, offset))
 	}
 	p.set(frameMasks, int32(allMasks&^masksWith(byKey)))
-	p.ethernet(true)
+	p.ethernet()
 	p.ip()
 	p.unless(next, asm.JEq, packet.ProtoUDP, func() { p.emit(asm.JNE.Imm(next, packet.ProtoGRE, pass)) })
 	p.findHost()
-	p.unless(next, asm.JEq, packet.ProtoUDP, p.tunnel)
-	p.datagram()
+	inTunnel := p.newLabel()
+	p.unless(next, asm.JNE, packet.ProtoUDP, func() {
+		p.datagram(nil)
+		p.requireLocal()
+		p.overlay()
+		p.emit(asm.Ja.Label(inTunnel))
+	})
+	p.requireLocal()
+	p.gre()
+	p.place(inTunnel)
+	p.tunnel()
 
 	p.place(matched)
 	p.leaveToSocket()
@@ -79,44 +89,13 @@ func (p *program) lookUp(at uint32) {
 	p.emit(asm.LSh.Imm(asm.R1, 2), p.setting(asm.R0, at), asm.Add.Reg(asm.R0, asm.R1), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
 }
 
-// quickPath takes unicast UDP over IPv4, without tags or options, by its port
-// and with no lookup in the trie. It leaves every other frame undecided.
-func (p *program) quickPath() {
-	const data, end, ip, udp = asm.R2, asm.R3, packet.EthernetSize, packet.EthernetSize + packet.IPv4Size
-	slow := p.newLabel()
-	require := func(at int16, size asm.Size, value int32) {
-		p.emit(asm.LoadMem(asm.R1, data, at, size), asm.JNE.Imm(asm.R1, value, slow))
-	}
-	p.emit(
-		asm.LoadMem(data, context, contextData, asm.Word), asm.LoadMem(end, context, contextDataEnd, asm.Word),
-		asm.Mov.Reg(asm.R1, data), asm.Add.Imm(asm.R1, udp+packet.UDPSize), asm.JGT.Reg(asm.R1, end, slow),
-		asm.Mov.Reg(asm.R1, data), asm.Add.Imm(asm.R1, int32(p.cfg.MaxFrame)), asm.JLT.Reg(asm.R1, end, slow),
-	)
-	require(12, asm.Half, swapped(packet.TypeIPv4))
-	require(ip, asm.Byte, 0x45)
-	require(ip+9, asm.Byte, packet.ProtoUDP)
-	p.emit(
-		asm.LoadMem(asm.R1, data, ip+6, asm.Half), asm.JSet.Imm(asm.R1, swapped(0x3fff), slow),
-		asm.LoadMem(asm.R1, data, 0, asm.DWord), asm.LSh.Imm(asm.R1, 16), asm.RSh.Imm(asm.R1, 16),
-		p.setting(asm.R0, settingsMAC), asm.LoadMem(asm.R0, asm.R0, 0, asm.DWord), asm.JNE.Reg(asm.R1, asm.R0, slow),
-		asm.LoadMem(asm.R1, data, udp+2, asm.Half),
-	)
-	p.lookUp(settingsPorts)
-	compare := p.newLabel()
-	p.emit(asm.JNE.Imm32(asm.R1, int32(anyLocal-1<<32), compare), asm.LoadMem(asm.R1, data, ip+19, asm.Byte))
-	p.lookUp(settingsLocal)
-	p.place(compare)
-	p.emit(asm.JEq.Imm(asm.R1, 0, slow), asm.LoadMem(asm.R0, data, ip+16, asm.Word), asm.JNE.Reg(asm.R1, asm.R0, slow))
-	p.redirect()
-	p.place(slow)
-}
-
 func swapped(field uint16) int32 { return int32(bits.ReverseBytes16(field)) }
 
 // search completes the key with the kind in R1 and a mask, and looks it up.
 func (p *program) search(s mask) {
 	p.emit(asm.LSh.Imm(asm.R1, 8*kindAt), asm.LoadImm(asm.R2, int64(s)<<(8*maskAt)|(bitsBeforeSrc+128), asm.DWord), asm.Or.Reg(asm.R1, asm.R2))
-	p.pack(frameV6, v6At)
+	p.pack(frameV6, maskAt)
+	p.pack(frameOuterPort, outerPortAt)
 	p.emit(put(keyHead, asm.R1), asm.LoadMapPtr(asm.R1, p.trie.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, keyHead), asm.FnMapLookupElem.Call())
 }
 
@@ -131,38 +110,48 @@ func (p *program) findHost() {
 	p.emit(asm.JEq.Imm(host, 0, pass))
 }
 
-// tunnel takes a whole tunnel's frames, or goes on to the datagram inside.
-func (p *program) tunnel() {
+func (p *program) requireLocal() {
 	p.emit(asm.Mov.Reg(asm.R1, host), asm.And.Imm(asm.R1, hostLocal), asm.JEq.Imm(asm.R1, 0, pass))
-	p.gre()
+}
+
+// tunnel takes a whole tunnel's frame, or goes on to the datagram inside.
+func (p *program) tunnel() {
 	p.emit(put(frameCarried, next))
-	p.match(kindWhole, byVLAN|byKey)
+	p.match(kindWhole, tunnels, allMasks&^masksWith(byPort|byBlock|byDst))
 	p.emit(get(next, frameCarried, asm.DWord))
 	p.carried()
 	p.emit(asm.JNE.Imm(next, packet.ProtoUDP, pass))
-}
-
-func (p *program) datagram() {
-	p.read(4, pass)
-	p.field16(asm.R1, 2)
-	p.emit(put(framePort, asm.R1))
-	p.unless(host, asm.JSet, hostLocal, func() {
-		p.set(frameMasks, int32(masksWith(byDst)&^masksWith(byKey)))
-	})
-	p.match(0, numMasks-1)
+	p.datagram(tunnels)
 	p.emit(asm.Ja.Label(pass))
 }
 
-// match searches the trie once for each mask in use, up to last.
-func (p *program) match(kind int32, last mask) {
+// datagram matches one that is in one of these tunnels, or with none, a plain one.
+func (p *program) datagram(in []flow.Tunnel) {
+	p.read(4, pass)
+	p.field16(asm.R1, 2)
+	p.emit(put(framePort, asm.R1))
+	if in != nil {
+		p.match(0, in, allMasks)
+		return
+	}
+	p.emit(asm.Mov.Reg(asm.R1, host), asm.And.Imm(asm.R1, hostLocal))
+	p.unless(asm.R1, asm.JNE, 0, func() { p.set(frameMasks, int32(masksWith(byDst))) })
+	p.match(0, nil, allMasks&^masksWith(byKey))
+}
+
+// match searches the trie once for each of the masks that is in use.
+func (p *program) match(kind int32, in []flow.Tunnel, masks maskSet) {
 	done := p.newLabel()
 	// Without CAP_PERFMON, Linux 6.1 refuses an index that is a different constant on each path.
 	p.emit(p.setting(asm.R0, uint32(settingsMasks+4*kind)), get(asm.R2, frameTunnel, asm.DWord), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
-	for _, tunnel := range tunnels {
+	for _, tunnel := range in {
 		p.unless(asm.R2, asm.JNE, int32(tunnel), func() { p.emit(asm.LoadMem(asm.R1, asm.R0, 4*int16(tunnel), asm.Word)) })
 	}
 	p.emit(get(next, frameMasks, asm.DWord), asm.And.Reg(next, asm.R1), asm.JEq.Imm(next, 0, done))
-	for s := range last + 1 {
+	for s := range mask(numMasks) {
+		if masks&(1<<s) == 0 {
+			continue
+		}
 		// Testing a copy teaches the verifier nothing, so its paths join again.
 		p.emit(asm.Mov.Reg(asm.R1, next), asm.And.Imm(asm.R1, 1<<s))
 		p.unless(asm.R1, asm.JEq, 0, func() { p.try(kind, s) })
@@ -174,6 +163,10 @@ func (p *program) try(kind int32, s mask) {
 	p.emit(asm.Mov.Imm(asm.R1, 0))
 	if s&byPort != 0 {
 		p.pack(framePort, portAt)
+	}
+	if s&byBlock != 0 {
+		p.pack(framePort, portAt)
+		p.emit(asm.And.Imm(asm.R1, -blockSize))
 	}
 	if s&byVLAN != 0 {
 		p.pack(frameVLAN, vlanAt)
@@ -199,7 +192,7 @@ func (p *program) leaveToSocket() {
 	const tunnel = next
 	p.emit(get(tunnel, frameTunnel, asm.DWord))
 	p.unless(tunnel, asm.JNE, 0, func() { // no socket listens on every port
-		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*maskAt), asm.And.Imm(asm.R1, int32(byPort)), asm.JEq.Imm(asm.R1, 0, take))
+		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*maskAt), asm.And.Imm(asm.R1, int32(byPort|byBlock)), asm.JEq.Imm(asm.R1, 0, take))
 	})
 	p.emit(
 		asm.And.Imm(host, hostHasSocket), asm.JEq.Imm(host, 0, take),

@@ -2,7 +2,6 @@ package filter
 
 import (
 	"encoding/binary"
-	"math/bits"
 	"net/netip"
 	"sync/atomic"
 
@@ -14,7 +13,7 @@ import (
 var le = binary.LittleEndian
 
 // An entry is a key of the trie or, if slot is set, a value for a word of the
-// quick path's arrays.
+// arrays in settings.
 type entry struct {
 	key  key
 	role hostRole // of a kindHost key
@@ -79,15 +78,9 @@ func hostEntry(addr netip.Addr, role hostRole, scope *backend.Scope) entry {
 	mac := macWord(packet.MACFor(addr, scope.MAC))
 	k := key{bits: bitsBeforeSrc, kind: kindHost, dst: addrBytes(addr), port: uint16(mac), vlan: uint16(mac >> 16), tunnelKey: uint32(mac >> 32)}
 	if addr.Is6() {
-		k.v6 = 1
+		k.mask = isV6
 	}
 	return entry{key: k, role: role}
-}
-
-// quickAddr returns an address as the quick path reads it, if that can take it.
-func quickAddr(addr netip.Addr, scope *backend.Scope) (word uint32, ok bool) {
-	b := addrBytes(addr)
-	return le.Uint32(b[:]), addr.Is4() && packet.MACFor(addr, scope.MAC) == scope.MAC
 }
 
 func (t *table) ScopeEntries(scope *backend.Scope) (entries []entry) {
@@ -105,17 +98,26 @@ func (t *table) RuleEntries(r flow.Rule, scope *backend.Scope) (entries []entry)
 	dst := backend.Specific(r.Addr)
 	k := key{
 		bits: uint32(bitsBeforeSrc + max(r.Src.Bits(), 0)), kind: kindOf(r),
-		port: r.Port, vlan: r.VLAN, tunnelKey: r.Key, dst: addrBytes(dst), src: addrBytes(r.Src.Addr()),
+		outerPort: r.TunnelPort(), vlan: r.VLAN, tunnelKey: r.Key, dst: addrBytes(dst), src: addrBytes(r.Src.Addr()),
 	}
-	for i, named := range [...]bool{r.VLAN != 0, r.HasKey, r.Port != 0, dst.IsValid()} {
-		if named {
-			k.mask |= byVLAN << i
-		}
+	if r.VLAN != 0 {
+		k.mask |= byVLAN
 	}
-	for k.v6 = 0; k.v6 <= 1; k.v6++ {
-		if backend.InFamily(k.v6 == 1, r.Addr, r.Src.Addr()) {
-			entries = append(entries, entry{key: k})
-		}
+	if r.HasKey {
+		k.mask |= byKey
+	}
+	if dst.IsValid() {
+		k.mask |= byDst
+	}
+	if backend.InFamily(false, r.Addr, r.Src.Addr()) {
+		entries = appendPorts(entries, k, r)
+	}
+	if backend.InFamily(true, r.Addr, r.Src.Addr()) {
+		k.mask |= isV6
+		entries = appendPorts(entries, k, r)
+	}
+	if k.outerPort != 0 {
+		entries = append(entries, entry{slot: &t.settings.tunnels[k.outerPort], word: uint32(r.Tunnel)})
 	}
 	if r.Tunnel != flow.NoTunnel {
 		return entries
@@ -127,14 +129,24 @@ func (t *table) RuleEntries(r flow.Rule, scope *backend.Scope) (entries []entry)
 		}
 		entries = append(entries, hostEntry(dst, role, scope))
 	}
-	if r.AnyPort || r.VLAN != 0 || r.Src.IsValid() || r.Addr.Is6() {
-		return entries
+	return append(entries, t.quickEntries(r, scope)...)
+}
+
+// appendPorts appends k for each port or block of ports that a rule takes.
+func appendPorts(entries []entry, k key, r flow.Rule) []entry {
+	if r.Port == 0 {
+		return append(entries, entry{key: k})
 	}
-	slot := &t.settings.ports[bits.ReverseBytes16(r.Port)]
-	if !dst.IsValid() {
-		entries = append(entries, entry{slot: slot, word: anyLocal})
-	} else if word, ok := quickAddr(dst, scope); ok {
-		entries = append(entries, entry{slot: slot, word: word})
+	first, last := r.Ports()
+	for port := int(first); port <= int(last); {
+		e, field, step := entry{key: k}, byPort, 1
+		if port%blockSize == 0 && port+blockSize-1 <= int(last) {
+			field, step = byBlock, blockSize
+		}
+		e.key.port = uint16(port)
+		e.key.mask |= field
+		entries = append(entries, e)
+		port += step
 	}
 	return entries
 }

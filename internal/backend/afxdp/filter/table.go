@@ -13,11 +13,12 @@ import (
 type table struct {
 	trie     *ebpf.Map
 	settings *settings
+	hashKey  hashKey
 
 	roles    map[key]hostRole
 	maskKeys [numKinds][numMasks]int // how many keys of each are in the trie
-	// words holds the values that each slot of the quick path may have. A slot
-	// has room for one, and the trie takes the packets of the others.
+	// words holds the values that each slot may have. A slot has room for one. The
+	// packets of the others go by the trie or, for a tunnel's port, by its socket.
 	words map[*uint32]map[uint32]bool
 }
 
@@ -93,6 +94,7 @@ func (t *table) setRoles(k key, roles hostRole) error {
 
 // countKey has the program search for a mask only while the trie has a key of it.
 func (t *table) countKey(k key, change int) {
+	k.mask &^= isV6
 	t.maskKeys[k.kind][k.mask] += change
 	inUse := &t.settings.masks[k.kind]
 	if t.maskKeys[k.kind][k.mask] > 0 {
