@@ -90,7 +90,8 @@ type bypass struct {
 	backend.Device
 	router      *route.Router // nil if all but replies go through the kernel
 	promiscuous io.Closer
-	link        host.Link // as it was at opening
+	link        host.Link          // as it was at opening
+	portCounts  backend.PortCounts // the last that could be read
 }
 
 // openBypass is slow, and needs no lock.

@@ -41,7 +41,7 @@ func (e *Engine) Apply(ctx context.Context, c Change) ([]*Flow, error) {
 	if err := t.run(ctx); err != nil {
 		return nil, err
 	}
-	return t.add, nil
+	return slices.Clone(t.add), nil // the tiles may still be reading ours
 }
 
 // A transaction is a Change on its way. All that can fail comes before the commit:
@@ -57,10 +57,11 @@ type transaction struct {
 
 	// leaving is remove, less repeats and flows that were closing already.
 	leaving []*Flow
-	// A new flow with the very rule of one that leaves takes over its number, and
+	// A new flow with the very rules of one that leaves takes over its number, and
 	// no table or device need change. The rest are arriving and departing.
 	arriving, departing []*Flow
 	tables              tableSet
+	unsteer             []flow.Rule // what devices must stop steering
 
 	unsteerErr error
 }
@@ -99,21 +100,21 @@ func (t *transaction) plan() (err error) {
 	e := t.engine
 	vacated := make(map[flow.Rule]*Flow, len(t.remove))
 	for _, f := range t.remove {
-		if !f.closing.Load() && vacated[f.rule] != f {
-			vacated[f.rule] = f
+		if !f.closing.Load() && vacated[f.Rule()] != f {
+			vacated[f.Rule()] = f
 			t.leaving = append(t.leaving, f)
 		}
 	}
 	for _, f := range t.add {
-		if old := vacated[f.rule]; old != nil {
+		if old := vacated[f.Rule()]; old != nil && slices.Equal(old.rules, f.rules) {
 			f.id = old.id
-			delete(vacated, f.rule)
+			delete(vacated, f.Rule())
 		} else {
 			t.arriving = append(t.arriving, f)
 		}
 	}
 	for _, f := range t.leaving {
-		if vacated[f.rule] == f {
+		if vacated[f.Rule()] == f {
 			t.departing = append(t.departing, f)
 		}
 	}
@@ -132,21 +133,24 @@ func (t *transaction) plan() (err error) {
 
 // prepare tells the tiles of the new flows before a device steers any of their packets.
 func (t *transaction) prepare(ctx context.Context) error {
-	e, rules := t.engine, rulesOf(t.arriving)
-	if len(rules) == 0 {
-		return nil
-	}
+	e := t.engine
+	arriving, departing := rulesOf(t.arriving), rulesOf(t.departing)
 	defer e.noteSocketWarnings()
-	if err := e.addTo(ctx, e.holding(), rules); err != nil {
+	if err := e.addTo(ctx, e.holding(arriving)); err != nil {
 		e.flows.free(t.arriving)
 		return t.blame(err)
 	}
 	e.setSinks(t.arriving, true)
-	removeFallback := e.rules.addFallback(t.tables)
-	e.rules.publish()
-	err := e.addTo(ctx, e.steering(), rules)
-	removeFallback()
+	if len(arriving) > 0 {
+		removeFallback := e.rules.addFallback(t.tables)
+		e.rules.publish()
+		removeFallback()
+	}
+	var steer []flow.Rule // may be exceptions whose cover is going
+	steer, t.unsteer = e.rules.union.change(arriving, departing)
+	err := e.addTo(ctx, e.steering(arriving, steer))
 	if err != nil {
+		e.rules.union.change(departing, arriving)
 		e.rules.publish()
 		e.retire(t.arriving, t.arriving)
 	}
@@ -166,7 +170,7 @@ func (t *transaction) commit() {
 	for _, f := range t.leaving {
 		f.closing.Store(true)
 	}
-	e.rules.live = t.tables
+	e.rules.commit(t.tables, t.add, t.leaving)
 	e.flows.apply(t.add, t.leaving)
 	e.setSinks(t.add, true)
 	if slices.ContainsFunc(t.add, (*Flow).flushes) {
@@ -176,7 +180,7 @@ func (t *transaction) commit() {
 			}
 		})
 	}
-	t.unsteerErr = removeFrom(e.steering(), rulesOf(t.departing))
+	t.unsteerErr = removeFrom(e.steering(rulesOf(t.departing), t.unsteer))
 	if t.unsteerErr != nil {
 		err := fmt.Errorf("a removed rule's traffic may not be back with the kernel: %w", t.unsteerErr)
 		e.events.report(backend.Event{Kind: backend.SteeringStale, Tile: -1, Err: err})
@@ -219,7 +223,7 @@ func (e *Engine) retire(flows, withRules []*Flow) {
 		return
 	}
 	e.setSinks(withRules, false)
-	_ = removeFrom(e.holding(), rulesOf(withRules)) // these stages cannot fail to remove
+	_ = removeFrom(e.holding(rulesOf(withRules))) // these stages cannot fail to remove
 	finish := func() {
 		e.flows.retire(flows, e.tiles)
 		e.flows.free(withRules)

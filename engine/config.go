@@ -38,6 +38,17 @@ const (
 	Socket Backend = "socket"
 )
 
+// An Overlap says what becomes of rules that could match the same packet.
+type Overlap string
+
+// The policies. Both refuse a rule that is there already.
+const (
+	OverlapRefuse Overlap = "refuse"
+	// OverlapSpecific gives a packet to the most specific rule that it matches, by
+	// the order that package flow describes.
+	OverlapSpecific Overlap = "specific"
+)
+
 // Limits on a Config.
 const (
 	maxTiles     = 256
@@ -57,6 +68,9 @@ type Config struct {
 	Interfaces []string
 	// Backend defaults to Auto, which chooses for each interface.
 	Backend Backend
+
+	// Overlap defaults to OverlapRefuse.
+	Overlap Overlap
 
 	// Tiles is the number of tiles, up to 256. It defaults to the length of CPUs,
 	// or 1. GOMAXPROCS should be higher.
@@ -134,6 +148,8 @@ func (c Config) Validate() error {
 	switch {
 	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket}, c.Backend):
 		return invalid("backend %q must be auto, mlx5, afxdp or socket", c.Backend)
+	case c.Overlap != OverlapRefuse && c.Overlap != OverlapSpecific:
+		return invalid("overlap %q must be refuse or specific", c.Overlap)
 	case len(names) == 0 && (c.Backend == MLX5 || c.Backend == AFXDP):
 		return invalid("the %s backend needs an interface", c.Backend)
 	case len(names) == 0 && c.Promiscuous:
@@ -180,6 +196,7 @@ func (c *Config) interfaces() []string {
 
 func (c Config) withDefaults() Config {
 	c.Interfaces = slices.Clone(c.Interfaces)
+	c.Overlap = cmp.Or(c.Overlap, OverlapRefuse)
 	c.Backend = cmp.Or(c.Backend, Auto)
 	c.Tiles = cmp.Or(c.Tiles, len(c.CPUs), 1)
 	c.RingSize = cmp.Or(c.RingSize, 4096)

@@ -62,7 +62,7 @@ func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: addrOrNil(local), Err: err}
 	}
-	rule := c.flow.rule
+	rule := c.flow.Rule()
 	c.local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(cmp.Or(rule.Addr, netip.IPv6Unspecified()), rule.Port))
 	go func() {
 		select {

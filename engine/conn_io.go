@@ -106,7 +106,7 @@ func (c *PacketConn) WriteBatch(messages []Message) (n int, err error) {
 
 // isOfOtherFamily finds a datagram whose answer the connection could not get.
 func (c *PacketConn) isOfOtherFamily(m Message) bool {
-	own, dst := c.flow.rule.Addr, m.Addr.Addr().Unmap()
+	own, dst := c.flow.rules[0].Addr, m.Addr.Addr().Unmap()
 	return own.IsValid() && dst.IsValid() && own.Is4() != dst.Is4()
 }
 

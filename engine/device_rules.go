@@ -52,9 +52,10 @@ func (d *device) widened(rules []flow.Rule) (wide []flow.Rule) {
 }
 
 // claiming is the stage that keeps other engines off the rules' traffic.
-func (d *device) claiming() stage {
+func (d *device) claiming(rules []flow.Rule) stage {
 	return stage{
-		add: func(rules []flow.Rule) error { return d.claims.Add(d.widened(rules)) },
+		rules: rules,
+		add:   func(rules []flow.Rule) error { return d.claims.Add(d.widened(rules)) },
 		remove: func(rules []flow.Rule) error {
 			d.claims.Remove(d.widened(rules))
 			return nil

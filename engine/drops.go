@@ -11,10 +11,13 @@ import (
 // readingTimeout is how long Stats waits for a device to tell its drops.
 const readingTimeout = 100 * time.Millisecond
 
-// A dropReading is the packets that were lost before any tile saw them.
+// A dropReading is what a device counts itself: above all, the packets that were
+// lost before any tile saw them.
 type dropReading struct {
-	total  drop.Counts
-	byTile []drop.Counts // the part that is known to be each tile's; may be nil
+	total   drop.Counts
+	byTile  []drop.Counts // the part that is known to be each tile's; may be nil
+	port    backend.PortCounts
+	matched map[string]uint64 // by flow
 }
 
 // A dropMeter stands between Stats and a device's counters. Reading those takes
@@ -99,19 +102,30 @@ func (e *Engine) refreshDrops() (pending []*pendingReading) {
 }
 
 func (d *device) readDrops() {
+	matched := d.readMatched() // first, so that no drop is older than it
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.drops.record(d.dropsSoFar())
+	reading := d.dropsSoFar()
+	reading.matched = matched
+	d.drops.record(reading)
 }
 
 // dropsSoFar adds the open bypass's drops to those of earlier ones. The caller holds mu.
 func (d *device) dropsSoFar() dropReading {
-	r := dropReading{d.earlierDrops.total, make([]drop.Counts, d.cfg.Tiles)}
+	r := dropReading{total: d.earlierDrops.total, byTile: make([]drop.Counts, d.cfg.Tiles), port: d.earlierDrops.port}
 	copy(r.byTile, d.earlierDrops.byTile)
 	if d.bypass == nil {
 		return r
 	}
 	d.bypass.Drops(&r.total)
+	if counter, ok := d.bypass.Device.(backend.PortCounter); ok {
+		if counts, ok := counter.PortCounts(); ok {
+			d.bypass.portCounts = counts
+		}
+	}
+	r.port.Discards += d.bypass.portCounts.Discards
+	r.port.PauseSent += d.bypass.portCounts.PauseSent
+	r.port.PauseReceived += d.bypass.portCounts.PauseReceived
 	if counter, ok := d.bypass.Device.(backend.TileCounter); ok {
 		for id := range r.byTile {
 			counter.TileDrops(id, &r.byTile[id])

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/seam"
@@ -84,7 +85,7 @@ func Open(cfg Config) (*Engine, error) {
 		stopping: make(chan struct{}),
 		done:     make(chan struct{}),
 	}
-	e.rules.init(cfg.interfaces())
+	e.rules.init(cfg.interfaces(), cfg.Overlap)
 	for _, step := range []func() error{e.openBackends, e.chooseCPUs, e.openTiles} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, e.release())
@@ -190,13 +191,14 @@ func (e *Engine) beginClosing() {
 	close(e.stopping) // first, so that a change in progress gives up
 	e.changing <- struct{}{}
 	defer e.unlock()
-	flows := e.flows.open()
+	flows := e.flows.oldest(classify.MaxFlows)
 	if e.currentState() == opened {
 		e.setSinks(flows, false)
 		e.startTiles()
 	}
 	e.state.Store(int32(closing))
-	e.closeErr = removeFrom(e.steering(), rulesOf(flows))
+	_, unsteer := e.rules.union.change(nil, rulesOf(flows))
+	e.closeErr = removeFrom(e.steering(rulesOf(flows), unsteer))
 	go e.shutDown()
 }
 

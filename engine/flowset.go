@@ -126,11 +126,11 @@ func (s *flowSet) retire(flows []*Flow, tiles []*loop.Tile) {
 	}
 }
 
-// open returns the flows in force.
-func (s *flowSet) open() (flows []*Flow) {
+// oldest returns the first n of the flows in force.
+func (s *flowSet) oldest(n int) (flows []*Flow) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for l := s.accounts.Front(); l != nil; l = l.Next() {
+	for l := s.accounts.Front(); l != nil && len(flows) < n; l = l.Next() {
 		flows = append(flows, l.Value.(*account).current)
 	}
 	return flows

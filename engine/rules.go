@@ -18,13 +18,21 @@ type tableSet []*classify.Table
 type ruleTables struct {
 	names []string // of the ports
 	live  tableSet
+	// These hold the live rules too: by the packets that they match, and as devices
+	// steer them. Union is nil unless rules may overlap.
+	owners map[flow.Rule]*Flow
+	union  union
 	// fallbacks take what the live rules do not: the packets of rules that are
 	// being added, and of removed ones that still wait in the queues.
 	fallbacks []*tableSet
 	published []atomic.Pointer[classify.Table]
 }
 
-func (r *ruleTables) init(names []string) {
+func (r *ruleTables) init(names []string, overlap Overlap) {
+	r.owners = map[flow.Rule]*Flow{}
+	if overlap == OverlapSpecific {
+		r.union = union{}
+	}
 	r.names = append(slices.Clone(names), "")
 	r.published = make([]atomic.Pointer[classify.Table], len(r.names))
 	r.live = r.tablesOf(nil)
@@ -58,10 +66,26 @@ func (r *ruleTables) addFallback(tables tableSet) (remove func()) {
 // tablesOf returns tables that hold only these flows.
 func (r *ruleTables) tablesOf(flows []*Flow) (tables tableSet) {
 	for _, name := range r.names {
+		tables = append(tables, classify.New(slices.Collect(entriesOn(name, flows))))
+	}
+	return tables
+}
+
+// indexOf returns tables that give a rule's index where others give its flow. One
+// rule needs none. It reads only names, so it needs no lock.
+func (r *ruleTables) indexOf(rules []flow.Rule) (tables tableSet) {
+	if len(rules) == 1 {
+		return nil
+	}
+	for _, name := range r.names {
+		if len(tables) > 0 && !slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.Interface != "" }) {
+			tables = append(tables, tables[0])
+			continue
+		}
 		var entries []classify.Entry
-		for _, f := range flows {
-			if appliesTo(f.rule, name) {
-				entries = append(entries, f.entry())
+		for i, rule := range rules {
+			if appliesTo(rule, name) {
+				entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
 			}
 		}
 		tables = append(tables, classify.New(entries))
@@ -69,28 +93,73 @@ func (r *ruleTables) tablesOf(flows []*Flow) (tables tableSet) {
 	return tables
 }
 
-// edited returns the live tables as they would be after a change. It refuses
-// rules that would overlap.
+// edited returns the live tables as they would be after a change. It refuses rules
+// that may not stand together.
 func (r *ruleTables) edited(add, remove []*Flow, nameOf func(id uint16) string) (tables tableSet, err error) {
+	if err := r.checkRepeats(add, remove); err != nil {
+		return nil, err
+	}
 	for i, name := range r.names {
 		editor := r.live[i].Edit()
-		for _, f := range remove {
-			if appliesTo(f.rule, name) {
-				editor.Remove(f.entry())
-			}
+		for entry := range entriesOn(name, remove) {
+			editor.Remove(entry)
 		}
-		for _, f := range add {
-			if !appliesTo(f.rule, name) {
-				continue
+		for entry := range entriesOn(name, add) {
+			if r.union == nil {
+				if other, found := editor.Overlapping(entry.Rule); found {
+					return nil, &overlapError{entry.Rule, other.Rule, nameOf(other.Flow)}
+				}
 			}
-			if other, found := editor.Overlapping(f.rule); found {
-				return nil, &overlapError{f.rule, other.Rule, nameOf(other.Flow)}
-			}
-			editor.Add(f.entry())
+			editor.Add(entry)
 		}
 		tables = append(tables, editor.Table())
 	}
 	return tables, nil
+}
+
+// matchOf returns what is equal for rules that match the same packets.
+func matchOf(r flow.Rule) flow.Rule {
+	r.Tile, r.HasTile = 0, false
+	return canonical(r)
+}
+
+// checkRepeats refuses a rule that could never get a packet, and too many rules.
+func (r *ruleTables) checkRepeats(add, remove []*Flow) error {
+	changed := map[flow.Rule]*Flow{}
+	total := len(r.owners)
+	for _, rule := range rulesOf(remove) {
+		changed[matchOf(rule)] = nil
+		total--
+	}
+	for _, f := range add {
+		for _, rule := range f.rules {
+			owner, isChanged := changed[matchOf(rule)]
+			if !isChanged {
+				owner = r.owners[matchOf(rule)]
+			}
+			if owner != nil {
+				return &overlapError{rule, rule, owner.name}
+			}
+			changed[matchOf(rule)] = f
+		}
+		if total += len(f.rules); total > maxRules {
+			return invalid("an engine has at most %d rules; use ranges or prefixes", maxRules)
+		}
+	}
+	return nil
+}
+
+// commit makes the result of edited live, at the next publish.
+func (r *ruleTables) commit(tables tableSet, add, remove []*Flow) {
+	r.live = tables
+	for _, rule := range rulesOf(remove) {
+		delete(r.owners, matchOf(rule))
+	}
+	for _, f := range add {
+		for _, rule := range f.rules {
+			r.owners[matchOf(rule)] = f
+		}
+	}
 }
 
 // An overlapError matches ErrConfig.
@@ -100,7 +169,11 @@ type overlapError struct {
 }
 
 func (e *overlapError) Error() string {
-	return fmt.Sprintf("%v: %v overlaps %v of flow %q; a packet can belong to only one flow, so narrow one of the rules", ErrConfig, e.rule, e.other, e.otherFlow)
+	fix := `narrow one of the rules, or set overlap = "specific" to give it to the more specific`
+	if e.rule == e.other {
+		fix = "remove one of the rules"
+	}
+	return fmt.Sprintf("%v: %v overlaps %v of flow %q; a packet can belong to only one flow, so %s", ErrConfig, e.rule, e.other, e.otherFlow, fix)
 }
 
 func (*overlapError) Unwrap() error { return ErrConfig }

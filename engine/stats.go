@@ -40,6 +40,10 @@ type Stats struct {
 	Tiles []TileStats
 	// Flows has the open flows, oldest first.
 	Flows []FlowStats
+	// Matched has, by flow name, the packets that the cards took for its rules since
+	// those were installed, whether or not a ring had room. It leaves out flows that
+	// share a card's rule, all but the oldest 256, and those on any other back end.
+	Matched map[string]uint64
 	// Ports is in the order of Info.Ports.
 	Ports []PortStats
 }
@@ -55,6 +59,11 @@ type PortStats struct {
 	Received, Sent uint64
 	// Drops holds what its device lost before any tile saw it.
 	Drops map[string]uint64
+
+	// These are the port's own, where its driver tells them. They cover all of its
+	// traffic, the kernel's too, and so are outside the law of counts. Discards are
+	// frames that it lost before it looked at any rule.
+	Discards, PauseSent, PauseReceived uint64
 }
 
 // TileStats are one tile's share of Stats, and the signs of its load.
@@ -97,6 +106,7 @@ func (e *Engine) Stats() Stats {
 	}
 	s := Stats{Events: e.events.snapshot()}
 	var drops drop.Counts
+	var matched []map[string]uint64
 	tileDrops := make([]drop.Counts, len(e.tiles))
 	for _, d := range e.devices {
 		reading, state := d.drops.latest(), d.currentState()
@@ -105,8 +115,13 @@ func (e *Engine) Stats() Stats {
 			tileDrops[id].Add(&reading.byTile[id])
 		}
 		s.Degraded = s.Degraded || state == PortWithdrawing || state == PortLost
-		s.Ports = append(s.Ports, PortStats{Interface: d.name, State: state, LinkUp: d.carrier.Load(), Drops: reading.total.NamedBeforeEngine()})
+		s.Ports = append(s.Ports, PortStats{
+			Interface: d.name, State: state, LinkUp: d.carrier.Load(), Drops: reading.total.NamedBeforeEngine(),
+			Discards: reading.port.Discards, PauseSent: reading.port.PauseSent, PauseReceived: reading.port.PauseReceived,
+		})
+		matched = append(matched, reading.matched)
 	}
+	s.Matched = sumMatched(matched)
 	if e.sockets != nil {
 		reading := e.sockets.drops.latest()
 		drops.Add(&reading.total)

@@ -37,10 +37,13 @@ var (
 	portRx       = describe("port_rx_packets_total", "Packets that the tiles took from the interface's receive rings.", "interface")
 	portTx       = describe("port_tx_packets_total", "Packets that the interface's send rings sent.", "interface")
 	portDrops    = describe("port_rx_drops_total", "The part of millrace_rx_drops_total that the interface's device lost.", "interface", "reason")
+	portDiscards = describe("port_discards_total", "Frames of any traffic that the port itself lost, before it looked at any rule.", "interface")
+	portPauses   = describe("port_pause_frames_total", "Pause frames that the port sent or received.", "interface", "direction")
 	portDegraded = describe("port_degraded", "1 while the interface's device is lost.", "interface")
 	portLinkUp   = describe("port_link_up", "1 while the interface has a link.", "interface")
 
 	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
+	flowMatched = describe("card_matched_packets_total", "Packets that the card took for the flow's rules, whether or not a ring had room.", "flow")
 	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's handlers got.", "flow")
 
 	ringWaiting  = describe("rx_ring_occupancy", "Packets waiting in the tile's receive rings.", "tile")
@@ -93,6 +96,9 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 		out.counter(flowPackets, float64(f.Delivered), f.Name)
 		out.counter(flowBytes, float64(f.Bytes), f.Name)
 	}
+	for name, n := range stats.Matched {
+		out.counter(flowMatched, float64(n), name)
+	}
 	for id := range stats.Tiles {
 		out.tile(strconv.Itoa(id), &stats.Tiles[id])
 	}
@@ -103,6 +109,9 @@ type output chan<- prometheus.Metric
 func (o output) port(p engine.PortStats) {
 	o.counter(portRx, float64(p.Received), p.Interface)
 	o.counter(portTx, float64(p.Sent), p.Interface)
+	o.counter(portDiscards, float64(p.Discards), p.Interface)
+	o.counter(portPauses, float64(p.PauseSent), p.Interface, "sent")
+	o.counter(portPauses, float64(p.PauseReceived), p.Interface, "received")
 	o.gauge(portDegraded, oneIf(p.State == engine.PortWithdrawing || p.State == engine.PortLost), p.Interface)
 	o.gauge(portLinkUp, oneIf(p.LinkUp), p.Interface)
 	for reason, n := range p.Drops {

@@ -38,6 +38,11 @@ func (b *Batch) Tile() int { return b.inner().Tile() }
 // it is the system's time while the tile had the batch.
 func (b *Batch) Time(p *Packet) time.Time { return time.Unix(0, b.inner().UnixNano(&p.desc)) }
 
+// Rule returns the index, in its flow's Rules, of the rule that one of the batch's
+// packets met. It costs a lookup, unless the flow has one rule. It gives -1 if
+// the handler has written over the packet's headers.
+func (b *Batch) Rule(p *Packet) int { return b.inner().Rule(&p.desc) }
+
 // Keep makes one of the batch's packets outlive the handler. A spare frame takes
 // its place, so holding packets never starves the queue.
 //

@@ -22,6 +22,9 @@ type Sink struct {
 	Name string
 	// Source is where the handler's sends come from.
 	Source netip.AddrPort
+	// Rules tells the rules of a flow that has several apart. It has a table for each
+	// port, and then one for other links.
+	Rules []*classify.Table
 	// FlushInterval, if positive, is the time between its empty batches.
 	FlushInterval time.Duration
 	nextFlush     time.Duration
