@@ -19,12 +19,15 @@ const (
 
 // A layout describes headers whose lengths and checksums are still zero.
 type layout struct {
-	size         int
-	greAt        int
-	outer, inner ipHeader
-	pseudoSum    uint16 // without the length
-	portSum      uint16
-	greChecksum  bool
+	size            int
+	greAt           int
+	overlayAt       int // the outer UDP header, or 0
+	outer, inner    ipHeader
+	pseudoSum       uint16 // without the length
+	portSum         uint16
+	greChecksum     bool
+	overlayChecksum bool
+	overlaySum      uint16 // of the outer pseudo-header, without the length
 	// offload is what a device needs to finish the frame, or NoOffload if none can.
 	offload sendring.Offload
 }
@@ -55,8 +58,24 @@ func (l *layout) finish(frame, payload []byte, can sendring.Offload) (n int, use
 		headers := packet.Fold(packet.Sum(frame[l.greAt:l.size-packet.UDPSize], 0))
 		be.PutUint16(frame[l.greAt+packet.GRESize:], ^add(headers, ^add(l.pseudoSum, length)))
 	}
+	if l.overlayAt != 0 {
+		l.finishOverlay(frame, length)
+	}
 	copy(frame[l.size:], payload)
 	return n, used
+}
+
+// finishOverlay completes the outer UDP header, once all the headers after it are complete.
+func (l *layout) finishOverlay(frame []byte, innerLength uint16) {
+	udp := frame[l.overlayAt:]
+	length := uint16(len(udp))
+	be.PutUint32(udp[4:], uint32(length)<<16)
+	if l.overlayChecksum {
+		// As for GRE, the datagram need not be read again.
+		headers := packet.Fold(packet.Sum(frame[l.overlayAt:l.size-packet.UDPSize], 0))
+		sum := add(add(headers, ^add(l.pseudoSum, innerLength)), add(l.overlaySum, length))
+		be.PutUint16(udp[6:], checksumField(sum))
+	}
 }
 
 func (h *ipHeader) finish(frame []byte, used sendring.Offload) {
@@ -108,6 +127,44 @@ func (l *layout) putDatagram(b []byte, src, dst netip.AddrPort, ttl, tos uint8) 
 	l.portSum = add(src.Port(), dst.Port())
 	be.PutUint64(b[l.size:], udpHeader(src.Port(), dst.Port(), 0))
 	l.size += packet.UDPSize
+}
+
+// putTunnel appends the outer IP header and the tunnel's own headers.
+func (l *layout) putTunnel(b []byte, t *Tunnel, ttl uint8, carries uint16) {
+	if !t.OverUDP() {
+		l.putOuter(b, t, ttl)
+		l.putGRE(b, t, carries)
+		return
+	}
+	l.outer = l.putIP(b, t.Local, t.Remote, packet.ProtoUDP, ttl, t.TOS)
+	// A card finds VXLAN and Geneve only on ports that its kernel driver has named.
+	l.offload = sendring.NoOffload
+	addresses := b[l.size-t.Remote.BitLen()/4 : l.size]
+	l.overlaySum = packet.Fold(packet.Sum(addresses, packet.SumOf(packet.ProtoUDP)))
+	// An IPv6 receiver drops a zero checksum unless it has been told otherwise.
+	l.overlayChecksum = t.Checksum || t.Remote.Is6()
+	l.overlayAt = l.size
+	be.PutUint64(b[l.size:], udpHeader(t.Overlay.SrcPort, t.Overlay.DstPort, 0))
+	l.size += packet.UDPSize
+	l.putOverlay(b, t, carries)
+}
+
+// putOverlay appends a VXLAN or Geneve header.
+func (l *layout) putOverlay(b []byte, t *Tunnel, carries uint16) {
+	l.size += packet.Tunnels[t.Overlay.Kind].Write(b[l.size:], packet.TunnelHeader{Carries: carries, Key: t.Key})
+}
+
+// putWrapping appends all that a Spec's tunnel puts before an IP packet of some type.
+func (l *layout) putWrapping(b []byte, t *Tunnel, ttl uint8, etherType uint16) {
+	if !t.OverUDP() {
+		l.putTunnel(b, t, ttl, etherType)
+		return
+	}
+	l.putTunnel(b, t, ttl, packet.TypeEthernet)
+	l.size += copy(b[l.size:], t.Overlay.DstMAC[:])
+	l.size += copy(b[l.size:], t.Overlay.SrcMAC[:])
+	be.PutUint16(b[l.size:], etherType)
+	l.size += 2
 }
 
 // putGRE appends a GRE header.

@@ -1,9 +1,11 @@
 package header
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -26,14 +28,17 @@ func replyAny(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendri
 	case a.link[6]&groupBit != 0:
 		return 0, 0, ErrUnanswerable
 	}
-	size := a.tunnel.Overhead() + a.carriedSize() + len(payload)
+	size := a.carriedSize() + len(payload)
+	if d.Encap != packet.Plain {
+		size += ipSize(a.tunnel.Remote) + a.tunnel.headerSize()
+	}
 	if size > min(own.MTU, maxPacket, len(frame)-len(a.link)) {
 		return 0, 0, ErrTooLarge
 	}
 	l := layout{offload: sendring.OffloadPlain}
 	l.putLinkReply(frame, a.link, own)
 	if d.Encap != packet.Plain {
-		l.putOuter(frame, &a.tunnel, DefaultTTL)
+		l.putTunnel(frame, &a.tunnel, DefaultTTL, a.carries)
 	}
 	a.putCarried(&l, frame, own)
 	if !hasUsualTags(a.link) || len(a.innerLink) > packet.EthernetSize {
@@ -43,20 +48,43 @@ func replyAny(frame []byte, d *packet.Desc, payload []byte, own *Own, can sendri
 	return n, used, nil
 }
 
-// ReplyGRE writes the answer to a tunnelled packet from its GRE header on, with
+// ReplyGRE writes the answer to a packet in GRE from its GRE header on, with
 // every checksum, for a raw socket to send from local to remote.
 func ReplyGRE(b []byte, d *packet.Desc, payload []byte, own *Own) (n int, local, remote netip.Addr, err error) {
 	var a answer
-	if d.Encap == packet.Plain || !a.read(d, own) {
+	if d.Encap.Tunnel() != flow.GRE || !a.read(d, own) {
 		return 0, local, remote, ErrUnanswerable
 	}
-	if a.tunnel.greSize()+a.carriedSize()+len(payload) > min(len(b), maxPacket-ipSize(a.tunnel.Remote)) {
-		return 0, local, remote, ErrTooLarge
+	n, err = a.writeForSocket(b, payload, own)
+	return n, a.tunnel.Local, a.tunnel.Remote, err
+}
+
+// ReplyOverlay is ReplyGRE for VXLAN and Geneve, and a UDP socket. Both ports are
+// the tunnel's, since that is where the flow has its socket.
+func ReplyOverlay(b []byte, d *packet.Desc, payload []byte, own *Own) (n int, local, remote netip.AddrPort, err error) {
+	var a answer
+	if !a.read(d, own) || !a.tunnel.OverUDP() {
+		return 0, local, remote, ErrUnanswerable
+	}
+	n, err = a.writeForSocket(b, payload, own)
+	port := a.tunnel.Overlay.DstPort
+	return n, netip.AddrPortFrom(a.tunnel.Local, port), netip.AddrPortFrom(a.tunnel.Remote, port), err
+}
+
+// writeForSocket starts at the tunnel's own header.
+func (a *answer) writeForSocket(b, payload []byte, own *Own) (n int, err error) {
+	if a.tunnel.headerSize()+a.carriedSize()+len(payload) > min(len(b), maxPacket-ipSize(a.tunnel.Remote)) {
+		return 0, ErrTooLarge
 	}
 	var l layout
+	if a.tunnel.OverUDP() {
+		l.putOverlay(b, &a.tunnel, a.carries)
+	} else {
+		l.putGRE(b, &a.tunnel, a.carries)
+	}
 	a.putCarried(&l, b, own)
 	n, _ = l.finish(b, payload, sendring.NoOffload)
-	return n, a.tunnel.Local, a.tunnel.Remote, nil
+	return n, nil
 }
 
 // An answer is what a reply takes from a packet.
@@ -64,7 +92,7 @@ type answer struct {
 	link, innerLink []byte // Ethernet headers with their tags, as received
 	src, dst        netip.AddrPort
 	tunnel          Tunnel
-	greProtocol     uint16
+	carries         uint16 // the EtherType in the tunnel's header
 }
 
 func (a *answer) read(d *packet.Desc, own *Own) bool {
@@ -83,26 +111,36 @@ func (a *answer) read(d *packet.Desc, own *Own) bool {
 
 func (a *answer) readTunnel(d *packet.Desc, own *Own) (ok bool) {
 	var h packet.Headers
-	in := d.Bytes()
-	h.Parse(in) // as it did when the packet arrived
+	in := h.Reparse(d)
+	// Labels hold for one direction only, and an endpoint that does not know a
+	// critical option must not act on the packet (RFC 8926, section 3.5).
+	if h.Inner.At != int(d.IPAt) || h.Labelled || h.Critical {
+		return false
+	}
 	a.link, a.innerLink = in[:h.Outer.At], in[h.CarriedAt:d.IPAt]
-	gre := in[h.Outer.Next:]
-	a.greProtocol = be.Uint16(gre[2:])
-	t := &a.tunnel
-	t.Key, t.HasKey, t.Checksum = h.Key, h.HasKey, be.Uint16(gre)&packet.GREHasChecksum != 0
+	a.carries = etherType(a.dst.Addr())
+	if h.CarriesEthernet {
+		a.carries = packet.TypeEthernet
+	}
+	t, outer := &a.tunnel, in[h.Outer.Next:]
+	t.Key, t.HasKey = h.Key, h.HasKey
+	if packet.Tunnels[h.Tunnel].OverUDP() {
+		// The question's source port is already a hash of the inner flow.
+		t.Overlay = Overlay{Kind: h.Tunnel, SrcPort: cmp.Or(be.Uint16(outer), h.OuterPort), DstPort: h.OuterPort}
+		t.Checksum = be.Uint16(outer[6:]) != 0
+	} else {
+		t.Checksum = be.Uint16(outer)&packet.GREHasChecksum != 0
+	}
 	t.Remote = h.Outer.Src(in)
 	t.Local, ok = own.Source(t.Remote, h.Outer.Dst(in))
 	return ok && isHost(t.Remote) && (!h.CarriesEthernet || a.innerLink[6]&groupBit == 0)
 }
 
-// carriedSize returns the size of the headers that follow GRE's, if it has one.
+// carriedSize returns the size of the headers that follow the tunnel's, if it has one.
 func (a *answer) carriedSize() int { return len(a.innerLink) + ipSize(a.dst.Addr()) + packet.UDPSize }
 
-// putCarried appends all that follows the outer IP header, if there is one.
+// putCarried appends those headers.
 func (a *answer) putCarried(l *layout, b []byte, own *Own) {
-	if a.tunnel.Remote.IsValid() {
-		l.putGRE(b, &a.tunnel, a.greProtocol)
-	}
 	if len(a.innerLink) > 0 {
 		l.putLinkReply(b, a.innerLink, own)
 	}

@@ -37,7 +37,7 @@ func newInbox(t testing.TB) *inbox {
 	}
 	t.Cleanup(func() { region.Close() })
 	var entries []classify.Entry
-	for i, text := range []string{"udp:*", "gre", "erspan"} {
+	for i, text := range []string{"udp:*", "gre", "erspan", "vxlan", "vxlan,port=8472", "geneve"} {
 		rule, err := flow.Parse(text)
 		if err != nil {
 			t.Fatal(err)

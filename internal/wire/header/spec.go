@@ -5,6 +5,7 @@ package header
 import (
 	"net/netip"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -25,12 +26,14 @@ type Spec struct {
 // A Tag is a VLAN tag. It is left out if its TPID is 0.
 type Tag struct{ TPID, TCI uint16 }
 
-// A Tunnel wraps IP in GRE. It is left out if Remote is zero.
+// A Tunnel wraps IP in GRE, or in VXLAN or Geneve if Overlay says so. It is left
+// out if Remote is zero.
 type Tunnel struct {
 	Local, Remote netip.Addr // of one family
+	Overlay       Overlay
 	Key           uint32
 	HasKey        bool
-	Checksum      bool
+	Checksum      bool  // GRE's, or the outer UDP checksum, which IPv6 always gets
 	TTL           uint8 // 0 takes the datagram's
 	TOS           uint8
 	// The option of RFC 2473, which an ip6gre device sends by default.
@@ -38,21 +41,38 @@ type Tunnel struct {
 	HasEncapLimit bool
 }
 
+// An Overlay is what a tunnel over UDP has more than GRE. Its VNI is the Tunnel's Key.
+type Overlay struct {
+	Kind             flow.Tunnel // VXLAN, Geneve, or NoTunnel for none
+	SrcPort, DstPort uint16
+	SrcMAC, DstMAC   [6]byte // of the Ethernet frame that a Template puts inside
+}
+
+// OverUDP reports whether the tunnel is VXLAN or Geneve.
+func (t *Tunnel) OverUDP() bool { return t.Overlay.Kind != flow.NoTunnel }
+
 // Overhead returns the bytes that the tunnel adds to an IP packet.
 func (t *Tunnel) Overhead() int {
 	if !t.Remote.IsValid() {
 		return 0
 	}
-	size := ipSize(t.Remote) + t.greSize()
+	size := ipSize(t.Remote) + t.headerSize()
+	if t.OverUDP() {
+		size += packet.EthernetSize
+	}
 	if t.sendsEncapLimit() {
 		size += encapLimitSize
 	}
 	return size
 }
 
-func (t *Tunnel) sendsEncapLimit() bool { return t.HasEncapLimit && t.Remote.Is6() }
+func (t *Tunnel) sendsEncapLimit() bool { return t.HasEncapLimit && t.Remote.Is6() && !t.OverUDP() }
 
-func (t *Tunnel) greSize() int {
+// headerSize returns the bytes between the outer IP header and what is carried.
+func (t *Tunnel) headerSize() int {
+	if t.OverUDP() {
+		return packet.UDPSize + packet.OverlaySize
+	}
 	size := packet.GRESize
 	if t.Checksum {
 		size += greFieldSize
