@@ -34,6 +34,9 @@ type Options struct {
 	// StridingRQ packs received packets into large buffers, which saves the card
 	// a descriptor read for each. Keeping a packet then copies it.
 	StridingRQ bool
+
+	// NoFlowCounters keeps the card from counting the packets that meet each rule.
+	NoFlowCounters bool
 }
 
 // A Device is one port of a ConnectX card.

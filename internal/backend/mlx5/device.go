@@ -33,6 +33,7 @@ type Options struct {
 	InlineSend        bool
 	CQECompression    bool
 	StridingRQ        bool
+	NoFlowCounters    bool
 }
 
 // A Device is an open port.
@@ -49,6 +50,13 @@ type Device struct {
 
 	health       [][2]queueHealth // by tile and direction
 	rssTable     rssTable
+	can          abilities
+	matchers     *uverbs.Matchers
+	slots        map[slot][]rule // the installed rule, and then those that wait
+	standIns     map[slot]rule
+	placement    placement
+	matches      matchCounters
+	matchAlarm   backend.CounterAlarm
 	steering     *backend.Steering[rule]
 	tag          uint32
 	port         portCounter
@@ -73,14 +81,15 @@ func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) 
 	}
 	d := &Device{
 		kernel: kernel, cfg: cfg, opts: opts, card: card,
-		info:   backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
+		info:  backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
+		slots: map[slot][]rule{}, standIns: map[slot]rule{},
 		health: make([][2]queueHealth, cfg.Tiles),
 		// With a tag of our own, the kernel refuses another process's equal
 		// rule, where it would otherwise deliver to both.
 		tag: 1 + rand.Uint32N(1<<24-1),
 	}
 	d.steering = backend.NewSteering(flowTable{d})
-	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS} {
+	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS, d.openSteering} {
 		if err := step(); err != nil {
 			return nil, errors.Join(fmt.Errorf("%s: %w", card.Port.Device, withFix(err)), d.Close())
 		}

@@ -28,7 +28,7 @@ func (d Inspector) Tag() uint32 { return d.tag }
 // port's own address only. It cannot be mixed with Add.
 func (d Inspector) SteerOwn(f flow.Rule, scope *backend.Scope) error {
 	wanted := map[rule]bool{}
-	for _, r := range flowTable(d).RuleEntries(f, scope) {
+	for _, r := range d.can.lower(f, scope) {
 		r.match = r.match.From(d.card.Physical.MAC)
 		wanted[r] = true
 	}
@@ -42,7 +42,11 @@ func (d Inspector) CatchOwn(dst netip.Addr) error {
 	const afterEveryRule = priorityCatchAll + 2
 	mac := d.card.Physical.MAC
 	match := uverbs.Match{}.Ethernet(mac, 0).From(mac).IP(dst.Is6(), netip.Prefix{}, dst, 0)
-	handle, err := d.verbs.CreateFlow(d.rssTable.qps[familyHash(dst.Is6())|uverbs.HashUDP], match, afterEveryRule, d.tag%2+1)
+	qp, err := d.queuePair(&d.rssTable, destination{familyHash(dst.Is6()) | uverbs.HashUDP, everyTile})
+	if err != nil {
+		return withFix(err)
+	}
+	handle, err := d.verbs.CreateFlow(qp, match, afterEveryRule, d.tag%2+1)
 	if err == nil {
 		d.rssTable.close.Push(func() error { return d.verbs.DestroyFlow(handle) })
 	}

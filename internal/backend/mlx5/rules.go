@@ -2,70 +2,173 @@ package mlx5
 
 import (
 	"cmp"
-	"net/netip"
+	"errors"
+	"slices"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
-	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-const innerHash = uverbs.HashInner | uverbs.HashUDP
-
-// Rules of one priority that overlap have no order, so catch-alls come second.
-// The priority after each is for its stand-ins; see rebuildRSS.
+// Rules of one priority that overlap have no order, so catch-alls come second. A
+// rule with tile= has its priority lowered by priorityUnplaced, which puts it
+// before all others. The priority after each is for its stand-ins.
 const (
-	priorityExact    = 0
-	priorityCatchAll = 2
+	priorityUnplaced = 4
+	priorityExact    = priorityUnplaced
+	priorityCatchAll = priorityUnplaced + 2
 )
+
+// A slot is an entry of the card's flow table. The card stops at the first that
+// matches, so rules that overlap deliver a packet once. But the kernel merges
+// rules for one slot, and each of them gets a copy (add_rule_fg).
+type slot struct {
+	match    uverbs.Match
+	priority uint16
+}
 
 // A rule is one of the card's. A flow needs several, and flows may share one.
 type rule struct {
-	match    uverbs.Match
-	hash     uint64
-	priority uint16
-	// The kernel ignores a multicast rule's priority (flow_is_multicast_only).
-	multicast bool
+	slot
+	to      destination
+	counter *matchCounter // or nil
+	common  bool          // it takes packets of many flows, so it counts for none
 }
 
-func familyHash(v6 bool) uint64 {
-	if v6 {
-		return uverbs.HashIPv6
-	}
-	return uverbs.HashIPv4
+// standIn returns a rule that does the work of r while r is replaced.
+func (r rule) standIn() rule {
+	r.match = r.match.Ranked()
+	r.priority++
+	return r
 }
 
 // SetScope implements [backend.Device].
 func (d *Device) SetScope(scope *backend.Scope) error { return d.steering.SetScope(scope) }
 
 // Add implements [backend.Device].
-func (d *Device) Add(rules []flow.Rule) error { return d.steering.Add(rules) }
+func (d *Device) Add(rules []flow.Rule) error {
+	if err := d.placement.add(rules); err != nil {
+		return err
+	}
+	d.matches.add(rules)
+	err := d.steering.Add(rules)
+	if err != nil {
+		d.placement.remove(rules)
+		return errors.Join(err, d.matches.remove(rules))
+	}
+	return nil
+}
 
 // Remove implements [backend.Device].
-func (d *Device) Remove(rules []flow.Rule) error { return d.steering.Remove(rules) }
+func (d *Device) Remove(rules []flow.Rule) error {
+	err := d.steering.Remove(rules)
+	d.placement.remove(rules)
+	return errors.Join(err, d.matches.remove(rules))
+}
 
-// A flowTable is the card's [backend.SteeringTable].
-//
-// Rules that overlap deliver a packet once, since the card stops at the first
-// match. Only equal matches are merged and deliver to each of their queue pairs
-// (add_rule_fg), and equal matches here are one rule with several users.
+// A flowTable is the card's [backend.SteeringTable]. Rules for one slot differ
+// in their tile or their counter. The oldest is installed, and the others wait.
 type flowTable struct{ *Device }
 
-func (t flowTable) RuleEntries(f flow.Rule, scope *backend.Scope) (rules []rule) {
-	for _, target := range scope.Targets(f) {
-		rules = append(rules, t.rulesFor(f, target)...)
+func (t flowTable) RuleEntries(f flow.Rule, scope *backend.Scope) []rule {
+	rules := t.can.lower(f, scope)
+	counter := t.matches.byRule[f]
+	for i := range rules {
+		if !rules[i].common {
+			rules[i].counter = counter
+		}
 	}
 	return rules
 }
 
 func (flowTable) ScopeEntries(*backend.Scope) []rule { return nil }
 
-func (t flowTable) Insert(r rule) error { return t.createRule(&t.rssTable, r) }
+func (t flowTable) Insert(r rule) error {
+	if len(t.slots[r.slot]) == 0 {
+		if err := t.createRule(&t.rssTable, r); err != nil {
+			return err
+		}
+	}
+	t.slots[r.slot] = append(t.slots[r.slot], r)
+	r.counter.hold()
+	return nil
+}
 
-func (t flowTable) Delete(r rule) error { return t.destroyRule(&t.rssTable, r) }
+func (t flowTable) Delete(r rule) error {
+	queue := t.slots[r.slot]
+	at := slices.Index(queue, r)
+	var err error
+	switch {
+	case len(queue) == 1:
+		err = t.destroyRule(&t.rssTable, r)
+	case at == 0:
+		err = t.replaceRule(r, queue[1])
+	}
+	if err != nil {
+		return err
+	}
+	t.slots[r.slot] = slices.Delete(queue, at, at+1)
+	if len(queue) == 1 {
+		delete(t.slots, r.slot)
+		// A replacement that failed halfway may have left its stand-in.
+		err = t.destroyStandIn(r.slot)
+	}
+	r.counter.release()
+	t.noteLeftover(err)
+	return nil
+}
+
+// replaceRule hands a slot over with no gap and no copy. After an error some rule
+// still takes the slot's packets, and the call can be repeated.
+func (d *Device) replaceRule(old, next rule) error {
+	s := &d.rssTable
+	if _, bridged := d.standIns[old.slot]; !bridged {
+		if err := d.createRule(s, next.standIn()); err != nil {
+			return err
+		}
+		d.standIns[old.slot] = next.standIn()
+		next.counter.hold()
+	}
+	if err := d.destroyRule(s, old); err != nil {
+		return err
+	}
+	if err := d.createRule(s, next); err != nil {
+		return err
+	}
+	d.noteLeftover(d.destroyStandIn(old.slot))
+	return nil
+}
+
+func (d *Device) destroyStandIn(of slot) error {
+	standIn, ok := d.standIns[of]
+	if !ok {
+		return nil
+	}
+	if err := d.destroyRule(&d.rssTable, standIn); err != nil {
+		return err
+	}
+	delete(d.standIns, of)
+	standIn.counter.release()
+	return nil
+}
+
+func (d *Device) noteLeftover(err error) {
+	if err != nil {
+		d.cfg.Report(backend.Event{Kind: backend.SteeringStale, Tile: -1, Err: err})
+	}
+}
 
 func (d *Device) createRule(s *rssTable, r rule) error {
-	handle, err := d.verbs.CreateFlow(s.qps[r.hash], r.match, r.priority, d.tag)
+	qp, err := d.queuePair(s, r.to)
+	if err != nil {
+		return withFix(err)
+	}
+	var handle uverbs.Handle
+	if d.can.matchers {
+		handle, err = d.matchers.CreateFlow(qp, r.match, r.priority, d.tag, r.counter.onCard())
+	} else {
+		handle, err = d.verbs.CreateFlow(qp, r.match, r.priority, d.tag)
+	}
 	if err != nil {
 		return withFix(err)
 	}
@@ -102,52 +205,4 @@ func (d *Device) setRules(s *rssTable, wanted map[rule]bool) (first error) {
 		}
 	}
 	return first
-}
-
-func (d *Device) rulesFor(f flow.Rule, t backend.Target) []rule {
-	ethernet := uverbs.Match{}.Ethernet(t.MAC, t.VLAN)
-	outerHash := familyHash(t.V6)
-	multicast := t.MAC[0]&1 != 0
-	if f.Tunnel == flow.NoTunnel {
-		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, 0).UDP(f.Port), outerHash | uverbs.HashUDP, priorityExact, multicast}}
-	}
-	if !d.seesInsideGRE() {
-		return []rule{{ethernet.IP(t.V6, t.Src, t.Dst, packet.ProtoGRE), outerHash, priorityCatchAll, multicast}}
-	}
-	outer := ethernet.IP(t.V6, t.Src, t.Dst, 0)
-	if f.Tunnel == flow.ERSPAN { // the card cannot see past an ERSPAN header
-		return []rule{
-			{outer.GRE(packet.TypeERSPAN, 0, false), outerHash, priorityExact, multicast},
-			{outer.GRE(packet.TypeERSPANIII, 0, false), outerHash, priorityExact, multicast},
-		}
-	}
-	var rules []rule
-	for v6, etherType := range map[bool]uint16{false: packet.TypeIPv4, true: packet.TypeIPv6} {
-		for _, protocol := range []uint16{etherType, packet.TypeEthernet} {
-			gre := outer.GRE(protocol, f.Key, f.HasKey)
-			hash := innerHash | familyHash(v6)
-			if f.Everything {
-				rules = append(rules, rule{gre.IP(v6, netip.Prefix{}, netip.Addr{}, 0), hash, priorityExact, multicast})
-			} else if backend.InFamily(v6, f.Addr, f.Src.Addr()) {
-				rules = append(rules, rule{gre.IP(v6, f.Src, backend.Specific(f.Addr), 0).UDP(f.Port), hash, priorityExact, multicast})
-			}
-		}
-	}
-	if f.Everything {
-		rules = append(rules, rule{outer.GRE(0, f.Key, f.HasKey), outerHash, priorityCatchAll, multicast})
-	}
-	return rules
-}
-
-// widen returns a rule as widely as a card steers it.
-func widen(f flow.Rule, seesInsideGRE bool) []flow.Rule {
-	gre := flow.Rule{Tunnel: flow.GRE, Everything: true}
-	erspan := flow.Rule{Tunnel: flow.ERSPAN, Everything: true}
-	switch {
-	case f.Tunnel != flow.NoTunnel && !seesInsideGRE:
-		return []flow.Rule{gre, erspan}
-	case f.Tunnel == flow.ERSPAN:
-		return []flow.Rule{erspan}
-	}
-	return []flow.Rule{f}
 }

@@ -35,6 +35,7 @@ func (d *Device) initCaps() {
 		"max_wqe_sz_sq": 1024, "max_wqe_sz_rq": 512, "max_qp_cnt": 0xff,
 		"log_max_current_uc_list": 7, "log_max_current_mc_list": 7, "log_max_vlan_list": 7,
 
+		"max_flow_counter_15_0": 0xffff, "end_pad": 1,
 		"disable_local_lb_uc": 1, "disable_local_lb_mc": 1,
 		"vport_counters": 1, "nic_receive_steering_discard": 1, "out_of_seq_cnt": 1,
 		"modify_rq_counter_set_id": 1, "rts2rts_qp_counters_set_id": 1,
@@ -50,9 +51,10 @@ func (d *Device) initCaps() {
 	ethernet.Fill(ifc.Fields{
 		"csum_cap": 1, "cqe_checksum_full": 1, "vlan_cap": 1, "max_lso_cap": 18,
 		"rss_ind_tbl_cap": logMaxRQT, "self_lb_en_modifiable": 1, "reg_umr_sq": 1,
-		"tunnel_stateless_gre": bit(!d.cfg.HideGRE),
-		"wqe_inline_mode":      1 + modern, // 1: as the vport says; 2: never needed
-		"wqe_vlan_insert":      modern, "multi_pkt_send_wqe": modern, "enhanced_multi_pkt_send_wqe": modern,
+		"tunnel_stateless_gre":   bit(!d.cfg.HideGRE),
+		"tunnel_stateless_vxlan": bit(!d.cfg.HideGRE), "tunnel_stateless_geneve_rx": bit(!d.cfg.HideGRE),
+		"wqe_inline_mode": 1 + modern, // 1: as the vport says; 2: never needed
+		"wqe_vlan_insert": modern, "multi_pkt_send_wqe": modern, "enhanced_multi_pkt_send_wqe": modern,
 	})
 	define(capEthernet, ethernet)
 
@@ -70,7 +72,8 @@ func (d *Device) initCaps() {
 		"max_ft_level": 255, "log_max_ft_size": 16, "log_max_ft_num": 16,
 		"log_max_destination": 6, "log_max_flow": 16,
 		"ft_field_support.outer_gre_protocol": 1, "ft_field_support.outer_gre_key": 1,
-		"ft_field_support.outer_ipv4_ttl": 1,
+		"ft_field_support.outer_ipv4_ttl": 1, "flow_counter": 1,
+		"ft_field_support.outer_vxlan_vni": 1, "ft_field_support.outer_geneve_vni": 1,
 	})
 	for _, name := range []string{
 		"dmac", "smac", "ether_type", "ip_version", "first_prio", "first_cfi", "first_vid",

@@ -72,6 +72,12 @@ var commands = map[string]handler{
 	"SET_FLOW_TABLE_ENTRY":    (*Device).setFlowEntry,
 	"DELETE_FLOW_TABLE_ENTRY": (*Device).deleteFlowEntry,
 
+	"ALLOC_FLOW_COUNTER":     (*Device).allocFlowCounter,
+	"QUERY_FLOW_COUNTER":     (*Device).queryFlowCounter,
+	"DEALLOC_FLOW_COUNTER":   destroy(kindFlowCounter),
+	"ADD_VXLAN_UDP_DPORT":    (*Device).addVXLANPort,
+	"DELETE_VXLAN_UDP_DPORT": (*Device).deleteVXLANPort,
+
 	"CREATE_UCTX":  allocate(kindUser),
 	"DESTROY_UCTX": destroy(kindUser),
 	"CREATE_UMEM":  (*Device).createUmem,

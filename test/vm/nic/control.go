@@ -28,10 +28,24 @@ func (d *Device) Control(words []string) (answer string, err error) {
 			d.releaseHeld(o.state.(*cq))
 		}
 		return "", nil
+	case len(words) == 2 && words[0] == "discard":
+		return "", addTo(&d.port.counters.toDiscard, words[1])
+	case len(words) == 3 && words[0] == "pause" && words[1] == "sent":
+		return "", addTo(&d.port.counters.pauseSent, words[2])
+	case len(words) == 3 && words[0] == "pause" && words[1] == "received":
+		return "", addTo(&d.port.counters.pauseReceived, words[2])
 	case len(words) == 3 && slices.Contains([]string{"fail", "spoil", "overrun"}, words[0]):
 		return "", d.inject(words[0], words[1], words[2])
 	}
 	return "", fmt.Errorf("unknown request %q; see test/vm/README.md", strings.Join(words, " "))
+}
+
+func addTo(counter *uint64, text string) error {
+	n, err := strconv.ParseUint(text, 10, 32)
+	if err == nil {
+		*counter += n
+	}
+	return err
 }
 
 var queueKinds = map[string]*kind{"rq": kindRQ, "sq": kindSQ}

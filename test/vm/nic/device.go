@@ -15,13 +15,14 @@ var be = binary.BigEndian
 
 // Config chooses what kind of card the device is and connects it to the world.
 type Config struct {
-	MAC      [6]byte
-	InlineL2 bool          // sends must carry the Ethernet header inline
-	HideGRE  bool          // no GRE parsing, and no capability for it
-	HideRoCE bool          // as on a card whose owner has switched RoCE off
-	DEVX     bool          // let processes send firmware commands
-	TxDelay  time.Duration // from a doorbell to the fetch of its WQEs
-	Trace    bool          // log every firmware command
+	MAC         [6]byte
+	InlineL2    bool          // sends must carry the Ethernet header inline
+	HideGRE     bool          // no parsing of tunnels, and no capability for it
+	OldSteering bool          // rules cannot ask about fragments
+	HideRoCE    bool          // as on a card whose owner has switched RoCE off
+	DEVX        bool          // let processes send firmware commands
+	TxDelay     time.Duration // from a doorbell to the fetch of its WQEs
+	Trace       bool          // log every firmware command
 
 	Header    *ifc.Header
 	Log       *log.Logger
@@ -35,16 +36,17 @@ type Device struct {
 	cfg   Config
 	start time.Time
 
-	mu      sync.Mutex
-	pci     pci
-	bar     bar
-	caps    map[uint32]*capability
-	objects map[*kind]map[uint32]*object
-	lastID  map[*kind]uint32
-	created int
-	port    port
-	root    *flowTable
-	logged  map[string]int
+	mu         sync.Mutex
+	pci        pci
+	bar        bar
+	caps       map[uint32]*capability
+	objects    map[*kind]map[uint32]*object
+	lastID     map[*kind]uint32
+	created    int
+	port       port
+	root       *flowTable
+	vxlanPorts map[uint32]bool
+	logged     map[string]int
 
 	holdTime   time.Duration // how long a CQE waits for others like it
 	compressed int           // CQEs of processes
@@ -54,12 +56,13 @@ type Device struct {
 // New returns a device whose cable is plugged in.
 func New(cfg Config) *Device {
 	d := &Device{
-		cfg:      cfg,
-		start:    time.Now(),
-		objects:  map[*kind]map[uint32]*object{},
-		lastID:   map[*kind]uint32{},
-		logged:   map[string]int{},
-		holdTime: 500 * time.Microsecond,
+		cfg:        cfg,
+		start:      time.Now(),
+		objects:    map[*kind]map[uint32]*object{},
+		lastID:     map[*kind]uint32{},
+		vxlanPorts: map[uint32]bool{},
+		logged:     map[string]int{},
+		holdTime:   500 * time.Microsecond,
 	}
 	d.initPCI()
 	d.initCaps()

@@ -10,6 +10,7 @@ import (
 const (
 	actionDrop    = 2
 	actionForward = 4
+	actionCount   = 8
 
 	toTable = 1
 	toTIR   = 2
@@ -37,6 +38,7 @@ type flowEntry struct {
 	mask, value []byte
 	tirs        []*tir
 	next        *flowTable
+	counters    []*traffic
 }
 
 func (d *Device) needTable(in ifc.View) (*object, *flowTable) {
@@ -119,7 +121,16 @@ func (d *Device) setFlowEntry(in, _ ifc.View) {
 		refuse(badParameter, "index %d is not in group %#x", e.index, group.id)
 	}
 	uses := []*object{group}
-	switch action := ctx.Get("action"); action {
+	if counts := ctx.Get("action")&actionCount != 0; counts != ctx.Is("flow_counter_list_size") {
+		refuse(badParameter, "the count action and its counters must come together")
+	}
+	for i := range ctx.Get("flow_counter_list_size") {
+		item := d.cfg.Header.View("flow_counter_list", ctx.Bytes("destination")[8*(ctx.Get("destination_list_size")+i):])
+		o := d.need(kindFlowCounter, item.Get("flow_counter_id"))
+		e.counters = append(e.counters, o.state.(*traffic))
+		uses = append(uses, o)
+	}
+	switch action := ctx.Get("action") &^ actionCount; action {
 	case actionDrop:
 	case actionForward:
 		for i := 0; i < int(ctx.Get("destination_list_size")); i++ {

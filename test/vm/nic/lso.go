@@ -25,6 +25,9 @@ func (d *Device) segment(q *sq, frame []byte, mss int, checksums byte) *fault {
 				be.PutUint16(ip[4:], uint16(len(ip)-40))
 			}
 		}
+		if last == &p.inner && p.outer.protocol == protoUDP {
+			be.PutUint16(out[p.outer.l4+4:], uint16(len(out)-p.outer.l4))
+		}
 		if l4 := out[last.l4:]; last.protocol == protoUDP {
 			be.PutUint16(l4[4:], uint16(len(l4)))
 		} else {

@@ -11,26 +11,27 @@ type kind struct {
 }
 
 var (
-	kindUAR       = &kind{"UAR", "uar", firstUAR, barSize/pageSize - firstUAR}
-	kindEQ        = &kind{"EQ", "eq_number", 0x10, 0xe0}
-	kindQCounter  = &kind{"Q counter", "counter_set_id", 1, 0xff}
-	kindPD        = &kind{"PD", "pd", 0x20, 1 << 16}
-	kindDomain    = &kind{"transport domain", "transport_domain", 0x30, 1 << 16}
-	kindQP        = &kind{"QP", "qpn", 0x100, 0xf00}
-	kindSQ        = &kind{"SQ", "sqn", 0x1100, 1 << 16}
-	kindRQ        = &kind{"RQ", "rqn", 0xc00000, 1 << 16}
-	kindCQ        = &kind{"CQ", "cqn", 0x400, 1 << 16}
-	kindMkey      = &kind{"mkey", "mkey_index", 0x1800, 1 << 16}
-	kindTIS       = &kind{"TIS", "tisn", 0x500, 1 << 16}
-	kindTIR       = &kind{"TIR", "tirn", 0x600, 1 << 16}
-	kindRQT       = &kind{"RQT", "rqtn", 0x700, 1 << 16}
-	kindFlowTable = &kind{"flow table", "table_id", 0x800, 1 << 16}
-	kindFlowGroup = &kind{"flow group", "group_id", 0x900, 1 << 16}
-	kindUser      = &kind{"user context", "uid", 1, 1 << 10}
-	kindUmem      = &kind{"umem", "umem_id", 0xd00, 1 << 16}
-	kindXRCD      = &kind{"XRC domain", "xrcd", 0xa00, 1 << 16}
-	kindXRCSRQ    = &kind{"XRC SRQ", "xrc_srqn", 0xb00, 0x100}
-	kindRMP       = &kind{"RMP", "rmpn", 0xc00, 0x100}
+	kindUAR         = &kind{"UAR", "uar", firstUAR, barSize/pageSize - firstUAR}
+	kindEQ          = &kind{"EQ", "eq_number", 0x10, 0xe0}
+	kindQCounter    = &kind{"Q counter", "counter_set_id", 1, 0xff}
+	kindPD          = &kind{"PD", "pd", 0x20, 1 << 16}
+	kindDomain      = &kind{"transport domain", "transport_domain", 0x30, 1 << 16}
+	kindQP          = &kind{"QP", "qpn", 0x100, 0xf00}
+	kindSQ          = &kind{"SQ", "sqn", 0x1100, 1 << 16}
+	kindRQ          = &kind{"RQ", "rqn", 0xc00000, 1 << 16}
+	kindCQ          = &kind{"CQ", "cqn", 0x400, 1 << 16}
+	kindMkey        = &kind{"mkey", "mkey_index", 0x1800, 1 << 16}
+	kindTIS         = &kind{"TIS", "tisn", 0x500, 1 << 16}
+	kindTIR         = &kind{"TIR", "tirn", 0x600, 1 << 16}
+	kindRQT         = &kind{"RQT", "rqtn", 0x700, 1 << 16}
+	kindFlowTable   = &kind{"flow table", "table_id", 0x800, 1 << 16}
+	kindFlowGroup   = &kind{"flow group", "group_id", 0x900, 1 << 16}
+	kindFlowCounter = &kind{"flow counter", "flow_counter_id", 0x20000, 1 << 16}
+	kindUser        = &kind{"user context", "uid", 1, 1 << 10}
+	kindUmem        = &kind{"umem", "umem_id", 0xd00, 1 << 16}
+	kindXRCD        = &kind{"XRC domain", "xrcd", 0xa00, 1 << 16}
+	kindXRCSRQ      = &kind{"XRC SRQ", "xrc_srqn", 0xb00, 0x100}
+	kindRMP         = &kind{"RMP", "rmpn", 0xc00, 0x100}
 )
 
 // An object cannot be destroyed while another one uses it. UARs are exempt: when

@@ -112,3 +112,7 @@ func (d *Device) accessRegister(in, out ifc.View) {
 		refuse(badParameter, "register %#x is not modelled", id)
 	}
 }
+
+func (d *Device) addVXLANPort(in, _ ifc.View) { d.vxlanPorts[in.Get("vxlan_udp_port")] = true }
+
+func (d *Device) deleteVXLANPort(in, _ ifc.View) { delete(d.vxlanPorts, in.Get("vxlan_udp_port")) }

@@ -19,6 +19,11 @@ func (d *Device) Receive(frame []byte) {
 		return
 	}
 	frame = pad(frame)
+	if d.port.counters.toDiscard > 0 {
+		d.port.counters.toDiscard--
+		d.port.counters.discards++
+		return
+	}
 	d.port.counters.rx.count(frame)
 	d.steer(frame, nil)
 }
@@ -32,6 +37,10 @@ func (d *Device) steer(frame []byte, sender *sq) {
 		if e == nil {
 			t = t.miss
 			continue
+		}
+		for _, c := range e.counters {
+			c.packets++
+			c.octets += uint64(len(frame))
 		}
 		for _, dest := range e.tirs {
 			if dest.takes(frame, sender) {
@@ -69,7 +78,10 @@ func (d *Device) matchMask(criteria []byte, enabled uint32) []byte {
 		mask[i] = criteria[i] * byte(enabled>>(i/matchSection)&1)
 	}
 	misc := d.cfg.Header.View("fte_match_set_misc", append([]byte(nil), mask[matchSection:2*matchSection]...))
-	misc.Fill(ifc.Fields{"gre_c_present": 0, "gre_k_present": 0, "gre_s_present": 0, "gre_protocol": 0, "gre_key.key": 0})
+	misc.Fill(ifc.Fields{"gre_c_present": 0, "gre_k_present": 0, "gre_s_present": 0, "gre_protocol": 0, "gre_key.key": 0, "vxlan_vni": 0, "geneve_vni": 0})
+	if d.cfg.OldSteering && d.cfg.Header.View("fte_match_set_lyr_2_4", mask).Is("frag") {
+		refuse(badParameter, "this card cannot match fragments")
+	}
 	for i, b := range misc.Raw {
 		if b != 0 {
 			refuse(badParameter, "matching on byte %d of the miscellaneous parameters is not modelled", i)
@@ -82,8 +94,11 @@ func (d *Device) matchMask(criteria []byte, enabled uint32) []byte {
 func (d *Device) matchKey(p *packet) []byte {
 	key := d.cfg.Header.New("fte_match_param")
 	p.outer.describe(key.Sub("outer_headers"))
+	p.inner.describe(key.Sub("inner_headers"))
+	if p.vniField != "" {
+		key.Sub("misc_parameters").Set(p.vniField, p.vni)
+	}
 	if p.gre != nil {
-		p.inner.describe(key.Sub("inner_headers"))
 		misc, flags := key.Sub("misc_parameters"), p.gre[0]
 		misc.Set("gre_c_present", bit(flags&greChecksum != 0))
 		misc.Set("gre_k_present", bit(flags&greKey != 0))

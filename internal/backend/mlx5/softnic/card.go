@@ -33,17 +33,22 @@ type Config struct {
 	Addrs     []netip.Prefix
 	LinkIndex int
 
-	InlineL2      bool // sends must carry their Ethernet header in the entry
-	NoGRE         bool
-	NoRoCE        bool // the port has no GIDs
-	NoNetlink     bool
-	NoMultiPacket bool
-	NoClock       bool
-	NoChecksums   bool
-	NoCompression bool
-	NoStriding    bool
-	NoLoopback    bool // the port never loops a frame back, whatever is asked
-	NoNetRaw      bool // the process lacks CAP_NET_RAW and CAP_NET_ADMIN
+	InlineL2     bool // sends must carry their Ethernet header in the entry
+	NoGRE        bool // it parses no tunnel
+	NoUDPTunnels bool // it parses GRE, but neither VXLAN nor Geneve
+	NoMatchers   bool // rules can be given only as specifications
+	// FirstFragments has the parser find the UDP header in a first fragment, as
+	// cards from ConnectX-8 on do.
+	FirstFragments bool
+	NoRoCE         bool // the port has no GIDs
+	NoNetlink      bool
+	NoMultiPacket  bool
+	NoClock        bool
+	NoChecksums    bool
+	NoCompression  bool
+	NoStriding     bool
+	NoLoopback     bool // the port never loops a frame back, whatever is asked
+	NoNetRaw       bool // the process lacks CAP_NET_RAW and CAP_NET_ADMIN
 	// DEVX offers contexts that may send firmware commands, as older cards do not.
 	DEVX bool
 	// CounterSets is the most that DEVX can make; 0 is the card's 254.

@@ -23,7 +23,7 @@ func sum(seed uint16, b []byte) uint16 {
 
 // datagram returns the layer's UDP datagram, if it is whole and fills its packet.
 func (l *layer) datagram(frame []byte) []byte {
-	if !l.hasUDP || l.routed || l.end > len(frame) || l.end < l.next+udpSize || int(be.Uint16(frame[l.next+4:])) != l.end-l.next {
+	if !l.hasUDP || l.fragment || l.routed || l.end > len(frame) || l.end < l.next+udpSize || int(be.Uint16(frame[l.next+4:])) != l.end-l.next {
 		return nil
 	}
 	return frame[l.next:l.end]
@@ -62,7 +62,7 @@ const (
 // offload writes the checksums that flags ask for.
 func (c *Card) offload(frame []byte, flags uint8) {
 	var p parsed
-	p.parse(frame, true)
+	p.parse(frame, &Config{})
 	for depth, wanted := range [2]uint8{flags, flags << 2} {
 		l := &p.layers[depth]
 		if wanted&sumL3 != 0 && l.version == 4 && l.next <= len(frame) {

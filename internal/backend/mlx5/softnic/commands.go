@@ -188,7 +188,8 @@ func (r *request) queryDevice() error {
 	if !cfg.NoStriding {
 		caps.put32(72, minLogStride, maxLogStride, minLogStrides, maxLogStrides, rawPacket)
 	}
-	caps[96] = bit(!cfg.NoGRE, 2)
+	const vxlan, gre, geneve = 1, 2, 4
+	caps[96] = bit(!cfg.NoGRE, gre) | bit(cfg.parsesUDPTunnels(), vxlan|geneve)
 	return nil
 }
 

@@ -13,7 +13,10 @@ const (
 
 	// From linux/mlx5/mlx5_ifc.h and device.h.
 	opAllocCounters, opQueryCounters, opModifyRQ    = 0x771, 0x773, 0x909
+	opAllocFlowCounter, opQueryFlowCounter          = 0x939, 0x93b
 	statusBadParameter, statusLimit, statusBadState = 0x3, 0x8, 0x9
+
+	kindDEVX = "counter"
 
 	firstCounterSet, counterSetIDs = 2, 256 // the kernel has the first
 )
@@ -33,12 +36,14 @@ type firmwareCommand struct {
 	run     func(ctx *context, handle attribute, in, out []byte) error
 }
 
-// method follows the DEVX_OBJ handlers in the kernel's devx.c.
-func (cmd firmwareCommand) method() method {
+// firmwareMethod follows the DEVX_OBJ handlers in the kernel's devx.c.
+func firmwareMethod(commands ...firmwareCommand) method {
 	const header = 16
 	return method{map[uint16]attrSpec{
 		attrDEVXHandle: {mandatory: true}, attrDEVXIn: {header, anySize, true, false}, attrDEVXOut: {header, anySize, true, true},
 	}, func(ctx *context, attrs map[uint16]attribute) error {
+		opcode := be.Uint16(attrs[attrDEVXIn].input())
+		cmd := commands[max(0, slices.IndexFunc(commands, func(c firmwareCommand) bool { return c.opcode == opcode }))]
 		return ctx.call(cmd.call, false, func() error {
 			in, out := attrs[attrDEVXIn].input(), make([]byte, attrs[attrDEVXOut].size())
 			switch {
@@ -77,12 +82,12 @@ func (ctx *context) allocCounters(handle attribute, in, out []byte) error {
 	set := &counterSet{context: ctx}
 	ids[free], out[11] = set, uint8(firstCounterSet+free)
 	set.onDestroy(func() { ids[free] = nil })
-	native.PutUint64(handle[8:], uint64(ctx.add(set, "counter set")))
+	native.PutUint64(handle[8:], uint64(ctx.add(set, kindDEVX)))
 	return nil
 }
 
 func (ctx *context) freeCounters(attrs map[uint16]attribute) error {
-	return ctx.call(FreeCounters, true, func() error { return ctx.destroy(uint32(attrs[attrDEVXHandle].data()), "counter set") })
+	return ctx.call(FreeCounters, true, func() error { return ctx.destroy(uint32(attrs[attrDEVXHandle].data()), kindDEVX) })
 }
 
 func (ctx *context) queryCounters(handle attribute, in, out []byte) error {

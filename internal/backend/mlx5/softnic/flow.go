@@ -8,8 +8,11 @@ import (
 
 type flowRule struct {
 	object
-	qp *rssQP
+	qp      *rssQP
+	counter *flowCounter // or nil
 }
+
+const lastPriority = 15
 
 // Rules returns how many flow rules are installed.
 func (c *Card) Rules() (n int) {
@@ -23,7 +26,7 @@ func (c *Card) Rules() (n int) {
 
 // createFlow follows ib_uverbs_ex_create_flow and mlx5_ib_create_flow.
 func (r *request) createFlow() error {
-	const maxSpecs, lastPriority = 10, 15
+	const maxSpecs = 10
 	size, priority, count := int(r.in.u16(12)), r.in.u16(14), int(r.in[16])
 	switch {
 	case r.card.cfg.NoNetRaw:
@@ -43,17 +46,28 @@ func (r *request) createFlow() error {
 	if err != nil {
 		return err
 	}
-	s := specs{gre: !r.card.cfg.NoGRE}
+	s := specs{cfg: &r.card.cfg}
 	if err := s.parse(r.tail[:size], count); err != nil {
 		return err
 	}
 	r.tolerate(s.ignored, "a specification has a value without a mask")
-	c := r.card
 	rule := &flowRule{qp: h}
-	e, err := c.entryFor(&s, priority)
+	if err := r.card.install(rule, &s, priority); err != nil {
+		return err
+	}
+	r.out.put32(4, r.add(rule, "flow", h))
+	return nil
+}
+
+func (c *Card) install(rule *flowRule, s *specs, priority uint16) error {
+	e, err := c.entryFor(s, priority)
 	if err != nil {
 		return err
 	}
+	if len(e.rules) > 0 && e.counter != rule.counter {
+		c.fault("%s: an equal rule has another counter", CreateFlow)
+	}
+	e.counter = rule.counter
 	e.setRules(append(e.rules, rule))
 	if len(e.destinations) > 1 {
 		c.fault("%s: an equal rule exists, so its packets are delivered twice", CreateFlow)
@@ -64,20 +78,15 @@ func (r *request) createFlow() error {
 			c.flows.remove(e)
 		}
 	})
-	r.out.put32(4, r.add(rule, "flow", h))
 	return nil
 }
 
 // entryFor finds or adds the entry, as add_rule_fg does.
 func (c *Card) entryFor(s *specs, priority uint16) (*flowEntry, error) {
-	if s.value[keyDstMAC]&1 != 0 {
-		priority = 16 // multicast comes after all others (flow_is_multicast_only)
+	if s.multicast {
+		priority = lastPriority + 1
 	}
-	identity := s.pattern // the kernel knows nothing of keyHasL4
-	for _, at := range []int{keyHasL4, layerSize + keyHasL4} {
-		identity.value[at], identity.mask[at] = 0, 0
-	}
-	id := entryID{identity, priority}
+	id := entryID{s.pattern, priority}
 	e := c.flows.entries[id]
 	if e == nil {
 		return c.flows.insert(id, s.pattern, s.tag), nil

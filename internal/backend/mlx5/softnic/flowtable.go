@@ -26,6 +26,7 @@ type flowEntry struct {
 	tag          uint32
 	rules        []*flowRule
 	destinations []*rssQP
+	counter      *flowCounter // or nil
 }
 
 type flowGroup struct {

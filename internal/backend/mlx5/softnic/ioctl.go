@@ -114,10 +114,24 @@ var methods = map[[2]uint16]method{
 	}, (*context).allocUAR},
 	{0x1008, 0x1001}: {map[uint16]attrSpec{attrUARHandle: {mandatory: true}}, (*context).destroyUAR},
 
-	{objectDEVX, 0x1000}: firmwareCommand{AllocCounters, opAllocCounters, 16, 16, (*context).allocCounters}.method(),
+	{objectMatcher, 0x1000}: {map[uint16]attrSpec{
+		attrMatcherHandle: {mandatory: true}, attrMatcherMask: {1, matchParamsSize, true, false},
+		attrMatcherType: {2, 2, true, false}, attrMatcherSections: {1, 1, true, false},
+	}, (*context).createMatcher},
+	{objectMatcher, 0x1001}: {map[uint16]attrSpec{attrMatcherHandle: {mandatory: true}}, (*context).destroyMatcher},
+	{objectFlow, 0x1000}: {map[uint16]attrSpec{
+		attrFlowHandle: {mandatory: true}, attrFlowValue: {1, matchParamsSize, true, false}, attrFlowQP: {mandatory: true},
+		attrFlowMatcher: {mandatory: true}, attrFlowTag: {min: 4, max: 4}, attrFlowCounters: {min: 4, max: 4},
+	}, (*context).createMatchedFlow},
+
+	{objectDEVX, 0x1000}: firmwareMethod(
+		firmwareCommand{AllocCounters, opAllocCounters, 16, 16, (*context).allocCounters},
+		firmwareCommand{AllocFlowCounter, opAllocFlowCounter, 16, 16, (*context).allocFlowCounter}),
 	{objectDEVX, 0x1001}: {map[uint16]attrSpec{attrDEVXHandle: {mandatory: true}}, (*context).freeCounters},
-	{objectDEVX, 0x1002}: firmwareCommand{AttachCounters, opModifyRQ, 272, 16, (*context).attachCounters}.method(),
-	{objectDEVX, 0x1003}: firmwareCommand{QueryCounters, opQueryCounters, 32, 256, (*context).queryCounters}.method(),
+	{objectDEVX, 0x1002}: firmwareMethod(firmwareCommand{AttachCounters, opModifyRQ, 272, 16, (*context).attachCounters}),
+	{objectDEVX, 0x1003}: firmwareMethod(
+		firmwareCommand{QueryCounters, opQueryCounters, 32, 256, (*context).queryCounters},
+		firmwareCommand{QueryFlowCounter, opQueryFlowCounter, 32, 32, (*context).queryFlowCounter}),
 }
 
 // Ioctl implements [sys.Kernel], after core/uverbs_ioctl.c.
@@ -178,7 +192,7 @@ func (ctx *context) call(call Call, destroys bool, run func() error) error {
 	switch {
 	case err != nil:
 		ctx.excused = ctx.excused || destroys
-	case ctx.released && (!destroys || call == DestroyUAR || call == FreeCounters): // a provider's own methods go with it
+	case ctx.released && (!destroys || call == DestroyUAR || call == DestroyMatcher || call == FreeCounters): // a provider's own methods go with it
 		err = unix.EIO
 	case (ctx.async == nil) != (call == GetContext):
 		err = refuse(unix.EINVAL, "GET_CONTEXT comes first, and once")

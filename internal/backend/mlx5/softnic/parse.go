@@ -8,31 +8,37 @@ const (
 )
 
 // A key is the fields that rules can match: the outer layer's, the inner
-// layer's, then GRE's. Ports come first, as they tell most rules apart.
-type key [2*layerSize + 8]byte
+// layer's, then the tunnel's. Ports come first, as they tell most rules apart.
+type key [2*layerSize + 16]byte
 
 const (
 	keySrcPort, keyDstPort             = 0, 2
 	keyVersion, keyProtocol            = 4, 5
-	keyHasL4                           = 6 // a UDP or GRE header was found
+	keyFragment                        = 6
+	keySrcMAC                          = 14
 	keyTagged                          = 7
 	keyDstMAC, keyEtherType, keyTagTCI = 8, 20, 22
 	keySrcIP, keyDstIP                 = 24, 40
 	layerSize                          = 56
 	keyGREProtocol, keyGREKey          = 2 * layerSize, 2*layerSize + 2
+	keyVXLAN, keyGeneve                = 2*layerSize + 8, 2*layerSize + 12
 )
+
+// The bits of keyTagged, for the first tag.
+const customerTag, serviceTag = 1, 2
 
 const (
 	outer = iota
 	inner
 )
 
-// A layer is an IP packet, outside or inside GRE.
+// A layer is an IP packet, outside or inside a tunnel.
 type layer struct {
 	at, next, end int // the header, what follows its extensions, and its stated end
 	version       uint8
 	protocol      uint8
 	fragment      bool
+	later         bool // a fragment other than the first
 	routed        bool // a routing header hides the address that checksums cover
 	hasUDP        bool
 	l3OK, l4OK    bool
@@ -43,27 +49,61 @@ type layer struct {
 type parsed struct {
 	key    key
 	layers [2]layer
+	cfg    *Config
 }
 
-func (p *parsed) parse(frame []byte, gre bool) {
+func (cfg *Config) parsesUDPTunnels() bool { return !cfg.NoGRE && !cfg.NoUDPTunnels }
+
+func (p *parsed) parse(frame []byte, cfg *Config) {
+	p.cfg = cfg
 	etherType, at := p.ethernet(frame, 0, outer)
 	p.ip(frame, at, etherType, outer)
-	l := &p.layers[outer]
-	if !gre || l.protocol != protocolGRE || l.fragment || l.next+4 > len(frame) {
+	switch l := &p.layers[outer]; {
+	case cfg.NoGRE || l.fragment:
+	case l.protocol == protocolGRE && l.next+4 <= len(frame):
+		p.gre(frame, l)
+	case l.hasUDP && cfg.parsesUDPTunnels() && l.next+udpSize+8 <= len(frame):
+		p.udpTunnel(frame, l.next+udpSize)
+	}
+}
+
+// udpTunnel knows VXLAN and Geneve by their usual ports.
+func (p *parsed) udpTunnel(frame []byte, at int) {
+	const vxlanPort, genevePort = 4789, 6081
+	header := frame[at:][:8]
+	etherType := uint16(typeEthernet)
+	switch port := be.Uint16(p.key[keyDstPort:]); {
+	case port == vxlanPort:
+		copy(p.key[keyVXLAN:], header[4:7])
+	case port == genevePort && header[0]>>6 == 0:
+		copy(p.key[keyGeneve:], header[4:7])
+		etherType = be.Uint16(header[2:])
+		at += 4 * int(header[0])
+	default:
 		return
 	}
+	p.inside(frame, at+len(header), etherType)
+}
+
+func (p *parsed) gre(frame []byte, l *layer) {
 	const hasChecksum, hasKey, hasSequence, routingOrVersion = 0x8000, 0x2000, 0x1000, 0x4007
 	flags := be.Uint16(frame[l.next:])
-	etherType = be.Uint16(frame[l.next+2:])
-	p.key[keyHasL4] = 1
+	etherType := be.Uint16(frame[l.next+2:])
 	be.PutUint16(p.key[keyGREProtocol:], etherType)
 	keyAt := l.next + 4 + int(bit(flags&hasChecksum != 0, 4))
-	at = keyAt + int(bit(flags&hasKey != 0, 4)+bit(flags&hasSequence != 0, 4))
+	at := keyAt + int(bit(flags&hasKey != 0, 4)+bit(flags&hasSequence != 0, 4))
 	if flags&routingOrVersion != 0 || at > len(frame) {
 		return
 	}
 	if flags&hasKey != 0 {
 		copy(p.key[keyGREKey:][:4], frame[keyAt:])
+	}
+	p.inside(frame, at, etherType)
+}
+
+func (p *parsed) inside(frame []byte, at int, etherType uint16) {
+	if at > len(frame) {
+		return
 	}
 	if etherType == typeEthernet {
 		etherType, at = p.ethernet(frame, at, inner)
@@ -85,7 +125,7 @@ func (p *parsed) ethernet(frame []byte, at, depth int) (etherType uint16, next i
 	copy(key[keyDstMAC:][:12], frame[at:])
 	for etherType = be.Uint16(frame[next-2:]); isTag(etherType) && next+tagSize <= len(frame); next += tagSize {
 		if key[keyTagged] == 0 {
-			key[keyTagged] = 1
+			key[keyTagged] = bit(etherType == 0x8100, customerTag) | bit(etherType != 0x8100, serviceTag)
 			copy(key[keyTagTCI:][:2], frame[next:])
 		}
 		etherType = be.Uint16(frame[next+2:])
@@ -100,6 +140,7 @@ func (p *parsed) ip(frame []byte, at int, etherType uint16, depth int) {
 	case etherType == typeIPv4 && len(b) >= 20 && b[0]>>4 == 4 && b[0]&0xf >= 5:
 		l.version, l.protocol, l.fragment = 4, b[9], be.Uint16(b[6:])&0x3fff != 0
 		l.at, l.next, l.end = at, at+4*int(b[0]&0xf), at+int(be.Uint16(b[2:]))
+		l.later = be.Uint16(b[6:])&0x1fff != 0
 		copy(key[keySrcIP:][:4], b[12:16])
 		copy(key[keyDstIP:][:4], b[16:20])
 	case etherType == typeIPv6 && len(b) >= 40 && b[0]>>4 == 6:
@@ -111,9 +152,10 @@ func (p *parsed) ip(frame []byte, at int, etherType uint16, depth int) {
 		return
 	}
 	key[keyVersion], key[keyProtocol] = l.version, l.protocol
-	l.hasUDP = l.protocol == protocolUDP && !l.fragment && l.next+udpSize <= len(frame)
+	key[keyFragment] = bit(l.fragment, 1)
+	readable := !l.fragment || p.cfg.FirstFragments && !l.later
+	l.hasUDP = l.protocol == protocolUDP && readable && l.next+udpSize <= len(frame)
 	if l.hasUDP {
-		key[keyHasL4] = 1
 		copy(key[keySrcPort:][:4], frame[l.next:][:4])
 	}
 }
@@ -130,6 +172,7 @@ func (l *layer) skipExtensions(frame []byte) {
 			size += 4 * int(b[1])
 		case fragment:
 			l.fragment = be.Uint16(b[2:])&^6 != 0
+			l.later = be.Uint16(b[2:])>>3 != 0
 		default:
 			return
 		}

@@ -21,7 +21,7 @@ func FuzzParserAgreesWithTheEngine(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		var p parsed
-		p.parse(frame, true)
+		p.parse(frame, &Config{FirstFragments: len(frame)%2 == 0})
 		p.verify(frame)
 		new(Card).offload(append([]byte(nil), frame...), 0xf0)
 		var h packet.Headers

@@ -25,7 +25,7 @@ func (c *Card) Offer(frame []byte, at time.Time) Fate { return c.receive(frame, 
 // receive takes a frame from the wire, or from a sender on this port.
 func (c *Card) receive(frame []byte, at time.Time, lossless bool, sender *context) Fate {
 	var p parsed
-	p.parse(frame, !c.cfg.NoGRE)
+	p.parse(frame, &c.cfg)
 	if !c.cfg.NoChecksums {
 		p.verify(frame)
 	}
@@ -81,6 +81,10 @@ func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sende
 		if i == 0 {
 			first = fate
 		}
+	}
+	if entry.counter != nil {
+		entry.counter.packets++
+		entry.counter.bytes += uint64(len(frame))
 	}
 	return first
 }

@@ -8,9 +8,30 @@ const (
 	specIPv4     = 0x30   // IBV_FLOW_SPEC_IPV4
 	specIPv6     = 0x31   // IBV_FLOW_SPEC_IPV6
 	specUDP      = 0x41   // IBV_FLOW_SPEC_UDP
+	specVXLAN    = 0x50   // IBV_FLOW_SPEC_VXLAN_TUNNEL
 	specGRE      = 0x51   // IBV_FLOW_SPEC_GRE
 	specInner    = 0x100  // IBV_FLOW_SPEC_INNER
 	specTag      = 0x1000 // IBV_FLOW_SPEC_ACTION_TAG
+)
+
+// Flow matchers, and the rules that use them.
+const (
+	objectMatcher        = 0x1003 // MLX5_IB_OBJECT_FLOW_MATCHER
+	methodCreateMatcher  = 0x1000 // MLX5_IB_METHOD_FLOW_MATCHER_CREATE
+	methodDestroyMatcher = 0x1001 // MLX5_IB_METHOD_FLOW_MATCHER_DESTROY
+	attrMatcherHandle    = 0x1000 // MLX5_IB_ATTR_FLOW_MATCHER_CREATE_HANDLE | MLX5_IB_ATTR_FLOW_MATCHER_DESTROY_HANDLE
+	attrMatcherMask      = 0x1001 // MLX5_IB_ATTR_FLOW_MATCHER_MATCH_MASK
+	attrMatcherType      = 0x1002 // MLX5_IB_ATTR_FLOW_MATCHER_FLOW_TYPE
+	attrMatcherSections  = 0x1003 // MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA
+
+	objectFlow       = 6      // UVERBS_OBJECT_FLOW
+	methodCreateFlow = 0x1000 // MLX5_IB_METHOD_CREATE_FLOW
+	attrFlowHandle   = 0x1000 // MLX5_IB_ATTR_CREATE_FLOW_HANDLE
+	attrFlowValue    = 0x1001 // MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE
+	attrFlowQP       = 0x1002 // MLX5_IB_ATTR_CREATE_FLOW_DEST_QP
+	attrFlowMatcher  = 0x1004 // MLX5_IB_ATTR_CREATE_FLOW_MATCHER
+	attrFlowTag      = 0x1006 // MLX5_IB_ATTR_CREATE_FLOW_TAG
+	attrFlowCounters = 0x1007 // MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX
 )
 
 type createFlow struct { // ib_uverbs_create_flow
@@ -42,9 +63,10 @@ type specHeader struct { // ib_uverbs_flow_spec_hdr
 }
 
 type ethernetFilter struct { // ib_uverbs_flow_eth_filter
-	dstMAC  [6]byte
-	_       [8]byte
-	vlanTag [2]byte
+	dstMAC    [6]byte
+	srcMAC    [6]byte
+	etherType [2]byte
+	vlanTag   [2]byte
 }
 
 type ipv4Filter struct { // ib_uverbs_flow_ipv4_filter
@@ -69,6 +91,10 @@ type greFilter struct { // ib_uverbs_flow_gre_filter
 	_        [2]byte
 	protocol [2]byte
 	key      [4]byte
+}
+
+type tunnelFilter struct { // ib_uverbs_flow_tunnel_filter
+	tunnelID [4]byte
 }
 
 type tagSpec struct { // ib_uverbs_flow_spec_action_tag

@@ -22,6 +22,8 @@ type Caps struct {
 	CQEVersion1 bool
 	Toeplitz    bool // over addresses and UDP ports of both families
 	GRE         bool
+	VXLAN       bool
+	Geneve      bool
 	Checksums   bool
 	MultiPacket bool // enhanced multi-packet sends
 	Clock       bool
@@ -125,6 +127,8 @@ func (c *Context) query() error {
 	c.Part, c.MaxCQ, c.MaxTable = resp.part, int(resp.maxCQE)+1, int(resp.maxTableSize)
 	c.Toeplitz = m.hashFunctions&hashToeplitz != 0 && m.hashFields&fields == fields
 	c.GRE = m.tunnelOffloadsCaps&offloadsGRE != 0
+	c.VXLAN = m.tunnelOffloadsCaps&offloadsVXLAN != 0
+	c.Geneve = m.tunnelOffloadsCaps&offloadsGeneve != 0
 	c.Checksums = resp.rawPacketCaps&rawPacketChecksum != 0
 	c.MultiPacket = m.multiPacket&supportsEMPW != 0 && c.MinInline == 0
 	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasSum != 0

@@ -26,9 +26,13 @@ func (c *Context) AllocCounters() (CounterSet, error) {
 
 // FreeCounters undoes AllocCounters.
 func (c *Context) FreeCounters(set CounterSet) error {
+	return c.destroyDEVX("freeing a drop counter", set.handle)
+}
+
+func (c *Context) destroyDEVX(op string, object Handle) error {
 	r := newRequest(objectDEVX, methodDEVXDestroy)
-	r.handle(attrDEVXHandle, set.handle)
-	return goneIsDone(c.send("freeing a drop counter", r))
+	r.handle(attrDEVXHandle, object)
+	return goneIsDone(c.send(op, r))
 }
 
 // AttachCounters moves a ready receive queue from the port's default set to ours.
@@ -48,4 +52,31 @@ func (c *Context) OutOfBuffer(set CounterSet) (uint32, error) {
 	in[querySetAt] = set.id
 	_, err := c.firmware("reading a drop counter", methodDEVXQuery, set.handle, opQueryCounters, in, out)
 	return be.Uint32(out[queryOutOfBufferAt:]), err
+}
+
+// A FlowCounter counts the packets that meet the rules which name it. Making one
+// needs Caps.DEVX.
+type FlowCounter struct {
+	handle Handle
+	id     uint32
+}
+
+// AllocFlowCounter makes a flow counter.
+func (c *Context) AllocFlowCounter() (FlowCounter, error) {
+	out := make([]byte, allocFlowOutSize)
+	handle, err := c.firmware("allocating a flow counter", methodDEVXCreate, 0, opAllocFlowCounter, make([]byte, allocFlowInSize), out)
+	return FlowCounter{handle, be.Uint32(out[allocFlowIDAt:])}, err
+}
+
+// FreeFlowCounter undoes AllocFlowCounter. Its rules must have been destroyed.
+func (c *Context) FreeFlowCounter(counter FlowCounter) error {
+	return c.destroyDEVX("freeing a flow counter", counter.handle)
+}
+
+// FlowPackets reads a flow counter.
+func (c *Context) FlowPackets(counter FlowCounter) (uint64, error) {
+	in, out := make([]byte, queryFlowInSize), make([]byte, queryFlowOutSize)
+	be.PutUint32(in[queryFlowIDAt:], counter.id)
+	_, err := c.firmware("reading a flow counter", methodDEVXQuery, counter.handle, opQueryFlowCounter, in, out)
+	return be.Uint64(out[queryFlowPacketsAt:]), err
 }

@@ -40,7 +40,7 @@ func (e *Error) Unwrap() error { return e.Err }
 type request struct {
 	wire struct {
 		header ioctlHeader
-		attrs  [5]ioctlAttr
+		attrs  [6]ioctlAttr
 	}
 	pins    runtime.Pinner
 	subject Subject
