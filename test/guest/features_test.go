@@ -145,7 +145,7 @@ func TestVMFeatures(t *testing.T) {
 		private, err := mem.Map(mem.System{}, smallRing*int(ring.Stride))
 		succeed(t, err)
 		defer private.Close()
-		ring.Base = mem.Addr(private.Bytes)
+		ring.Lay(mem.Addr(private.Bytes), ring.Stride)
 		for n := range smallRing {
 			frame := testframe.Spec{Src: featuresAddr, Dst: sourceAddr(0), DstMAC: net.HardwareAddr{2, 0, 0, 0, 0, 1}, Payload: numbered(uint32(n), 220-42-n)}.Build()
 			ring.Post(copy(ring.Next(), frame), sendring.NoOffload)

@@ -158,7 +158,7 @@ func TestFaultyCommands(t *testing.T) {
 	} {
 		t.Run(fails, func(t *testing.T) {
 			t.Parallel()
-			card := newCard(t, softnic.Config{})
+			card := newCard(t, softnic.Config{NoMatchers: fails == "steer_port"})
 			expect(t, run(t, tamperer{card.Kernel(), change}, neverExpires), Fail, fails)
 		})
 	}

@@ -24,7 +24,7 @@ var (
 	addr = netip.MustParseAddr
 )
 
-const gre, teb = testframe.GRE, testframe.GREEthernet
+const gre, teb, vxlan, geneve = testframe.GRE, testframe.GREEthernet, testframe.VXLAN, testframe.Geneve
 
 var ruleForms = []struct {
 	rule string
@@ -37,6 +37,25 @@ var ruleForms = []struct {
 		left:      []spec{{Dst: at("198.18.0.2:9001")}, {Src: at("198.18.0.1:9000"), Dst: at("198.18.0.2:1")}, {Dst: at("198.18.0.3:9000")}, {DstMAC: net.HardwareAddr{2, 0, 0, 0, 0, 3}}, {Tunnel: gre}},
 	},
 	{rule: "udp:*", delivered: []spec{{Dst: at("198.18.0.2:1")}, {Dst: at("[fd00::2]:65535")}}, left: []spec{{Tunnel: gre}}},
+	{
+		rule: "udp:8999-9002", delivered: []spec{{Dst: at("198.18.0.2:8999")}, {}, {Dst: at("[fd00::2]:9002")}},
+		left: []spec{{Dst: at("198.18.0.2:8998")}, {Dst: at("198.18.0.2:9003")}},
+	},
+	{
+		rule: "vxlan/udp:9000,key=7",
+		delivered: []spec{
+			{Tunnel: vxlan, Key: 7}, {Tunnel: vxlan, Key: 7, OuterDst: addr("fd00::2"), InnerVLAN: 3},
+			{Tunnel: vxlan, Key: 7, Dst: at("[fd00::77]:9000")}, {Tunnel: vxlan, Key: 7, MPLS: []uint32{16}},
+		},
+		left: []spec{{}, {Tunnel: vxlan, Key: 7 << 8}, {Tunnel: vxlan, Key: 7, Dst: at("198.18.0.2:1")}, {Tunnel: vxlan, Key: 7, OuterPort: 8472}, {Tunnel: geneve, Key: 7}},
+	},
+	{rule: "vxlan", delivered: []spec{{Tunnel: vxlan}, {Tunnel: vxlan, Key: 5, MPLS: []uint32{16}}}, left: []spec{{}, {Tunnel: geneve}}},
+	{rule: "vxlan,port=8472,key=7", delivered: []spec{{Tunnel: vxlan, Key: 7, OuterPort: 8472}}, refused: []spec{{Tunnel: vxlan, Key: 8, OuterPort: 8472}}, left: []spec{{Tunnel: vxlan, Key: 7}}},
+	{
+		rule:      "geneve/udp:9000-9001,key=7",
+		delivered: []spec{{Tunnel: geneve, Key: 7}, {Tunnel: testframe.GeneveIP, Key: 7, GeneveOptions: 8, Dst: at("[fd00::77]:9001")}},
+		left:      []spec{{Tunnel: geneve, Key: 8}, {Tunnel: geneve, Key: 7, Dst: at("198.18.0.2:9002")}, {Tunnel: vxlan, Key: 7}},
+	},
 	{rule: "udp:198.18.0.9:9000", delivered: []spec{{Dst: at("198.18.0.9:9000")}}, left: []spec{{}}},
 	{rule: "udp:0.0.0.0:9000", delivered: []spec{{}}, left: []spec{{Dst: at("[fd00::2]:9000")}}},
 	{rule: "udp:[::]:9000", delivered: []spec{{Dst: at("[fd00::2]:9000")}}, left: []spec{{}}},
@@ -98,14 +117,17 @@ func TestRuleForms(t *testing.T) {
 	}
 }
 
-func TestACardWithoutGREDeliversTheSame(t *testing.T) {
-	for _, c := range ruleForms {
-		r := start(t, softnic.Config{NoGRE: true}, 3, c.rule)
-		for _, s := range slices.Concat(c.delivered, c.refused, c.left) {
-			r.card.Receive(s.Build())
-		}
-		if got := r.drain(); len(got) != len(c.delivered) {
-			t.Errorf("%s: delivered %+v", c.rule, got)
+func TestLesserCardsDeliverTheSame(t *testing.T) {
+	for _, cfg := range []softnic.Config{{NoGRE: true}, {NoUDPTunnels: true}, {NoMatchers: true}} {
+		r := start(t, cfg, 3)
+		for _, c := range ruleForms {
+			testutil.Check(t, r.steer(c.rule))
+			for _, s := range slices.Concat(c.delivered, c.refused, c.left) {
+				r.card.Receive(s.Build())
+			}
+			if got := r.drain(); len(got) != len(c.delivered) {
+				t.Errorf("%s on %+v: delivered %+v", c.rule, cfg, got)
+			}
 		}
 	}
 }
@@ -122,15 +144,6 @@ func TestScopes(t *testing.T) {
 	testutil.Check(t, r.steerIn(tagged, "udp:9000"))
 	r.receive(spec{VLANs: []uint16{7}}.Build(), softnic.Queued)
 	r.receive(spec{}.Build(), softnic.Unsteered)
-}
-
-func TestFragmentsStayWithTheKernel(t *testing.T) {
-	r := start(t, softnic.Config{}, 1, "udp:*", "gre/udp:*")
-	for _, s := range []spec{{}, {Tunnel: gre}} {
-		frame := s.Build()
-		frame[20] |= 0x20 // more fragments
-		r.receive(frame, softnic.Unsteered)
-	}
 }
 
 func (r *rig) takes(port uint16) bool {
@@ -158,6 +171,8 @@ func TestRulesComeAndGo(t *testing.T) {
 func TestAFailedChangeIsRolledBack(t *testing.T) {
 	r := start(t, softnic.Config{}, 1, "udp:1", "udp:2")
 	installed := r.card.Rules()
+	testutil.Check(t, r.steer("udp:1", "udp:2", "gre")) // which leaves its matchers
+	testutil.Check(t, r.steer("udp:1", "udp:2"))
 	for n := 1; ; n++ {
 		r.card.FailCall(r.card.Calls()+n, unix.ENOSPC)
 		err := r.steer("udp:1", "udp:2", "udp:3", "gre")
@@ -214,6 +229,10 @@ func TestOverlappingRulesDeliverOnce(t *testing.T) {
 		{group, []string{"udp:239.1.2.3:9000", "udp:239.1.2.3:*", "udp:239.1.2.3:9000,src=198.18.0.1/32"}},
 		{spec{Tunnel: gre, Key: 7}, []string{"gre", "gre,key=7", "gre/udp:*", "gre/udp:9000"}},
 		{spec{Tunnel: testframe.ERSPAN2}, []string{"erspan", "erspan/udp:9000"}},
+		{spec{}, []string{"udp:9000", "udp:9000-9001", "udp:8999-9000", "udp:9000,tile=1"}},
+		{spec{}, []string{"udp:9000,tile=0", "udp:9000,tile=1"}},
+		{group, []string{"udp:239.1.2.3:9000", "udp:239.1.2.3:9000,tile=0", "udp:239.1.2.3:9000,tile=1"}},
+		{spec{Tunnel: vxlan, Key: 7}, []string{"udp:4789", "vxlan", "vxlan,key=7", "vxlan/udp:*", "vxlan/udp:9000,tile=2"}},
 	} {
 		r := start(t, softnic.Config{}, 3)
 		deliveredOnce := func(when string) {

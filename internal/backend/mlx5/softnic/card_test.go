@@ -82,12 +82,14 @@ var parserCases = map[string]struct {
 	"full GRE":        {testframe.Spec{Tunnel: testframe.GRE, OuterSrc: v6.Addr(), Checksum: true, Key: 1, Sequence: true}.Build(), verified},
 	"tagged in GRE":   {testframe.Spec{Tunnel: testframe.GREEthernet, InnerVLAN: 4, Src: v6}.Build(), verified},
 	"GRE cut short":   {testframe.Spec{Tunnel: testframe.GRE, Payload: make([]byte, 9)}.Build()[:66], unverified},
-	"first fragment":  {changed(testframe.Spec{}, 20, 0x20), unsteered},
-	"IPv6 fragment":   {extended(44, 17, 0, 0, 1, 0, 0, 0, 9), unsteered},
 	"GRE fragment":    {changed(testframe.Spec{Tunnel: testframe.GRE}, 21, 1), unsteered},
 	"inner fragment":  {changed(testframe.Spec{Tunnel: testframe.GRE}, 44, 0x20), unsteered},
 	"ERSPAN":          {testframe.Spec{Tunnel: testframe.ERSPAN2}.Build(), unsteered},
-	"half a header":   {testframe.Spec{}.Build()[:41], unsteered},
+
+	// To the kernel, a rule for any UDP port asks only for the IP protocol.
+	"first fragment": {changed(testframe.Spec{}, 20, 0x20), 1},
+	"IPv6 fragment":  {extended(44, 17, 0, 0, 1, 0, 0, 0, 9), unverified},
+	"half a header":  {testframe.Spec{}.Build()[:41], unverified},
 }
 
 func TestParser(t *testing.T) {

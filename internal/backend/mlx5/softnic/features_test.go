@@ -39,7 +39,7 @@ func TestWrongUsesOfFeaturesAreRefused(t *testing.T) {
 		"not this context's":   {devx, unix.EREMOTEIO, attach, func(r []byte) { input(r, 1)[44]++ }},
 		"not ready":            {devx, unix.EREMOTEIO, attach, func(r []byte) { input(r, 1)[8] = 0 }},
 		"set 9 is not":         {devx, unix.EINVAL, query, func(r []byte) { input(r, 1)[31] = 9 }},
-		"counter set is in use": {devx, unix.EBUSY, func(b *rig) error {
+		"counter is in use": {devx, unix.EBUSY, func(b *rig) error {
 			check(attach(b))
 			return b.FreeCounters(b.counters)
 		}, nil},

@@ -8,7 +8,7 @@ import (
 
 // From rdma/mlx5_user_ioctl_cmds.h.
 const (
-	objectFlow, objectMatcher = 6, 0x1003
+	objectFlow, objectMatcher = 9, 0x1003
 
 	attrMatcherHandle, attrMatcherMask, attrMatcherType, attrMatcherSections = 0x1000, 0x1001, 0x1002, 0x1003
 

@@ -24,7 +24,7 @@ const (
 	attrMatcherType      = 0x1002 // MLX5_IB_ATTR_FLOW_MATCHER_FLOW_TYPE
 	attrMatcherSections  = 0x1003 // MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA
 
-	objectFlow       = 6      // UVERBS_OBJECT_FLOW
+	objectFlow       = 9      // UVERBS_OBJECT_FLOW
 	methodCreateFlow = 0x1000 // MLX5_IB_METHOD_CREATE_FLOW
 	attrFlowHandle   = 0x1000 // MLX5_IB_ATTR_CREATE_FLOW_HANDLE
 	attrFlowValue    = 0x1001 // MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE

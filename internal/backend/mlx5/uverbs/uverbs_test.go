@@ -25,11 +25,12 @@ func newCard(t *testing.T, cfg softnic.Config) *softnic.Card {
 func TestCaps(t *testing.T) {
 	full := Caps{
 		Firmware: "22.39.1002", Part: 0x101d, Ethernet: true, DynamicUAR: true, CQEVersion1: true, Toeplitz: true,
-		GRE: true, Checksums: true, MultiPacket: true, Clock: true, Compression: true, Striding: true,
+		GRE: true, VXLAN: true, Geneve: true, Checksums: true, MultiPacket: true, Clock: true, Compression: true, Striding: true,
 		MaxSendEntry: 1024, MaxSendBlocks: 1 << 15, MaxReceive: 1 << 15, MaxCQ: 1 << 22, MaxTable: 2048, CompletionVectors: 4,
 	}
 	bare := full
 	bare.GRE, bare.Checksums, bare.MultiPacket, bare.Clock, bare.MinInline = false, false, false, false, 18
+	bare.VXLAN, bare.Geneve = false, false
 	bare.Compression, bare.Striding = false, false
 	for want, cfg := range map[Caps]softnic.Config{full: {}, bare: {NoGRE: true, NoChecksums: true, NoClock: true, InlineL2: true, NoCompression: true, NoStriding: true}} {
 		c, err := Open(newCard(t, cfg).Kernel(), node, unix.Mkdev(231, 192), 1, false)
