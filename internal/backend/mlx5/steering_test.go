@@ -124,6 +124,7 @@ func TestAPlacedRuleLeadsToItsTile(t *testing.T) {
 		unplaced := parsed("udp:*", "udp:239.1.2.3:*", "gre/udp:*", "vxlan")
 		testutil.Check(t, r.Add(unplaced))
 		for rule, s := range map[string]spec{"udp:9000": {}, "udp:239.1.2.3:9000": group, "gre": {Tunnel: gre}, "vxlan/udp:9000": {Tunnel: vxlan}} {
+			testutil.Check(t, r.steer())
 			for _, tile := range []int{2, 0} {
 				testutil.Check(t, r.steer(fmt.Sprintf("%s,tile=%d", rule, tile)))
 				if tiles := r.tilesOf(s); !slices.Equal(tiles, []int{tile}) {

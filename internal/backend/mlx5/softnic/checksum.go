@@ -59,10 +59,12 @@ const (
 	sumL3, sumL4           = 0x40, 0x80
 )
 
+var everyParser Config
+
 // offload writes the checksums that flags ask for.
 func (c *Card) offload(frame []byte, flags uint8) {
 	var p parsed
-	p.parse(frame, &Config{})
+	p.parse(frame, &everyParser)
 	for depth, wanted := range [2]uint8{flags, flags << 2} {
 		l := &p.layers[depth]
 		if wanted&sumL3 != 0 && l.version == 4 && l.next <= len(frame) {
