@@ -15,7 +15,7 @@ const minMTU = 68
 type DestinationConfig struct {
 	Addr netip.AddrPort
 	// Source must be this host's. An address or port that is left out is the
-	// flow's, as for [Batch.Send].
+	// flow's, as for [Batch.Send]. With 0.0.0.0 or ::, the route chooses.
 	Source netip.AddrPort
 
 	// BypassOnly keeps the destination's packets away from kernel sockets: Forward
@@ -69,7 +69,7 @@ func (c *DestinationConfig) check() error {
 	switch {
 	case !to.IsValid() || to.IsUnspecified() || c.Addr.Port() == 0:
 		return errors.New("set Addr to an address and a port")
-	case from.IsValid() && from.Is4() != to.Is4():
+	case from.IsValid() && !from.IsUnspecified() && from.Is4() != to.Is4():
 		return fmt.Errorf("the source %v is of the other IP version", from)
 	case from.IsMulticast():
 		return fmt.Errorf("the source %v is a multicast group; give an address of this host", from)

@@ -60,7 +60,7 @@ func (s Selection) Len() int { return bits.OnesCount64(uint64(s)) }
 type Unsent struct {
 	// NoRoute is only for BypassOnly, and has those that a socket might send: the
 	// route is not known yet, or leaves by an interface with no ring, or KeepSource
-	// met a packet that is not UDP or is of the other IP version.
+	// met a packet that is not UDP, or not from a host of its IP version.
 	NoRoute Selection
 	// TooLarge has those that no datagram holds or, for BypassOnly, over the MTU.
 	TooLarge  Selection

@@ -113,20 +113,16 @@ func (b *Batch) SendTo(to *send.Destination, payloads [][]byte) error {
 
 // Forward sends the selected packets' payloads to a destination.
 func (b *Batch) Forward(to *send.Destination, which uint64, inPlace bool) send.Unsent {
-	return b.tile.cfg.Sender.Forward(to, &b.sink.Source, b.selected(which, inPlace))
-}
-
-// Echo answers the selected packets with their own payloads, in place.
-func (b *Batch) Echo(which uint64) send.Unsent {
-	return b.tile.cfg.Sender.Echo(b.selected(which, true))
-}
-
-func (b *Batch) selected(which uint64, inPlace bool) send.Received {
 	in := send.Received{Descs: b.descs, Which: which & (1<<len(b.descs) - 1), Port: b.port}
 	if inPlace {
 		in.Queue = b.queue
 	}
-	return in
+	return b.tile.cfg.Sender.Forward(to, &b.sink.Source, &in)
+}
+
+// Echo answers the selected packets with their own payloads, in place.
+func (b *Batch) Echo(which uint64) send.Unsent {
+	return b.tile.cfg.Sender.Echo(&send.Received{Descs: b.descs, Which: which & (1<<len(b.descs) - 1), Port: b.port, Queue: b.queue})
 }
 
 // Refuse counts one of the batch's packets as dropped rather than delivered.

@@ -51,10 +51,7 @@ type path struct {
 	state      route.State
 	port       int
 	ring       *sendring.Ring // nil unless the state is Ready
-	maxPayload int
-	template   header.Template
-
-	nextID uint16 // of IPv4 packets that may be fragmented
+	headers    header.Forwarder
 
 	taken     uint64
 	account   sendring.Account
@@ -89,7 +86,7 @@ func (d *Destination) pathOf(s *Sender) *path {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	paths := []*path{{sender: s, destination: d, nextID: uint16(rand.Uint32())}}
+	paths := []*path{{sender: s, destination: d, headers: header.Forwarder{Keep: d.Keep, NextID: uint16(rand.Uint32())}}}
 	if old := d.paths.Load(); old != nil {
 		paths = append(paths, *old...)
 	}
@@ -146,10 +143,10 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 			if d.MTU != 0 {
 				maxPayload = min(maxPayload, spec.MaxPayload(d.MTU))
 			}
-			p.template.Set(&spec)
+			p.headers.Set(&spec)
 			p.port = i
 			p.ring = port.ring
-			p.maxPayload = min(maxPayload, port.ring.Room-p.template.Size())
+			p.headers.MaxPayload = min(maxPayload, port.ring.Room-p.headers.Size())
 		}
 		return
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -36,7 +37,7 @@ func (u *Unsent) add(bit uint64, err error) {
 }
 
 // Forward sends the payloads of received packets to a destination.
-func (s *Sender) Forward(d *Destination, source *netip.AddrPort, in Received) (u Unsent) {
+func (s *Sender) Forward(d *Destination, source *netip.AddrPort, in *Received) (u Unsent) {
 	s.busy = true
 	p := s.pathTo(d, source)
 	if p.ring != nil {
@@ -56,32 +57,58 @@ func (s *Sender) Forward(d *Destination, source *netip.AddrPort, in Received) (u
 	return s.forwardByKernel(p, in, u)
 }
 
-func (s *Sender) forwardByRing(p *path, in Received) (u Unsent) {
-	r, t, keep := p.ring, &p.template, p.destination.Keep
+func (s *Sender) forwardByRing(p *path, in *Received) (u Unsent) {
+	r, f, run := p.ring, &p.headers, &s.run
 	if r.Free() < bits.OnesCount64(in.Which) {
 		makeRoom(r)
 	}
 	r.Charge(&p.account)
-	first := r.Posted
-	for left := in.Which; left != 0; left &= left - 1 {
-		d, bit := &in.Descs[bits.TrailingZeros64(left)], left&-left
+	for run.Descs, run.Left = in.Descs, in.Which; run.Left != 0; {
+		if n := run.Forward(r, f, in.Queue != nil); n > 0 {
+			p.taken += uint64(n)
+			if in.Queue != nil {
+				in.post(r, run.Received[:n])
+			}
+			continue
+		}
+		d, bit := &in.Descs[bits.TrailingZeros64(run.Left)], run.Left&-run.Left
+		run.Left &^= bit
 		switch {
 		case header.IsSpent(d):
 			u.Unreachable |= bit
-		case keep&header.KeepSource != 0 && !t.CanKeepSource(d):
+		case f.Keep&header.KeepSource != 0 && !f.CanKeepSource(d):
 			u.NoRoute |= bit
-		case int(d.PayloadLen) > p.maxPayload:
+		case int(d.PayloadLen) > f.MaxPayload:
 			u.TooLarge |= bit
 		case r.Full():
 			u.QueueFull |= bit
 		default:
-			r.Post(t.Forward(r.Next(), d, keep, p.nextID, r.Offloads))
-			p.nextID++
+			if in.Queue != nil && header.CanOverwrite(d, f.Size()) {
+				s.postInPlace(r, in, d, f.ForwardInPlace(d, f.Keep, f.NextID, r.Offloads))
+			} else {
+				r.Post(f.Forward(r.Next(), d, f.Keep, f.NextID, r.Offloads))
+			}
+			f.NextID++
+			p.taken++
 			in.useUp(d)
 		}
 	}
-	p.taken += uint64(r.Posted - first)
 	return u
+}
+
+// post queues received frames that have been rewritten and described.
+func (in *Received) post(r *sendring.Ring, frames []uintptr) {
+	if q, ok := in.Queue.(sendring.Exchanger); ok {
+		q.Exchange(r, frames)
+	} else {
+		r.PostCopies(frames)
+	}
+}
+
+func (s *Sender) postInPlace(r *sendring.Ring, in *Received, d *packet.Desc, o sendring.Outgoing) {
+	r.Describe(0, o)
+	s.run.Received[0] = d.Frame
+	in.post(r, s.run.Received[:1])
 }
 
 func (in *Received) useUp(d *packet.Desc) {
@@ -91,7 +118,7 @@ func (in *Received) useUp(d *packet.Desc) {
 }
 
 // forwardByKernel sends or drops each packet that the ring left.
-func (s *Sender) forwardByKernel(p *path, in Received, byRing Unsent) (u Unsent) {
+func (s *Sender) forwardByKernel(p *path, in *Received, byRing Unsent) (u Unsent) {
 	for left := byRing.NoRoute | byRing.TooLarge | byRing.QueueFull | byRing.Unreachable; left != 0; left &= left - 1 {
 		d, bit := &in.Descs[bits.TrailingZeros64(left)], left&-left
 		var err error
@@ -116,16 +143,22 @@ func (s *Sender) forwardByKernel(p *path, in Received, byRing Unsent) (u Unsent)
 func (s *Sender) SendTo(d *Destination, source *netip.AddrPort, payloads [][]byte) (first error) {
 	s.busy = true
 	p := s.pathTo(d, source)
+	if r := p.ring; len(payloads) == 1 && r != nil && len(payloads[0]) <= p.headers.MaxPayload && !r.Full() {
+		r.Charge(&p.account)
+		r.Post(p.headers.Write(r.Next(), payloads[0], r.Offloads))
+		p.taken++
+		return nil
+	}
 	for len(payloads) > 0 {
 		n, r := 1, p.ring
 		switch {
-		case r == nil || len(payloads[0]) > p.maxPayload:
+		case r == nil || len(payloads[0]) > p.headers.MaxPayload:
 			first = cmp.Or(first, s.sendByKernelFor(p, payloads[0]))
 		case r.Full() && !makeRoom(r):
 			first = cmp.Or(first, s.dropFor(p, QueueFull))
 		default:
 			r.Charge(&p.account)
-			n = p.template.Fill(r, payloads, p.maxPayload)
+			n = p.headers.Fill(r, payloads, p.headers.MaxPayload)
 			p.taken += uint64(n)
 		}
 		payloads = payloads[n:]
@@ -159,15 +192,49 @@ func (s *Sender) dropFor(p *path, reason Reason) error {
 	return s.counts.drop(reason)
 }
 
-// Echo answers received packets with their own payloads.
-func (s *Sender) Echo(in Received) (u Unsent) {
-	for left := in.Which; left != 0; left &= left - 1 {
-		d := &in.Descs[bits.TrailingZeros64(left)]
-		if err := s.Reply(in.Port, d, d.Payload()); err != nil {
-			u.add(left&-left, err)
+// Echo answers received packets with their own payloads. Their queue must be set.
+func (s *Sender) Echo(in *Received) (u Unsent) {
+	s.busy = true
+	var r *sendring.Ring
+	var own *header.Own
+	if in.Port < len(s.ports) && s.ports[in.Port].ring != nil {
+		r, own = s.ports[in.Port].ring, s.ports[in.Port].own.Load()
+		if r.Free() < bits.OnesCount64(in.Which) {
+			makeRoom(r)
+		}
+		r.Charge(nil)
+	}
+	run := &s.run
+	for run.Descs, run.Left = in.Descs, in.Which; run.Left != 0; {
+		if r != nil {
+			if n := run.ReplyInPlace(r, own); n > 0 {
+				in.post(r, run.Received[:n])
+				continue
+			}
+		}
+		d, bit := &in.Descs[bits.TrailingZeros64(run.Left)], run.Left&-run.Left
+		run.Left &^= bit
+		if err := s.echoOne(r, own, in, d); err != nil {
+			u.add(bit, err)
 		} else {
-			in.useUp(d)
+			header.Spend(d)
 		}
 	}
 	return u
+}
+
+func (s *Sender) echoOne(r *sendring.Ring, own *header.Own, in *Received, d *packet.Desc) error {
+	if header.IsSpent(d) {
+		return s.counts.drop(Unreachable)
+	}
+	if r != nil && d.Flags&packet.ViaKernel == 0 {
+		if r.Full() { // Echo has tried to make room, and a stuck device is slow to ask
+			return s.counts.drop(QueueFull)
+		}
+		if o, ok := s.head.ReplyInPlace(d, own, r.Room, r.Offloads); ok {
+			s.postInPlace(r, in, d, o)
+			return nil
+		}
+	}
+	return s.Reply(in.Port, d, d.Payload())
 }

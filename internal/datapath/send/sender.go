@@ -28,6 +28,9 @@ type Sender struct {
 	marked  uint64 // what Progressed last saw
 	scratch []byte // for replies through a raw socket
 
+	run  header.Run
+	head header.Scratch
+
 	routers       []*route.Router
 	generation    uint64 // rises when a port's ring changes; never 0
 	lastPath      *path

@@ -1,6 +1,10 @@
 package mem
 
-import "sync"
+import (
+	"math"
+	"math/bits"
+	"sync"
+)
 
 // A Pool divides a region into frames. The first ones start out with their
 // queue; the rest are spares, which stand in for frames that a program keeps.
@@ -9,7 +13,7 @@ import "sync"
 // issues tickets; any goroutine may release.
 type Pool struct {
 	region *Region
-	base   uintptr
+	Indexer
 	stride uintptr
 	spares int
 	spare  []uint32 // the tile's own
@@ -26,9 +30,10 @@ type Ticket struct{ frame, release uint32 }
 // NewPool takes over region, and puts queued+spares frames at its start.
 func NewPool(region *Region, stride, queued, spares int) *Pool {
 	p := &Pool{
-		region: region, base: Addr(region.Bytes), stride: uintptr(stride), spares: spares,
+		region: region, Indexer: Indexer{Addr(region.Bytes), math.MaxUint64/uint64(stride) + 1},
+		stride: uintptr(stride), spares: spares,
 		spare: make([]uint32, spares), returned: make([]uint32, 0, spares),
-		releases: make([]uint32, queued+spares),
+		releases: make([]uint32, len(region.Bytes)/stride),
 	}
 	for i := range p.spare {
 		p.spare[i] = uint32(queued + spares - 1 - i)
@@ -39,8 +44,24 @@ func NewPool(region *Region, stride, queued, spares int) *Pool {
 // Frame returns the address of frame i.
 func (p *Pool) Frame(i int) uintptr { return p.base + uintptr(i)*p.stride }
 
+// Frames returns how many frames the region holds. Those after the spares may be a
+// send ring's, which exchanges them with the queue.
+func (p *Pool) Frames() int { return len(p.releases) }
+
+// Contains reports whether addr lies in one of them.
+func (p *Pool) Contains(addr uintptr) bool { return addr-p.base < uintptr(p.Frames())*p.stride }
+
+// An Indexer numbers a pool's frames. It multiplies, which is faster than dividing.
+type Indexer struct {
+	base       uintptr
+	reciprocal uint64 // 2^64 over the stride, rounded up
+}
+
 // Index returns the number of the frame that addr lies in.
-func (p *Pool) Index(addr uintptr) int { return int((addr - p.base) / p.stride) }
+func (x Indexer) Index(addr uintptr) int {
+	i, _ := bits.Mul64(uint64(addr-x.base), x.reciprocal)
+	return int(i)
+}
 
 // Spare takes a spare frame, if one is left. The caller must then Hold a frame.
 func (p *Pool) Spare() (addr uintptr, ok bool) {

@@ -14,10 +14,13 @@ const (
 	OffloadTunnel         // outer IP; inner IP and UDP
 )
 
-// An Outgoing describes a frame in a Ring.
+// An Outgoing describes a frame in a Ring. Some code handles it as one word.
 type Outgoing struct {
 	Len     uint32
 	Offload Offload
+	// Refused is for the transmitter, to mark a frame that will complete unsent.
+	Refused bool
+	Offset  uint16 // of the frame in its buffer
 }
 
 // A Transmitter moves a Ring's frames to the wire.
@@ -33,10 +36,12 @@ type Transmitter interface {
 type Ring struct {
 	Transmitter
 
-	Base   uintptr
-	Stride uintptr
-	Room   int        // the largest frame
-	Frames []Outgoing // a power of two of them
+	// The buffers start out in a row, and then change places with received frames.
+	Base    uintptr
+	Stride  uintptr
+	Room    int        // the largest frame
+	Frames  []Outgoing // a power of two of them
+	Buffers []uintptr  // by slot; Attach makes them
 	// Offloads is the most that the device can do.
 	Offloads Offload
 
@@ -51,10 +56,21 @@ type Ring struct {
 }
 
 // Attach gives the ring its transmitter, or a new one after a repair.
-func (r *Ring) Attach(t Transmitter) { r.Transmitter = t }
+func (r *Ring) Attach(t Transmitter) {
+	r.Transmitter = t
+	if r.Buffers == nil {
+		r.Lay(r.Base, r.Stride)
+	}
+}
 
 // Lay moves the frames of a ring that has none in flight.
-func (r *Ring) Lay(base, stride uintptr) { r.Base, r.Stride = base, stride }
+func (r *Ring) Lay(base, stride uintptr) {
+	r.Base, r.Stride = base, stride
+	r.Buffers = make([]uintptr, len(r.Frames))
+	for i := range r.Buffers {
+		r.Buffers[i] = base + uintptr(i)*stride
+	}
+}
 
 // Full reports whether every frame is in use.
 func (r *Ring) Full() bool { return int(r.Posted-r.Done) == len(r.Frames) }
@@ -65,8 +81,14 @@ func (r *Ring) Free() int { return len(r.Frames) - int(r.Posted-r.Done) }
 // Slot returns the index in Frames of the nth frame.
 func (r *Ring) Slot(n uint32) uint32 { return n & uint32(len(r.Frames)-1) }
 
-// Addr returns the address of the nth frame.
-func (r *Ring) Addr(n uint32) uintptr { return r.Base + uintptr(r.Slot(n))*r.Stride }
+// Addr returns the address of the nth frame's buffer.
+func (r *Ring) Addr(n uint32) uintptr { return r.Buffers[r.Slot(n)] }
+
+// Frame returns the nth frame, which must have been posted.
+func (r *Ring) Frame(n uint32) []byte {
+	o := r.Frames[r.Slot(n)]
+	return mem.Slice[byte](r.Addr(n)+uintptr(o.Offset), int(o.Len))
+}
 
 // Next returns the frame to fill. The ring must not be Full.
 func (r *Ring) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) }
@@ -74,6 +96,6 @@ func (r *Ring) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) 
 // Post queues the first n bytes of Next, at least an Ethernet header's worth,
 // for the next Flush.
 func (r *Ring) Post(n int, offload Offload) {
-	r.Frames[r.Slot(r.Posted)] = Outgoing{uint32(n), offload}
+	r.Frames[r.Slot(r.Posted)] = Outgoing{Len: uint32(n), Offload: offload}
 	r.Posted++
 }

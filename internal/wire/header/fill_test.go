@@ -12,7 +12,7 @@ import (
 
 // FuzzFillAgreesWithWrite takes the payloads' lengths from its input.
 func FuzzFillAgreesWithWrite(f *testing.F) {
-	const frames, stride, most = 16, 320, 200
+	const frames, stride, most = 16, 384, 250
 	region, err := mem.Map(mem.System{}, frames*stride)
 	if err != nil {
 		f.Fatal(err)
@@ -22,13 +22,15 @@ func FuzzFillAgreesWithWrite(f *testing.F) {
 	for i := range 300 {
 		var lengths []byte
 		for range random.IntN(6) {
-			lengths = append(lengths, bytes.Repeat([]byte{byte(random.IntN(26 << (i % 4)))}, random.IntN(9))...)
+			lengths = append(lengths, bytes.Repeat([]byte{byte(random.IntN(32 << (i % 4)))}, random.IntN(9))...)
 		}
 		f.Add(lengths, random.Uint32(), uint8(i))
 	}
 	f.Fuzz(func(t *testing.T, lengths []byte, start uint32, kind uint8) {
 		spec := Spec{Src: netip.MustParseAddrPort("198.18.0.2:9"), Dst: netip.MustParseAddrPort("198.18.0.1:7")}
 		switch kind % 5 {
+		case 2:
+			spec.Src, spec.Dst = netip.MustParseAddrPort("[fd00::2]:9"), netip.MustParseAddrPort("[fd00::d8c0]:7")
 		case 3:
 			spec.VLANs[0] = Tag{0x8100, 5}
 		case 4:
@@ -40,9 +42,13 @@ func FuzzFillAgreesWithWrite(f *testing.F) {
 			Base: mem.Addr(region.Bytes), Stride: stride, Room: stride, Frames: make([]sendring.Outgoing, frames),
 			Offloads: sendring.Offload(kind % 3), Posted: start, Done: start - 2,
 		}
+		r.Attach(nil)
 		var payloads [][]byte
 		for i, n := range lengths {
-			payloads = append(payloads, bytes.Repeat([]byte{byte(i), n}, 128)[:n])
+			payloads = append(payloads, make([]byte, n))
+			for at := range payloads[i] {
+				payloads[i][at] = byte(i + at)
+			}
 		}
 		want := 0
 		for want < min(len(payloads), frames-2) && len(payloads[want]) <= most {

@@ -67,6 +67,12 @@ func PutEthernet(room []byte, vlan, etherType uint16) int {
 // ResizeReceived makes made-up headers fit a payload of another size. Datagrams
 // that the kernel coalesced come with those of the first.
 func ResizeReceived(head []byte, payloadLen int) {
+	if vlan := packet.FirstVLAN(head); vlan != 0 {
+		ethernet := head[:packet.EthernetSize+packet.TagSize]
+		ResizeReceived(head[packet.TagSize:], payloadLen)
+		PutEthernet(ethernet, vlan, packet.TypeOfIP(head[len(ethernet):]))
+		return
+	}
 	ip, udp := head[packet.EthernetSize:], head[len(head)-packet.UDPSize:]
 	srcPort, dstPort := be.Uint16(udp), be.Uint16(udp[2:])
 	if len(head) == Received4Size {
@@ -80,9 +86,14 @@ func ResizeReceived(head []byte, payloadLen int) {
 // UDP checksum.
 func CompleteReceived(frame []byte) {
 	size, addressesSize := Received4Size, 2*4
-	if packet.TypeOfIP(frame[packet.EthernetSize:]) == packet.TypeIPv6 {
+	tagSize := 0
+	if packet.FirstVLAN(frame) != 0 {
+		tagSize = packet.TagSize
+	}
+	if packet.TypeOfIP(frame[packet.EthernetSize+tagSize:]) == packet.TypeIPv6 {
 		size, addressesSize = Received6Size, 2*16
 	}
+	size += tagSize
 	ResizeReceived(frame[:size], len(frame)-size)
 	udpAt := size - packet.UDPSize
 	putUDPChecksum(frame[udpAt:], packet.Sum(frame[udpAt-addressesSize:udpAt], 0))

@@ -9,6 +9,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -17,7 +18,7 @@ import (
 //
 // The fill ring has a place for every frame, so it is never full. Poll writes
 // each frame that it takes straight back there, and Recycle announces them.
-// Only Keep rewrites an entry.
+// Only Keep and Exchange rewrite an entry.
 type RX struct {
 	rx   ring[unix.XDPDesc]
 	fill ring[uint64]
@@ -124,17 +125,12 @@ func (q *RX) Recycle() {
 
 // Keep implements [backend.Queue] by giving the fill ring a spare frame instead.
 func (q *RX) Keep(h *backend.Held) bool {
-	chunk := uint64(h.Desc.Frame-q.base) &^ (q.chunk - 1)
-	// Packets are mostly kept in order, so the search starts at the last one.
-	for i := range q.taken {
-		n := (q.lastKept + i) % q.taken
-		if entry := q.fill.at(q.filled + n); *entry == chunk {
-			spare, ok := exchange(q.pool, h)
-			if ok {
-				*entry, q.lastKept = uint64(spare-q.base), n
-			}
-			return ok
+	if entry := q.fillEntry(h.Desc.Frame); entry != nil {
+		spare, ok := exchange(q.pool, h)
+		if ok {
+			*entry = uint64(spare - q.base)
 		}
+		return ok
 	}
 	i := slices.Index(q.joined.frames[:], h.Desc.Frame)
 	if i < 0 {
@@ -145,6 +141,44 @@ func (q *RX) Keep(h *backend.Held) bool {
 		q.joined.frames[i] = spare
 	}
 	return ok
+}
+
+// fillEntry returns the entry that will give back a frame of the burst, or nil.
+// Packets are mostly asked for in order, so the search starts at the last one.
+func (q *RX) fillEntry(frame uintptr) *uint64 {
+	chunk, n := uint64(frame-q.base)&^(q.chunk-1), q.lastKept
+	for range q.taken {
+		if entry := q.fill.at(q.filled + n); *entry == chunk {
+			q.lastKept = n
+			return entry
+		}
+		n++
+		if n == q.taken {
+			n = 0
+		}
+	}
+	return nil
+}
+
+// Exchange implements [sendring.Exchanger]. It copies if the ring is another
+// socket's or has been packed, and for a frame that came in several buffers.
+func (q *RX) Exchange(r *sendring.Ring, received []uintptr) {
+	if !q.pool.Contains(r.Base) || uint64(r.Stride) != q.chunk {
+		r.PostCopies(received)
+		return
+	}
+	for i, frame := range received {
+		entry := q.fillEntry(frame)
+		if entry == nil {
+			r.PostCopies(received[i : i+1])
+			continue
+		}
+		slot, chunk := r.Slot(r.Posted), q.base+uintptr(*entry)
+		*entry = uint64(r.Buffers[slot] - q.base)
+		r.Buffers[slot] = chunk
+		r.Frames[slot].Offset += uint16(frame - chunk)
+		r.Posted++
+	}
 }
 
 func exchange(pool *mem.Pool, h *backend.Held) (spare uintptr, ok bool) {

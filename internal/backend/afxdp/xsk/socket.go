@@ -114,9 +114,10 @@ func (s *Socket) openFrames() error {
 	s.Pages, s.RX.pool, s.RX.base = region.Pages, pool, pool.Frame(0)
 	if s.cfg.SendSize > 0 {
 		s.Send = &sendring.Ring{
-			Transmitter: &s.tx, Base: pool.Frame(pooled), Stride: uintptr(chunk),
+			Base: pool.Frame(pooled), Stride: uintptr(chunk),
 			Room: min(s.cfg.Room, chunk), Frames: make([]sendring.Outgoing, s.cfg.SendSize),
 		}
+		s.Send.Attach(&s.tx)
 		s.tx = tx{fd: s.fd, ring: s.Send, base: pool.Frame(0), zeroCopy: s.cfg.ZeroCopy, busyPoll: s.cfg.BusyPoll}
 	}
 	umem := unix.XDPUmemReg{Addr: uint64(pool.Frame(0)), Len: uint64(len(region.Bytes)), Size: uint32(chunk)}

@@ -35,7 +35,8 @@ func (q *tx) Flush() {
 		return
 	}
 	for n := r.Flushed; n != r.Posted; n++ {
-		*q.descs.at(n) = unix.XDPDesc{Addr: uint64(r.Addr(n) - q.base), Len: r.Frames[r.Slot(n)].Len}
+		o := r.Frames[r.Slot(n)]
+		*q.descs.at(n) = unix.XDPDesc{Addr: uint64(r.Addr(n)-q.base) + uint64(o.Offset), Len: o.Len}
 	}
 	r.Flushed = r.Posted
 	atomic.StoreUint32(q.descs.producer, r.Flushed) // a full barrier, before the flag is read
@@ -48,7 +49,8 @@ func (q *tx) Flush() {
 func (q *tx) Pack(longest int) {
 	const cacheLine = 64
 	if r, stride := q.ring, 1<<bits.Len(uint(max(longest, cacheLine)-1)); stride < r.Room {
-		r.Stride, r.Room = uintptr(stride), stride
+		r.Lay(r.Base, uintptr(stride))
+		r.Room = stride
 	}
 }
 
@@ -70,11 +72,28 @@ func (q *tx) copyOut() {
 	for calls := q.waiting()/kernelBatch + 1; calls > 0 && q.waiting() > 0; {
 		switch errno := kick(unix.SYS_SENDTO, q.fd); errno {
 		case unix.EBUSY: // one frame was dropped, and is completed like the rest
-			q.dropped++
+			q.markRefused()
 		case unix.EAGAIN:
 			calls--
 		default:
 			q.orphaned = errno == unix.ENXIO
+			return
+		}
+	}
+}
+
+// markRefused notes that the kernel has dropped the last frame that it took. Either
+// index may lag, so the later is believed; a frame beside it may then get the blame.
+func (q *tx) markRefused() {
+	r, end := q.ring, atomic.LoadUint32(q.completed.producer)
+	if consumed := atomic.LoadUint32(q.descs.consumer); int32(consumed-end) > 0 {
+		end = consumed
+	}
+	inFlight := r.Flushed - r.Done
+	for i := range inFlight {
+		if o := &r.Frames[r.Slot(r.Done+(max(end-r.Done, 1)-1+i)%inFlight)]; !o.Refused {
+			o.Refused = true
+			q.dropped++
 			return
 		}
 	}
@@ -88,10 +107,14 @@ func (q *tx) Reap() {
 	}
 	q.wake()
 	if done := atomic.LoadUint32(q.completed.producer); int32(done-r.Done) > 0 {
-		failed := min(q.dropped, done-r.Done)
-		q.dropped -= failed
-		r.Complete(done - failed)
-		r.Fail(done)
+		for n := r.Done; q.dropped > 0 && n != done; n++ {
+			if r.Frames[r.Slot(n)].Refused {
+				q.dropped--
+				r.Complete(n)
+				r.Fail(n + 1)
+			}
+		}
+		r.Complete(done)
 		mmio.Publish(q.completed.consumer, done)
 	}
 	if q.orphaned { // nothing will complete the rest

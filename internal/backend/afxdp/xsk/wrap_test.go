@@ -68,6 +68,7 @@ func TestReceiveIndexesWrap(t *testing.T) {
 func TestSendIndexesWrap(t *testing.T) {
 	r := &sendring.Ring{Stride: smallChunk, Frames: make([]sendring.Outgoing, handSize), Posted: nearWrap, Flushed: nearWrap, Done: nearWrap}
 	q := &tx{descs: handRing[unix.XDPDesc](), completed: handRing[uint64](), ring: r, zeroCopy: true}
+	r.Attach(q)
 	for sent := uint64(0); sent < 36; {
 		for i := range 3 {
 			r.Post(60+i, sendring.NoOffload)

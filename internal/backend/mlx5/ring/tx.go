@@ -5,6 +5,7 @@ import (
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -63,13 +64,13 @@ type span struct{ first, end uint32 }
 
 // NewTX makes a ready queue pair the transmitter of ring.
 func NewTX(cfg TXConfig, ring *sendring.Ring) *TX {
-	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size), vector: widest >= avx2 && !cfg.NoVector}
+	q := &TX{TXConfig: cfg, ring: ring, spans: make([]span, cfg.SQ.Size), vector: simd.AVX2 && !cfg.NoVector}
 	q.perEntry = uint32(max(1, min(cfg.MultiPacketSize/SegmentSize, maxSegments)-headerSegments))
 	if q.perEntry > 4 {
-		q.perEntry &^= 3 // pointVector works by fours
+		q.perEntry &^= 3 // putSegmentsVector works by fours
 	}
 	q.InlineFrames = q.InlineFrames && int(q.perEntry)*SegmentSize >= inlineHeader+maxInlineFrame
-	ring.Transmitter = q
+	ring.Attach(q)
 	return q
 }
 
@@ -120,17 +121,17 @@ func (q *TX) finish(control *[2]uint64, opcode, segments uint32, s span) {
 func (q *TX) putPointers() (control *[2]uint64) {
 	for r := q.ring; r.Flushed != r.Posted; {
 		first, block := r.Flushed, int(q.blocks)&(q.SQ.Size-1)
-		frames, addr := r.Frames[r.Slot(first):], uint64(r.Addr(first))
+		frames, buffers := r.Frames[r.Slot(first):], r.Buffers[r.Slot(first):]
 		// Stopping at either ring's end leaves nothing to wrap in the loops.
 		most := min(int(min(r.Posted-first, q.perEntry)), len(frames), (q.SQ.Size-block)*segmentsPerBlock-headerSegments)
 		entry, offload := mem.At[[maxSegments][2]uint64](q.SQ.Entries+uintptr(block)*BlockSize), frames[0].Offload
 		entry[1][0], entry[1][1] = ethernetSegment(offload), 0
 		n, opcode := 0, uint32(opSend)
 		if most >= 4 && q.vector {
-			n = pointVector(&entry[headerSegments], &frames[0], most, addr, uint64(r.Stride), q.LKey)
+			n = putSegmentsVector(&entry[headerSegments], &frames[0], &buffers[0], most, q.LKey)
 		}
 		if n < most {
-			n += point(entry[headerSegments+n:], frames[n:most], offload, addr+uint64(n)*uint64(r.Stride), uint64(r.Stride), q.LKey)
+			n += putSegments(entry[headerSegments+n:], frames[n:most], buffers[n:], offload, q.LKey)
 		}
 		if n > 1 {
 			opcode = opMultiPacket
@@ -141,10 +142,12 @@ func (q *TX) putPointers() (control *[2]uint64) {
 	return control
 }
 
-// point writes a dataSegment, in two stores, for each frame until one has another offload.
-func point(segments [][2]uint64, frames []sendring.Outgoing, offload sendring.Offload, addr, stride uint64, lkey uint32) (n int) {
-	for segments = segments[:len(frames)]; n < len(frames) && frames[n].Offload == offload; n, addr = n+1, addr+stride {
-		segments[n][0], segments[n][1] = be64(uint64(frames[n].Len)<<32|uint64(lkey)), be64(addr)
+// putSegments writes a dataSegment, in two stores, for each frame until one has another offload.
+func putSegments(segments [][2]uint64, frames []sendring.Outgoing, buffers []uintptr, offload sendring.Offload, lkey uint32) (n int) {
+	segments, buffers = segments[:len(frames)], buffers[:len(frames)]
+	for ; n < len(frames) && frames[n].Offload == offload; n++ {
+		segments[n][0] = be64(uint64(frames[n].Len)<<32 | uint64(lkey))
+		segments[n][1] = be64(uint64(buffers[n]) + uint64(frames[n].Offset))
 	}
 	return n
 }
@@ -172,7 +175,7 @@ func (q *TX) putFrames() (segments uint32) {
 	r := q.ring
 	offload := r.Frames[r.Slot(r.Flushed)].Offload
 	for segments = headerSegments; r.Flushed != r.Posted; r.Flushed++ {
-		frame, addr, need := r.Frames[r.Slot(r.Flushed)], r.Addr(r.Flushed), uint32(1)
+		frame, addr, need := r.Frames[r.Slot(r.Flushed)], mem.Addr(r.Frame(r.Flushed)), uint32(1)
 		if frame.Len <= maxInlineFrame {
 			need = (inlineHeader + frame.Len + SegmentSize - 1) / SegmentSize
 		}
@@ -197,7 +200,7 @@ func (q *TX) putFrames() (segments uint32) {
 // putInlined copies the start of one frame into an entry, and points at the rest.
 func (q *TX) putInlined(ethernet *[SegmentSize]byte) (segments uint32) {
 	r := q.ring
-	frame := mem.Slice[byte](r.Addr(r.Flushed), int(r.Frames[r.Slot(r.Flushed)].Len))
+	frame := r.Frame(r.Flushed)
 	r.Flushed++
 	size := q.MinInline
 	if size == packet.EthernetSize+packet.TagSize && len(frame) >= size && isTag(frame[12:]) && isTag(frame[16:]) {
