@@ -29,16 +29,19 @@ type Completion struct {
 
 // PollRaw is Poll, and also returns the completions that brought a frame.
 func (q *RX) PollRaw(b *backend.Burst) (taken int, raw []Completion) {
-	consumed, finished := q.CQ.consumed, q.finished
+	consumed, slot := q.CQ.consumed, q.nextSlot()
 	if taken = q.Poll(b); taken == 0 {
 		return 0, nil
 	}
 	var cqes []cqe
-	var frames []uintptr
-	if u := q.unpacker; u != nil { // flushed entries are not among the taken, but they come last
-		cqes, frames = u.cqes[:taken], u.frames[:]
+	if q.unpacker != nil { // flushed entries are not among the taken, but they come last
+		cqes = q.unpacker.cqes[:taken]
 	} else {
-		cqes, frames = mem.Slice[cqe](q.CQ.addr(consumed), int(q.CQ.consumed-consumed)), q.frames[int(finished)&(len(q.frames)-1):]
+		cqes = mem.Slice[cqe](q.CQ.addr(consumed), int(q.CQ.consumed-consumed))
+	}
+	frames := q.frames[slot:]
+	if q.Striding {
+		frames = q.unpacker.frames[:]
 	}
 	for i := range cqes {
 		e, fields := &cqes[i], mem.BytesOf(&cqes[i])

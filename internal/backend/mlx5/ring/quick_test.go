@@ -12,6 +12,7 @@ import (
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -28,8 +29,8 @@ type judge struct {
 	first  []byte // a packet of a flow of its own, to go before the one on trial
 }
 
-// newJudges returns one each for quick, for plainRun and for each set of vector
-// instructions that the processor has.
+// newJudges returns one each for quick, for plainRun and for the vector path,
+// if the processor has it.
 func newJudges(t testing.TB) []*judge {
 	judges := []*judge{newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
 		return quick(b, rules, cqes, frames, testRoom)
@@ -40,8 +41,8 @@ func newJudges(t testing.TB) []*judge {
 		}
 		return n
 	})}
-	for vectors := avx2; vectors <= widest; vectors++ {
-		judges = append(judges, newJudge(t, newShapes(testRoom, vectors).take))
+	if simd.AVX2 {
+		judges = append(judges, newJudge(t, newShapes(testRoom).take))
 	}
 	return judges
 }
@@ -231,7 +232,7 @@ func FuzzPointVectorAgreesWithGo(f *testing.F) {
 		}
 		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
 		n, made := point(want, frames, frames[0].Offload, addr, 1600, lkey)&^3, 0
-		if widest >= avx2 {
+		if simd.AVX2 {
 			made = pointVector(&got[0], &frames[0], len(frames), addr, 1600, lkey)
 		} else {
 			n = 0

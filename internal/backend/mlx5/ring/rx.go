@@ -8,6 +8,7 @@ import (
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/mmio"
+	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -41,6 +42,7 @@ type RX struct {
 	finished uint32    // entries that the card and we are done with
 	unpacker *unpacker // nil unless completions are compressed or strided
 	shapes   *shapes   // nil without the vector instructions
+	backlog  bool      // the last burst was full, and prefetched the next
 
 	event  uverbs.CompletionEvent // a local one would escape under the race detector
 	armed  bool
@@ -49,14 +51,15 @@ type RX struct {
 
 // NewRX posts every frame. The work queue must be ready.
 func NewRX(cfg RXConfig, poolSize int) *RX {
-	q := &RX{RXConfig: cfg, frames: make([]uintptr, cfg.WQ.Size), slots: make([]uint16, poolSize)}
+	q := &RX{RXConfig: cfg, slots: make([]uint16, poolSize)}
+	q.frames = make([]uintptr, cfg.WQ.Size, cfg.WQ.Size+backend.BurstSize) // a lookahead reads past the end
 	for slot := range q.frames {
 		if q.frames[slot] = q.Pool.Frame(0) + uintptr(slot)*StridingBuffer; !q.Striding {
 			q.frames[slot] = q.Pool.Frame(slot)
 		}
 	}
-	if widest != noVectors && !cfg.NoVector {
-		q.shapes = newShapes(cfg.Room, widest)
+	if simd.AVX2 && !cfg.NoVector {
+		q.shapes = newShapes(cfg.Room)
 	}
 	q.Restart(cfg.WQ, cfg.CQ)
 	return q
@@ -117,29 +120,38 @@ func (q *RX) place(slot int, frame uintptr) {
 // Poll implements [backend.Queue].
 func (q *RX) Poll(b *backend.Burst) int {
 	var cqes []cqe
-	var frames []uintptr
-	if q.unpacker != nil {
-		cqes, frames = q.unpack()
-	} else {
-		frames = q.frames[int(q.finished)&(len(q.frames)-1):]
-		n := q.CQ.ready(min(backend.BurstSize, len(frames)))
-		cqes, frames = mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), n), frames[:n]
-		q.CQ.consumed += uint32(n)
-		q.finished += uint32(n)
+	frames := q.frames[q.nextSlot():]
+	most := min(backend.BurstSize, len(frames))
+	switch {
+	case q.unpacker == nil:
+		cqes = mem.Slice[cqe](q.CQ.addr(q.CQ.consumed), q.CQ.ready(most))
+		q.CQ.consumed += uint32(len(cqes))
+		q.finished += uint32(len(cqes))
+	case q.Striding:
+		cqes, frames = q.unpackStrides()
+	default:
+		cqes = q.decompress(most)
 	}
 	if len(cqes) == 0 {
+		q.backlog = false
 		return 0
 	}
-	mmio.Prefetch(frames)
+	frames = frames[:len(cqes)]
 	rules := b.Rules.Load()
 	taken, i := len(cqes), 0
 	if q.shapes != nil && len(cqes) >= shortestRun {
-		if i = q.shapes.take(b, rules, cqes, frames); i == taken {
-			return taken
-		}
+		q.prefetch(cqes, frames, len(cqes) == most && !q.Striding)
+		i = q.shapes.take(b, rules, cqes, frames)
 	} else {
+		if len(frames) > 1 {
+			mmio.Prefetch(frames)
+		}
 		i = plainRun(b, rules, cqes, frames, q.Room)
 	}
+	if i == taken {
+		return taken
+	}
+	q.backlog = false // the next burst was not prefetched whole
 	for ; i < len(cqes); i++ {
 		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < len(cqes) && !q.slow(b, rules, &cqes[i], frames[i]) {
 			taken--
@@ -149,6 +161,23 @@ func (q *RX) Poll(b *backend.Burst) int {
 		q.Recycle()
 	}
 	return taken
+}
+
+func (q *RX) nextSlot() int { return int(q.finished) & (len(q.frames) - 1) }
+
+// prefetch starts loading a burst's frames, unless the burst before did. A full
+// burst suggests a backlog, so the vector path then prefetches the next as it goes.
+// With no backlog that would only fetch lines that the card is about to write.
+func (q *RX) prefetch(cqes []cqe, frames []uintptr, full bool) {
+	if !q.backlog || !full {
+		mmio.Prefetch(frames)
+	}
+	q.backlog = full
+	q.shapes.ahead = lookahead{}
+	if full {
+		q.shapes.ahead.cqes = q.CQ.addr(q.CQ.consumed) - mem.Addr(cqes)
+		q.shapes.ahead.frames = mem.AddrOf(&q.frames[q.nextSlot()]) - mem.Addr(frames)
+	}
 }
 
 // slow takes any completion, and reports whether it stands for a packet.

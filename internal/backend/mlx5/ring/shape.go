@@ -9,37 +9,43 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-// A vectorSet is the widest vector instructions that a path may use.
-type vectorSet uint8
-
-const (
-	noVectors vectorSet = iota
-	avx2
-	avx512
-)
-
 // A shape is one kind of packet that the vector path takes.
 type shape struct {
-	wide   program512
-	narrow program256
-
-	portAt uintptr
-	inGRE  uintptr // 1 if so: the outer header's sum must be checked
+	program program
+	portAt  uintptr
+	loop    vectorLoop
 
 	layout classify.Layout
-	// searched says that the port did not settle the last run. Only then does it
-	// pay to look at a run's first packet before the assembly does.
-	searched bool
-	// alike masks the bits of a frame that hold the fields in decidedBy. They lie
-	// in the 32 bytes from the EtherType on, or in the 32 that end with the port.
+	// alike masks the bits of a frame that hold the port and the fields in decidedBy.
 	alike     [classify.HeadSize]byte
 	decidedBy classify.Fields
 }
 
+// A vectorLoop names the assembly for a shape. Each checks more than the one before.
+type vectorLoop uint8
+
+const (
+	loopNear      vectorLoop = iota // the headers lie in the frame's first window
+	loopFar                         // or in two
+	loopGRE                         // and the outer header's sum and length are checked
+	loopUDPTunnel                   // three windows, and the outer datagram's length
+)
+
+// A lookahead has the vector path prefetch, for each packet, the completion and the
+// frame of a later one. It holds the bytes from the one's place in each array to
+// the other's. The zero value prefetches nothing new.
+type lookahead struct{ cqes, frames uintptr }
+
 // newShape describes a datagram after the given bytes of tags and of GRE header.
 func newShape(room, tags, gre int, v6 bool) shape {
 	l := newLayout(tags, gre, v6)
-	s := shape{wide: newProgram512(l, room), narrow: newProgram256(l, room), portAt: uintptr(l.udpAt + 2), inGRE: uintptr(min(gre, 1))}
+	s := shape{program: newProgram(l, room), portAt: uintptr(l.udpAt + 2)}
+	switch {
+	case gre > 0:
+		s.loop = loopGRE
+	case v6:
+		s.loop = loopFar
+	}
 	s.layout = l.fields()
 	s.alike = s.layout.Mask(s.decidedBy)
 	return s
@@ -48,15 +54,14 @@ func newShape(room, tags, gre int, v6 bool) shape {
 type shapes struct {
 	plain, tagged, plain6, tagged6, gre, keyedGRE shape
 
-	vectors vectorSet
+	ahead lookahead
 }
 
-func newShapes(room int, vectors vectorSet) *shapes {
+func newShapes(room int) *shapes {
 	return &shapes{
 		plain: newShape(room, 0, 0, false), tagged: newShape(room, packet.TagSize, 0, false),
 		plain6: newShape(room, 0, 0, true), tagged6: newShape(room, packet.TagSize, 0, true),
 		gre: newShape(room, 0, packet.GRESize, false), keyedGRE: newShape(room, 0, packet.GRESize+greKeySize, false),
-		vectors: vectors,
 	}
 }
 
@@ -81,34 +86,23 @@ func (s *shapes) guess(e *cqe, f *[64]byte) *shape {
 const shortestRun = 3
 
 // take is quick with vector instructions, for as long as packets of one shape
-// come in long enough runs. It finds flows in three ways:
+// come in long enough runs. It finds flows in two steps:
 //
-//   - Where the port tells the flow, the assembly reads it from classify.Ports.
-//   - Otherwise the classifier decides a run's first packet, and the assembly
-//     gives that flow to those that are alike in the fields that decided it.
-//   - What is left gets its port's shortcut, which the classifier then resolves.
+//   - It decides a run's first packet, and the assembly gives that flow to those
+//     that are alike in the fields that decided it.
+//   - The assembly gives the rest their ports' shortcuts. The classifier resolves
+//     those that are not yet flows.
 func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) (taken int) {
 	for taken < len(cqes) {
 		start := taken
-		first := mem.At[[classify.HeadSize]byte](frames[taken])
-		kind := s.guess(&cqes[taken], (*[64]byte)(first[:]))
+		kind := s.guess(&cqes[taken], mem.At[[64]byte](frames[taken]))
 		ports := rules.Ports(kind.layout.Tunnel, kind.layout.V6)
-		if kind.searched && ports.At(binary.BigEndian.Uint16(first[kind.portAt:])) >= classify.Search {
-			taken += s.takeAlike(b, rules, kind, cqes[taken:], frames[taken:])
-			if taken == start || taken == len(cqes) {
-				break
-			}
+		taken += s.takeAlike(b, rules, ports, kind, cqes[taken:], frames[taken:])
+		if taken == start || taken == len(cqes) {
+			break
 		}
-		var described int
-		var bytes uint32
-		var anyFlows, allFlows uint16
-		if s.vectors == avx512 {
-			described, bytes, anyFlows, allFlows = take512(kind, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports, 0)
-		} else {
-			described, bytes, anyFlows, allFlows = take256(kind, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports, 0)
-		}
-		kind.searched = anyFlows >= classify.Search
-		if !kind.searched {
+		described, bytes, anyFlows, allFlows := takeVector(kind, &s.ahead, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports, 0)
+		if anyFlows < classify.Search {
 			addRun(b, described, uint64(bytes), anyFlows, allFlows)
 		} else if resolved := resolve(b, rules, kind, described, bytes); resolved < described {
 			return taken + resolved
@@ -122,21 +116,21 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 }
 
 // takeAlike takes packets for as long as the first one's rule is sure to be theirs.
-func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, kind *shape, cqes []cqe, frames []uintptr) (taken int) {
-	id, fields, ok := rules.Decide(&kind.layout, mem.At[[classify.HeadSize]byte](frames[0])[:])
-	if !ok {
-		return 0
+func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, ports *classify.Ports, kind *shape, cqes []cqe, frames []uintptr) int {
+	first := mem.At[[classify.HeadSize]byte](frames[0])
+	id := ports.At(binary.BigEndian.Uint16(first[kind.portAt:]))
+	var fields classify.Fields
+	if id >= classify.Search {
+		var ok bool
+		if id, fields, ok = rules.Decide(&kind.layout, first[:]); !ok {
+			return 0
+		}
 	}
 	if fields != kind.decidedBy {
 		kind.decidedBy = fields
 		kind.alike = kind.layout.Mask(fields)
 	}
-	var bytes uint32
-	if s.vectors == avx512 {
-		taken, bytes, _, _ = take512(kind, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil, id)
-	} else {
-		taken, bytes, _, _ = take256(kind, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil, id)
-	}
+	taken, bytes, _, _ := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil, id)
 	addRun(b, taken, uint64(bytes), id, id)
 	return taken
 }

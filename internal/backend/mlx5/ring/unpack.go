@@ -50,11 +50,52 @@ type unpacker struct {
 }
 
 func newUnpacker(cq *CQ) *unpacker {
-	return &unpacker{counts: make([]uint32, 0, cq.Size), seenTo: cq.consumed}
+	return &unpacker{counts: make([]uint32, 0, cq.Size+minisPerSlot), seenTo: cq.consumed}
 }
 
-// unpack returns the next packets' completions and frames.
-func (q *RX) unpack() ([]cqe, []uintptr) {
+// decompress returns the next completions of a queue without strides.
+func (q *RX) decompress(most int) []cqe {
+	u, cq, n := q.unpacker, q.CQ, 0
+	for n < most {
+		if u.next < len(u.counts) {
+			n += u.expand(u.cqes[n:most])
+			continue
+		}
+		// Only those up to the first title are completions.
+		written := mem.Slice[cqe](cq.addr(cq.consumed), cq.ready(most-n))
+		if len(written) == 0 {
+			break
+		}
+		for i := range written {
+			if written[i].compressed() {
+				u.readBlock(cq)
+				break
+			}
+			u.cqes[n] = written[i]
+			cq.consumed++
+			n++
+		}
+	}
+	u.taken += uint32(n)
+	q.finished += uint32(n)
+	return u.cqes[:n]
+}
+
+// expand makes completions of as much of the block's rest as fits.
+func (u *unpacker) expand(cqes []cqe) int {
+	counts := u.counts[u.next:]
+	counts = counts[:min(len(counts), len(cqes))]
+	cqes = cqes[:len(counts)]
+	for i, count := range counts {
+		cqes[i] = u.title
+		cqes[i].byteCnt = count
+	}
+	u.next += len(counts)
+	return len(counts)
+}
+
+// unpackStrides returns the next packets' completions and frames.
+func (q *RX) unpackStrides() ([]cqe, []uintptr) {
 	u, n, before := q.unpacker, 0, q.unpacker.taken
 	for n < len(u.cqes) {
 		e := &u.cqes[n]
@@ -62,11 +103,9 @@ func (q *RX) unpack() ([]cqe, []uintptr) {
 		if !ok {
 			break
 		}
-		u.frames[n] = q.frames[int(q.finished)&(len(q.frames)-1)]
-		if u.taken += q.places(e.byteCnt); !q.Striding {
-			q.finished++
-			n++
-		} else if q.findStrides(e, located, &u.frames[n]) {
+		u.frames[n] = q.frames[q.nextSlot()]
+		u.taken += q.places(e.byteCnt)
+		if q.findStrides(e, located, &u.frames[n]) {
 			n++
 		}
 	}
@@ -87,25 +126,34 @@ func (u *unpacker) read(cq *CQ, e *cqe) (located, ok bool) {
 			cq.consumed++
 			return true, true
 		}
-		u.title = *e
 		u.readBlock(cq)
 	}
 	*e = u.title
-	e.byteCnt, e.opOwn = u.counts[u.next], e.opOwn&0xf0
+	e.byteCnt = u.counts[u.next]
 	u.next++
 	return located, true
 }
 
 // readBlock follows mlx5e_decompress_cqes_start.
 func (u *unpacker) readBlock(cq *CQ) {
+	u.title = *mem.At[cqe](cq.addr(cq.consumed))
+	u.title.opOwn &= 0xf0
 	n := cq.blockSize(&u.title)
-	u.counts, u.next = u.counts[:0], 0
-	for i := range n {
-		u.counts = append(u.counts, cq.miniCount(cq.consumed, i))
+	u.counts, u.next = u.counts[:n], 0
+	for i := uint32(0); i < n; i += minisPerSlot {
+		minis := cq.minis(cq.consumed, i)
+		counts := (*[minisPerSlot]uint32)(u.counts[i : i+minisPerSlot])
+		for j := range counts {
+			counts[j] = minis[j].byteCnt
+		}
 	}
-	for range n { // or their last bytes could pass for completions on the next lap
-		mem.At[cqe](cq.addr(cq.consumed)).opOwn = cqeInvalid << 4
-		cq.consumed++
+	for left := int(n); left > 0; { // or their last bytes could pass for completions on the next lap
+		slots := mem.Slice[cqe](cq.addr(cq.consumed), min(left, cq.Size-cq.slot(cq.consumed)))
+		for i := range slots {
+			slots[i].opOwn = cqeInvalid << 4
+		}
+		cq.consumed += uint32(len(slots))
+		left -= len(slots)
 	}
 }
 
@@ -114,10 +162,10 @@ func (e *cqe) compressed() bool { return e.opOwn>>2&3 == cqeCompressed }
 // blockSize returns a block's number of packets, which is also that of its slots.
 func (q *CQ) blockSize(title *cqe) uint32 { return min(max(be32(title.byteCnt), 1), uint32(q.Size)) }
 
-// miniCount returns a byte count from the block that starts at entry title. Its
-// arrays are in its second slot, and then in every eighth.
-func (q *CQ) miniCount(title, i uint32) uint32 {
-	return mem.At[[minisPerSlot]miniCQE](q.addr(title + max(i&^(minisPerSlot-1), 1)))[i%minisPerSlot].byteCnt
+// minis returns the array with packet i of the block that starts at entry title.
+// The arrays are in its second slot, and then in every eighth.
+func (q *CQ) minis(title, i uint32) *[minisPerSlot]miniCQE {
+	return mem.At[[minisPerSlot]miniCQE](q.addr(title + max(i&^(minisPerSlot-1), 1)))
 }
 
 // places returns how much of the queue a completion with this byte count took.
@@ -175,7 +223,7 @@ func (q *RX) waitingPlaces() int {
 		} else {
 			n = cq.blockSize(e)
 			for i := range n {
-				u.seen += q.places(cq.miniCount(u.seenTo, i))
+				u.seen += q.places(cq.minis(u.seenTo, i)[i%minisPerSlot].byteCnt)
 			}
 		}
 		u.seenTo += n

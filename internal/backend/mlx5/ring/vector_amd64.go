@@ -3,32 +3,16 @@ package ring
 import (
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
-	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-var widest = func() vectorSet {
-	switch {
-	case simd.AVX512:
-		return avx512
-	case simd.AVX2:
-		return avx2
-	}
-	return noVectors
-}()
-
-// take512 describes up to n packets, until one is not of the shape. It gives each
+// takeVector describes up to n packets, until one is not of the shape. It gives each
 // its port's shortcut as its flow, and returns those ORed and ANDed, and the
 // payload bytes. If ports is nil it gives them all the flow id instead, and also
-// stops at one that differs from the first under the mask s.alike.
+// stops at one that differs from the first under the mask s.alike. It needs AVX2.
 //
 //go:noescape
-func take512(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, id uint16) (taken int, bytes uint32, anyFlows, allFlows uint16)
-
-// take256 is take512 with AVX2.
-//
-//go:noescape
-func take256(s *shape, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, id uint16) (taken int, bytes uint32, anyFlows, allFlows uint16)
+func takeVector(s *shape, ahead *lookahead, cqes *cqe, frames *uintptr, descs *packet.Desc, n int, ports *classify.Ports, id uint16) (taken int, bytes uint32, anyFlows, allFlows uint16)
 
 // pointVector is point for a multiple of four frames, with the first one's
 // offload. It leaves the rest. AVX-512 was no faster here.

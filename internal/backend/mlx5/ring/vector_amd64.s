@@ -1,173 +1,31 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// R8 counts up to 0, by 8 a packet, and indexes from the ends of the completions
-// (SI), the frames (R9) and the descriptors (DI). DX is the frame, BX the shape,
-// R10 ports, R12 the port's offset, R13 flows ORed and R14 flows ANDed.
-#define START \
-	MOVQ shape_portAt(BX), R12; \
-	SHLQ $3, R8;                \
-	ADDQ R8, R9;                \
-	LEAQ (SI)(R8*8), SI;        \
-	LEAQ (DI)(R8*4), DI;        \
-	NEGQ R8;                    \
-	XORL R13, R13;              \
-	MOVL $0xffff, R14
+// R8 counts up to 0, by 8 a packet, and indexes from the ends of these arrays:
+//
+//	SI completions, and CX those to prefetch
+//	R9 frames, and R15 those to prefetch
+//	DI descriptors
+//
+// DX is the frame, R10 ports, R11 and R12 the offsets of the IP length and the
+// port, R13 the flows ORed and R14 the flows ANDed.
+//
+// Y2 to Y7 are the program. The pattern is in Y8 and Y9 for the completion, in Y10
+// and Y11 for the frame's first window, and on the stack (BX) for the other two.
+// Y12 sums the payloads' lengths, which Y13 masks.
 
-// A ones' complement sum is all ones if it divides by 0xffff, which one
-// multiplication by the inverse modulo 2^64 tells. The header is not all zeros.
-#define CHECK_OUTER_SUM \
-	MOVL  30(DX), AX;         \
-	ADDQ  14(DX), AX;         \
-	ADCQ  22(DX), AX;         \
-	ADCQ  $0, AX;             \
-	IMULQ inverse<>(SB), AX;  \
-	CMPQ  AX, quotient<>(SB); \
-	JA    done
-
-#define FIND_FLOW \
-	MOVBLZX (DX)(R12*1), AX;   \
-	MOVBLZX 1(DX)(R12*1), R15; \
-	MOVQ    (R10)(AX*8), AX;   \
-	MOVWLZX (AX)(R15*2), AX
-
-#define ADVANCE(flow, next) \
-	MOVQ DX, (DI)(R8*4);     \
-	MOVW flow, 28(DI)(R8*4); \
-	ADDQ $8, R8;             \
-	JNE  next;               \
-	JMP  done
-
-// The first loop needs no lookups, for as long as packets have the first one's
-// port, which is in CX. The other arguments name labels.
-#define LOOPS(CHECK, DESCRIBE, samePort, anyPort, lookup) \
-	MOVQ    (R9)(R8*1), DX;  \
-	FIND_FLOW;               \
-	MOVL    AX, R13;         \
-	MOVL    AX, R14;         \
-	MOVWLZX (DX)(R12*1), CX; \
-	PCALIGN $64;             \
-samePort:                    \
-	CHECK;                   \
-	CMPW    CX, (DX)(R12*1); \
-	JNE     lookup;          \
-	DESCRIBE;                \
-	ADVANCE(R13, samePort);  \
-	PCALIGN $32;             \
-anyPort:                     \
-	CHECK;                   \
-lookup:                      \
-	FIND_FLOW;               \
-	ORL     AX, R13;         \
-	ANDL    AX, R14;         \
-	DESCRIBE;                \
-	ADVANCE(AX, anyPort)
-
-// This loop gives the flow in R13 to each packet that passes CHECK. It must not
-// begin with PCALIGN: Go's assembler never finishes if a jump leads straight to one.
-#define ALIKE_LOOP(CHECK, DESCRIBE, next) \
-	MOVL    R13, R14; \
-	PCALIGN $64;      \
-next:                 \
-	CHECK;            \
-	DESCRIBE;         \
-	ADVANCE(R13, next)
-
-DATA inverse<>(SB)/8, $0xfffefffefffeffff
-GLOBL inverse<>(SB), RODATA|NOPTR, $8
-DATA quotient<>(SB)/8, $0x0001000100010001
-GLOBL quotient<>(SB), RODATA|NOPTR, $8
-
-#define CHECK_512 \
-	MOVQ      (R9)(R8*1), DX;        \
-	VMOVDQU64 (SI)(R8*8), Z21;       \
-	VPERMT2B  (DX)(R11*1), Z16, Z21; \
-	VPANDQ    Z18, Z21, Z21;         \
-	VPSHUFB   Z17, Z21, Z22;         \
-	VPSUBW    Z19, Z21, Z21;         \
-	VPSUBW    Z22, Z21, Z21;         \
-	VPCMPUW   $6, Z20, Z21, K1;      \
-	KORTESTD  K1, K1;                \
-	JNE       done
-
-#define CHECK_GRE_512 CHECK_512; CHECK_OUTER_SUM
-
-// Y25 and Y26 are the first frame's two windows, and Y27 and Y28 their masks.
-#define ALIKE_512 \
-	VPXORD   12(DX), Y25, Y29;         \
-	VPTESTMD Y27, Y29, K2;             \
-	VPXORD   -30(DX)(R12*1), Y26, Y29; \
-	VPTESTMD Y28, Y29, K3;             \
-	KORTESTW K2, K3;                   \
-	JNE      done
-
-#define CHECK_ALIKE_512 CHECK_512; ALIKE_512
-#define CHECK_GRE_ALIKE_512 CHECK_GRE_512; ALIKE_512
-
-// The dword that holds the payload's length and the trailer's is summed whole;
-// Y24 keeps only the length.
-#define DESCRIBE_512 \
-	VMOVDQU64 Y21, (DI)(R8*4); \
-	VPANDD    Y24, Y21, Y21;   \
-	VPADDD    Y21, Y23, Y23
-
-// Only Z16 and above are used, which leaves the SSE state clean with no VZEROUPPER.
-TEXT ·take512(SB), NOSPLIT, $0-72
-	MOVQ         s+0(FP), BX
-	MOVQ         cqes+8(FP), SI
-	MOVQ         frames+16(FP), R9
-	MOVQ         descs+24(FP), DI
-	MOVQ         n+32(FP), R8
-	MOVQ         ports+40(FP), R10
-	START
-	LEAQ         shape_wide(BX), AX
-	MOVQ         program512_window(AX), R11
-	VMOVDQU64    program512_pick(AX), Z16
-	VMOVDQU64    program512_minus(AX), Z17
-	VMOVDQU64    program512_mask(AX), Z18
-	VMOVDQU64    program512_bias(AX), Z19
-	VMOVDQU64    program512_limit(AX), Z20
-	VPXORD       Y23, Y23, Y23
-	VPBROADCASTD R14, Y24
-	TESTQ        R10, R10
-	JEQ          alike
-	CMPQ         shape_inGRE(BX), $0
-	JNE          gre
-	LOOPS(CHECK_512, DESCRIBE_512, samePort, anyPort, lookup)
-
-gre:
-	LOOPS(CHECK_GRE_512, DESCRIBE_512, greSamePort, greAnyPort, greLookup)
-
-alike:
-	MOVWLZX   id+48(FP), R13
-	MOVQ      (R9)(R8*1), DX
-	VMOVDQU64 12(DX), Y25
-	VMOVDQU64 -30(DX)(R12*1), Y26
-	VMOVDQU64 (shape_alike+12)(BX), Y27
-	VMOVDQU64 (shape_alike-30)(BX)(R12*1), Y28
-	CMPQ      shape_inGRE(BX), $0
-	JNE       greAlike
-	ALIKE_LOOP(CHECK_ALIKE_512, DESCRIBE_512, nextAlike)
-
-greAlike:
-	ALIKE_LOOP(CHECK_GRE_ALIKE_512, DESCRIBE_512, greNextAlike)
-
-done:
-	SARQ          $3, R8
-	ADDQ          n+32(FP), R8
-	MOVQ          R8, taken+56(FP)
-	VEXTRACTI32X4 $1, Y23, X23
-	VPEXTRD       $1, X23, AX
-	MOVL          AX, bytes+64(FP)
-	MOVW          R13, anyFlows+68(FP)
-	MOVW          R14, allFlows+70(FP)
-	RET
-
+#define WANT(window) ((window-2)*64)(BX)
+#define MASK(window) ((window-2)*64+32)(BX)
+#define IN_FRAME(window) (const_firstWindow+(window-1)*const_windowSize)
+#define FIXED(part, window) (shape_program+program_fixed+part+window*const_windowSize)(AX)
 #define BLEND_AT(at) (1<<(at/4))
 
 // Y0 gets the words, and Y14 the bits that are not as they should be.
-#define GATHER_256 \
+#define GATHER \
 	MOVQ         (R9)(R8*1), DX;                                                      \
+	MOVQ         (R15)(R8*1), AX;                                                     \
+	PREFETCHT0   (AX);                                                                \
+	PREFETCHT0   (CX)(R8*8);                                                          \
 	VPERMD       32(SI)(R8*8), Y2, Y0;                                                \
 	VPBROADCASTD 2(DX)(R12*1), Y1;                                                    \
 	VPBLENDD     $(BLEND_AT(const_wordUDP)|BLEND_AT(const_wordUDPAgain)), Y1, Y0, Y0; \
@@ -175,109 +33,187 @@ done:
 	VPBLENDD     $BLEND_AT(const_wordIPLen), Y1, Y0, Y0;                              \
 	VPXOR        (SI)(R8*8), Y8, Y14;                                                 \
 	VPAND        Y9, Y14, Y14;                                                        \
-	VPXOR        12(DX), Y10, Y1;                                                     \
+	VPXOR        IN_FRAME(1)(DX), Y10, Y1;                                            \
 	VPAND        Y11, Y1, Y1;                                                         \
 	VPOR         Y1, Y14, Y14
 
-#define GATHER_GRE_256 \
-	VPBROADCASTD 16(DX), Y1;                                    \
-	VPBLENDD     $BLEND_AT(const_wordOuterLen), Y1, Y0, Y0;     \
-	VPXOR        44(DX), Y15, Y1;                               \
-	VPAND        (shape_narrow+program256_mask+64)(BX), Y1, Y1; \
-	VPOR         Y1, Y14, Y14
+// The second window reaches into the frame's second cache line.
+#define SECOND_WINDOW \
+	PREFETCHT0 64(AX);                    \
+	VPXOR      IN_FRAME(2)(DX), Y15, Y1;  \
+	VPAND      MASK(2), Y1, Y1;           \
+	VPOR       Y1, Y14, Y14
 
-#define COMPARE_256 \
-	VPSHUFB  Y3, Y0, Y0;   \
-	VPSHUFB  Y4, Y0, Y1;   \
-	VPSUBW   Y5, Y0, Y0;   \
-	VPSUBW   Y1, Y0, Y0;   \
-	VPSUBUSW Y6, Y0, Y1;   \
-	VPOR     Y1, Y14, Y14; \
-	VPTEST   Y14, Y14;     \
-	JNE      done
-
-#define CHECK_256 GATHER_256; COMPARE_256
-#define CHECK_GRE_256 GATHER_256; GATHER_GRE_256; COMPARE_256; CHECK_OUTER_SUM
-
-// This compares the window that ends with the port. CX and R15 point to the
-// first frame's and to its mask. The other window is checked with the fixed bytes.
-#define ALIKE_256 \
-	VMOVDQU -30(DX)(R12*1), Y1; \
-	VPXOR   (CX), Y1, Y1;       \
-	VPAND   (R15), Y1, Y1;      \
+#define THIRD_WINDOW \
+	VMOVDQU IN_FRAME(3)(DX), Y1; \
+	VPXOR   WANT(3), Y1, Y1;     \
+	VPAND   MASK(3), Y1, Y1;     \
 	VPOR    Y1, Y14, Y14
 
-#define CHECK_ALIKE_256 GATHER_256; ALIKE_256; COMPARE_256
-#define CHECK_GRE_ALIKE_256 GATHER_256; GATHER_GRE_256; ALIKE_256; COMPARE_256; CHECK_OUTER_SUM
+// A ones' complement sum is all ones if it divides by 0xffff, which one
+// multiplication by the inverse modulo 2^64 tells. The header is not all zeros.
+#define OUTER_HEADER \
+	VPBROADCASTD 16(DX), Y1;                                \
+	VPBLENDD     $BLEND_AT(const_wordOuterLen), Y1, Y0, Y0; \
+	MOVL         30(DX), AX;                                \
+	ADDQ         14(DX), AX;                                \
+	ADCQ         22(DX), AX;                                \
+	ADCQ         $0, AX;                                    \
+	IMULQ        inverse<>(SB), AX;                         \
+	CMPQ         AX, quotient<>(SB);                        \
+	JA           done
 
-#define DESCRIBE_256 \
-	VPOR    Y7, Y0, Y0;     \
-	VMOVDQU Y0, (DI)(R8*4); \
-	VPAND   Y13, Y0, Y0;    \
-	VPADDD  Y0, Y12, Y12
+DATA inverse<>(SB)/8, $0xfffefffefffeffff
+GLOBL inverse<>(SB), RODATA|NOPTR, $8
+DATA quotient<>(SB)/8, $0x0001000100010001
+GLOBL quotient<>(SB), RODATA|NOPTR, $8
 
-TEXT ·take256(SB), NOSPLIT, $0-72
-	MOVQ     s+0(FP), BX
-	MOVQ     cqes+8(FP), SI
-	MOVQ     frames+16(FP), R9
-	MOVQ     descs+24(FP), DI
-	MOVQ     n+32(FP), R8
-	MOVQ     ports+40(FP), R10
-	START
-	LEAQ     shape_narrow(BX), AX
-	MOVQ     program256_ipLenAt(AX), R11
-	VMOVDQU  program256_gather(AX), Y2
-	VMOVDQU  program256_pick(AX), Y3
-	VMOVDQU  program256_minus(AX), Y4
-	VMOVDQU  program256_bias(AX), Y5
-	VMOVDQU  program256_limit(AX), Y6
-	VMOVDQU  program256_constants(AX), Y7
-	VMOVDQU  program256_want(AX), Y8
-	VMOVDQU  program256_mask(AX), Y9
-	VMOVDQU  (program256_want+32)(AX), Y10
-	VMOVDQU  (program256_mask+32)(AX), Y11
-	VMOVDQU  (program256_want+64)(AX), Y15
+// The outer datagram must fill its IP packet.
+#define OUTER_DATAGRAM \
+	MOVWLZX 38(DX), AX; \
+	ROLW    $8, AX;     \
+	ADDL    $20, AX;    \
+	ROLW    $8, AX;     \
+	CMPW    AX, 16(DX); \
+	JNE     done
+
+// The word that holds the payload's length and the trailer's is masked and summed.
+#define DESCRIBE \
+	VPSHUFB  Y3, Y0, Y0;     \
+	VPSHUFB  Y4, Y0, Y1;     \
+	VPSUBW   Y5, Y0, Y0;     \
+	VPSUBW   Y1, Y0, Y0;     \
+	VPSUBUSW Y6, Y0, Y1;     \
+	VPOR     Y1, Y14, Y14;   \
+	VPTEST   Y14, Y14;       \
+	JNE      done;           \
+	VPOR     Y7, Y0, Y0;     \
+	VMOVDQU  Y0, (DI)(R8*4); \
+	VPAND    Y13, Y0, Y0;    \
+	VPADDD   Y0, Y12, Y12;   \
+	MOVQ     DX, (DI)(R8*4)
+
+#define CHECK_NEAR GATHER
+#define CHECK_FAR GATHER; SECOND_WINDOW
+#define CHECK_GRE CHECK_FAR; OUTER_HEADER
+#define CHECK_UDP_TUNNEL CHECK_GRE; THIRD_WINDOW; OUTER_DATAGRAM
+
+// The last two arguments name labels. No jump may lead straight to a PCALIGN, or
+// Go's assembler never finishes.
+#define LOOPS(CHECK, alike, anyPort) \
+	TESTQ   R10, R10;           \
+	JNE     anyPort;            \
+	PCALIGN $64;                \
+alike:                          \
+	CHECK;                      \
+	DESCRIBE;                   \
+	MOVW    R13, 28(DI)(R8*4);  \
+	ADDQ    $8, R8;             \
+	JNE     alike;              \
+	JMP     done;               \
+anyPort:                        \
+	CHECK;                      \
+	DESCRIBE;                   \
+	MOVBLZX (DX)(R12*1), AX;    \
+	MOVBLZX 1(DX)(R12*1), DX;   \
+	MOVQ    (R10)(AX*8), AX;    \
+	MOVWLZX (AX)(DX*2), AX;     \
+	ORL     AX, R13;            \
+	ANDL    AX, R14;            \
+	MOVW    AX, 28(DI)(R8*4);   \
+	ADDQ    $8, R8;             \
+	JNE     anyPort;            \
+	JMP     done
+
+// ALIKE adds to a window's pattern the first frame's bits under the mask s.alike.
+// No fixed bit is among those.
+#define ALIKE(window, want, mask) \
+	VMOVDQU (shape_alike+IN_FRAME(window))(AX), Y0; \
+	VPOR    Y0, mask, mask;                         \
+	VPAND   IN_FRAME(window)(DX), Y0, Y0;           \
+	VPOR    Y0, want, want
+
+TEXT ·takeVector(SB), NOSPLIT, $160-80
+	MOVQ s+0(FP), AX
+	MOVQ ahead+8(FP), DX
+	MOVQ cqes+16(FP), SI
+	MOVQ frames+24(FP), R9
+	MOVQ descs+32(FP), DI
+	MOVQ n+40(FP), R8
+	MOVQ ports+48(FP), R10
+	SHLQ $3, R8
+	ADDQ R8, R9
+	LEAQ (SI)(R8*8), SI
+	LEAQ (DI)(R8*4), DI
+	NEGQ R8
+	MOVQ lookahead_cqes(DX), CX
+	ADDQ SI, CX
+	MOVQ lookahead_frames(DX), R15
+	ADDQ R9, R15
+	MOVQ (shape_program+program_ipLenAt)(AX), R11
+	MOVQ shape_portAt(AX), R12
+	XORL R13, R13
+	MOVL $0xffff, R14
+
+	VMOVDQU FIXED(pattern_want, 0), Y8
+	VMOVDQU FIXED(pattern_mask, 0), Y9
+	VMOVDQU FIXED(pattern_want, 1), Y10
+	VMOVDQU FIXED(pattern_mask, 1), Y11
+	VMOVDQU FIXED(pattern_want, 2), Y15
+	VMOVDQU FIXED(pattern_mask, 2), Y2
+	VMOVDQU FIXED(pattern_want, 3), Y3
+	VMOVDQU FIXED(pattern_mask, 3), Y4
+	TESTQ   R10, R10
+	JNE     start
+	MOVWLZX id+56(FP), R13
+	MOVL    R13, R14
+	MOVQ    (R9)(R8*1), DX
+	ALIKE(1, Y10, Y11)
+	CMPB    shape_loop(AX), $const_loopNear
+	JEQ     start
+	ALIKE(2, Y15, Y2)
+	ALIKE(3, Y3, Y4)
+
+start:
+	LEAQ     31(SP), BX
+	ANDQ     $-32, BX
+	VMOVDQU  Y2, MASK(2)
+	VMOVDQU  Y3, WANT(3)
+	VMOVDQU  Y4, MASK(3)
+	VMOVDQU  (shape_program+program_gather)(AX), Y2
+	VMOVDQU  (shape_program+program_pick)(AX), Y3
+	VMOVDQU  (shape_program+program_minus)(AX), Y4
+	VMOVDQU  (shape_program+program_bias)(AX), Y5
+	VMOVDQU  (shape_program+program_limit)(AX), Y6
+	VMOVDQU  (shape_program+program_constants)(AX), Y7
 	VPXOR    Y12, Y12, Y12
 	VPCMPEQD Y13, Y13, Y13
 	VPSRLD   $16, Y13, Y13
-	TESTQ    R10, R10
-	JEQ      alike
-	CMPQ     shape_inGRE(BX), $0
-	JNE      gre
-	LOOPS(CHECK_256, DESCRIBE_256, samePort, anyPort, lookup)
+	MOVBLZX  shape_loop(AX), AX
+	CMPL     AX, $const_loopFar
+	JEQ      far
+	CMPL     AX, $const_loopGRE
+	JEQ      gre
+	JA       udpTunnel
+	LOOPS(CHECK_NEAR, nearAlike, nearAnyPort)
+
+far:
+	LOOPS(CHECK_FAR, farAlike, farAnyPort)
 
 gre:
-	LOOPS(CHECK_GRE_256, DESCRIBE_256, greSamePort, greAnyPort, greLookup)
+	LOOPS(CHECK_GRE, greAlike, greAnyPort)
 
-alike:
-	MOVWLZX id+48(FP), R13
-	MOVQ    (R9)(R8*1), DX
-	VMOVDQU (shape_alike+12)(BX), Y0
-	VPOR    Y0, Y11, Y11                   // no fixed byte is a rule's field
-	VPAND   12(DX), Y0, Y0
-	VPOR    Y0, Y10, Y10
-	LEAQ    -30(DX)(R12*1), CX
-	LEAQ    (shape_alike-30)(BX)(R12*1), R15
-	CMPQ    shape_inGRE(BX), $0
-	JNE     greAlike
-	CMPQ    R12, $(12+32-2)
-	JA      farAlike
-	ALIKE_LOOP(CHECK_256, DESCRIBE_256, nextAlike) // the first window holds every field
-
-farAlike:
-	ALIKE_LOOP(CHECK_ALIKE_256, DESCRIBE_256, farNextAlike)
-
-greAlike:
-	ALIKE_LOOP(CHECK_GRE_ALIKE_256, DESCRIBE_256, greNextAlike)
+udpTunnel:
+	LOOPS(CHECK_UDP_TUNNEL, tunnelAlike, tunnelAnyPort)
 
 done:
 	SARQ         $3, R8
-	ADDQ         n+32(FP), R8
-	MOVQ         R8, taken+56(FP)
+	ADDQ         n+40(FP), R8
+	MOVQ         R8, taken+64(FP)
 	VEXTRACTI128 $1, Y12, X12
 	VPEXTRD      $1, X12, AX
-	MOVL         AX, bytes+64(FP)
-	MOVW         R13, anyFlows+68(FP)
-	MOVW         R14, allFlows+70(FP)
+	MOVL         AX, bytes+72(FP)
+	MOVW         R13, anyFlows+76(FP)
+	MOVW         R14, allFlows+78(FP)
 	VZEROUPPER
 	RET

@@ -8,13 +8,7 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-const widest = noVectors
-
-func take256(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, uint16) (taken int, bytes uint32, anyFlows, allFlows uint16) {
-	return 0, 0, 0, 0
-}
-
-func take512(*shape, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, uint16) (taken int, bytes uint32, anyFlows, allFlows uint16) {
+func takeVector(*shape, *lookahead, *cqe, *uintptr, *packet.Desc, int, *classify.Ports, uint16) (taken int, bytes uint32, anyFlows, allFlows uint16) {
 	return 0, 0, 0, 0
 }
 

@@ -6,7 +6,7 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
-// A program256 has take256 check and describe a packet. AVX2 cannot pick bytes
+// A program has takeVector check and describe a packet. AVX2 cannot pick bytes
 // from afar, so fixed bytes are compared where they lie, and the fields that vary
 // are first gathered as eight 32-bit words. From those it works out
 //
@@ -16,9 +16,8 @@ import (
 // and takes the packet if no lane of y is above its limit. Then y | constants is
 // its packet.Desc, but for the frame's address and the flow. So the checks use
 // those two's lanes, and lanes where they leave 0.
-type program256 struct {
-	// These cover the completion's first half, then the frame from its EtherType on.
-	want, mask [3 * 32]byte
+type program struct {
+	fixed pattern
 
 	gather                 [8]uint32 // from the completion's second half
 	pick, minus            [32]byte
@@ -26,7 +25,24 @@ type program256 struct {
 	ipLenAt                uintptr
 }
 
-// Where take256 has each word, in bytes. It fills the last four from the frame.
+// A pattern is the bits that a packet must have in windows of 32 bytes: the first
+// half of its completion, and then its frame from the EtherType on.
+type pattern struct{ want, mask [4 * windowSize]byte }
+
+const (
+	windowSize  = 32
+	firstWindow = packet.EthernetSize - 2 // where it starts in the frame
+)
+
+func (p *pattern) set(f fixedByte) {
+	at := int(f.at)
+	if f.at >= CQESize {
+		at = windowSize + int(f.at-inFrame(firstWindow))
+	}
+	p.want[at], p.mask[at] = f.value, f.mask
+}
+
+// Where takeVector has each word, in bytes. It fills the last four from the frame.
 const (
 	wordStamp  = 0 // and the next
 	wordOpcode = 8
@@ -39,23 +55,19 @@ const (
 )
 
 // set gives a lane the big-endian field at an offset in the words, less bias, up to limit.
-func (p *program256) set(lane, at, bias, limit int) {
+func (p *program) set(lane, at, bias, limit int) {
 	p.pick[2*lane], p.pick[2*lane+1] = byte(at%16+1), byte(at%16)
 	p.bias[lane], p.limit[lane] = uint16(bias), uint16(limit)
 }
 
-func newProgram256(l layout, room int) (p program256) {
+func newProgram(l layout, room int) (p program) {
 	const (
 		laneOpcode, laneChecksum = 0, 1
 		laneIPLen, laneOuterLen  = lanePayloadAt, lanePayloadAt + 1
 		laneSize, laneSizeHigh   = laneFlow, laneIPAt
 	)
 	for _, f := range l.fixedBytes() {
-		at := int(f.at)
-		if f.at >= CQESize {
-			at = 32 + int(f.at-inFrame(packet.EthernetSize-2))
-		}
-		p.want[at], p.mask[at] = f.value, f.mask
+		p.fixed.set(f)
 	}
 	for at, s := range map[int]source{wordStamp: stampSource, wordStamp + 4: stampSource + 4, wordOpcode: opcodeSource, wordSize: sizeSource} {
 		p.gather[at/4] = uint32(s-32) / 4
