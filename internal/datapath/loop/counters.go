@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
@@ -37,8 +38,16 @@ type Counters struct {
 
 func (c *Counters) countBurst(port, n int) {
 	c.ByPort[port] += uint64(n)
-	c.Bursts[min(bits.Len(uint(n-1)), BurstBuckets-1)]++
+	c.Bursts[burstBuckets[min(n, backend.BurstSize)]]++
 }
+
+// burstBuckets is a table because counting bits is slow on AMD's processors.
+var burstBuckets = func() (buckets [backend.BurstSize + 1]uint8) {
+	for n := 1; n < len(buckets); n++ {
+		buckets[n] = uint8(min(bits.Len(uint(n-1)), BurstBuckets-1))
+	}
+	return buckets
+}()
 
 // A publication is the counters as of the end of some burst, so the law of
 // counts holds in every one.

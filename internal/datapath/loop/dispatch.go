@@ -8,6 +8,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -97,6 +98,7 @@ func (t *Tile) deliver(q backend.Queue) {
 	case t.burst.Mixed == 0:
 		t.deliverBatch(descs, t.burst.Bytes, 0)
 	case t.cfg.InOrder || !t.deliverSorted(descs):
+		t.warm(descs)
 		for len(descs) > 0 {
 			descs = t.deliverRuns(descs)
 		}
@@ -129,6 +131,21 @@ func (t *Tile) deliverBatch(descs []packet.Desc, bytes uint64, later int) {
 	t.begin(s, descs, bytes)
 	s.Handler(&t.batch)
 	returned = true
+}
+
+// warm loads each packet's sink and its handler's closure. With many flows those have
+// left the cache, and here their misses overlap, as they cannot between handlers.
+func (t *Tile) warm(descs []packet.Desc) {
+	var code uintptr
+	sinks := t.sinks
+	for i := range descs {
+		if s := sinks[descs[i].Flow%classify.MaxFlows].Load(); s != nil {
+			if closure := mem.As[*uintptr](&s.Handler); closure != nil {
+				code ^= *closure
+			}
+		}
+	}
+	t.warmed = code
 }
 
 // deliverRuns makes a batch of each run of one flow's packets. After a panic it

@@ -49,6 +49,7 @@ type Tile struct {
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
 	sorter   sorter
+	warmed   uintptr // keeps the compiler from dropping the loads in warm
 	flushing []*Sink
 	changed  []*Sink // since the last publication
 
@@ -147,7 +148,7 @@ func (t *Tile) Step() int {
 	if sending {
 		t.cfg.Sender.Flush()
 	}
-	if t.endTurn(taken > 0) && t.lastPoll >= t.nextHousework {
+	if !t.watch.timesLater(taken) && t.endTurn() && t.lastPoll >= t.nextHousework {
 		t.nextHousework = t.lastPoll + housekeepingInterval
 		t.flushDue(t.lastPoll)
 		t.publish(false)

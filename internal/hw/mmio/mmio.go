@@ -13,11 +13,6 @@
 // device under a bus lock, and on arm64 it orders only against other CPUs.
 package mmio
 
-// Publish stores value in a doorbell record, after all earlier loads and stores.
-//
-//go:noescape
-func Publish(record *uint32, value uint32)
-
 // Ring is Publish, followed by one 8-byte store of bell to a UAR register.
 //
 //go:noescape

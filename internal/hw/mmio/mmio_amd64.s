@@ -3,12 +3,6 @@
 // amd64 keeps stores in order, to non-cached memory too, and loads before
 // later accesses. Being calls, these also keep the compiler in order.
 
-TEXT ·Publish(SB), NOSPLIT, $0-12
-	MOVQ record+0(FP), AX
-	MOVL value+8(FP), BX
-	MOVL BX, (AX)
-	RET
-
 TEXT ·Ring(SB), NOSPLIT, $0-32
 	MOVQ record+0(FP), AX
 	MOVL value+8(FP), BX

@@ -12,6 +12,13 @@ TEXT ·Publish(SB), NOSPLIT, $0-12
 	MOVW  R1, (R0)
 	RET
 
+TEXT ·Load(SB), NOSPLIT, $0-12
+	MOVD  word+0(FP), R0
+	MOVWU (R0), R1
+	DMB   OSHLD
+	MOVW  R1, ret+8(FP)
+	RET
+
 TEXT ·Ring(SB), NOSPLIT, $0-32
 	MOVD  record+0(FP), R0
 	MOVWU value+8(FP), R1

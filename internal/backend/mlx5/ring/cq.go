@@ -65,7 +65,11 @@ func (q *CQ) ready(most int) int {
 	return mmio.Owned(q.addr(q.consumed), min(most, q.Size-q.slot(q.consumed)), q.owner(q.consumed))
 }
 
-func (q *CQ) written(n uint32) bool { return mmio.Owned(q.addr(n), 1, q.owner(n)) == 1 }
+// written reports whether the card has written entry n, which may then be read.
+func (q *CQ) written(n uint32) bool {
+	last := mmio.Load(mem.At[uint32](q.addr(n)+CQESize-4)) >> 24
+	return last < cqeInvalid<<4 && last&1 == q.owner(n)
+}
 
 // waiting counts all written entries by bisection, as they are written in order.
 func (q *CQ) waiting() int {

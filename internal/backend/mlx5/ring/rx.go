@@ -42,7 +42,8 @@ type RX struct {
 	finished uint32    // entries that the card and we are done with
 	unpacker *unpacker // nil unless completions are compressed or strided
 	shapes   *shapes   // nil without the vector instructions
-	backlog  bool      // the last burst was full, and prefetched the next
+	lone     loneFlow
+	backlog  bool // the last burst was full, and prefetched the next
 
 	event  uverbs.CompletionEvent // a local one would escape under the race detector
 	armed  bool
@@ -119,6 +120,19 @@ func (q *RX) place(slot int, frame uintptr) {
 
 // Poll implements [backend.Queue].
 func (q *RX) Poll(b *backend.Burst) int {
+	if cq := q.CQ; q.unpacker == nil {
+		if !cq.written(cq.consumed) {
+			q.backlog = false
+			return 0
+		}
+		if !cq.written(cq.consumed+1) && q.takeLone(b) {
+			return 1
+		}
+	}
+	return q.pollBurst(b)
+}
+
+func (q *RX) pollBurst(b *backend.Burst) int {
 	var cqes []cqe
 	frames := q.frames[q.nextSlot():]
 	most := min(backend.BurstSize, len(frames))
@@ -143,9 +157,8 @@ func (q *RX) Poll(b *backend.Burst) int {
 		q.prefetch(cqes, frames, len(cqes) == most && !q.Striding)
 		i = q.shapes.take(b, rules, cqes, frames)
 	} else {
-		if len(frames) > 1 {
-			mmio.Prefetch(frames)
-		}
+		q.backlog = false
+		mmio.Prefetch(frames)
 		i = plainRun(b, rules, cqes, frames, q.Room)
 	}
 	if i == taken {
