@@ -27,7 +27,7 @@ var receiveBenchmarks = []benchmark{
 	{"rx_cold_c", true, receiveJob{limit: 0.9, cold: true}.againstC()},
 	{"rx_hot_dpdk", false, receiveJob{}.againstDPDK()},
 	{"mlx5_rx", true, receiveJob{limit: 0.95}.againstC()},
-	{"mlx5_rx_gre", true, receiveJob{limit: 1, gre: true}.againstC()},
+	{"mlx5_rx_gre", true, receiveJob{limit: 1, tunnel: testframe.GRE}.againstC()},
 	{"rx_burst1_dpdk", true, receiveJob{limit: 0.9, burst: 1}.againstDPDK()},
 	{"rx_compressed_dpdk", true, receiveJob{limit: 0.75, compressed: true}.againstDPDK()},
 	{"rx_flows1024_dpdk", true, receiveJob{limit: 0.75, flows: 1024}.againstDPDK()},
@@ -50,7 +50,8 @@ const (
 // the cache, in bursts of 64, on a ring of the default size.
 type receiveJob struct {
 	payload, burst, ring, flows int
-	gre, cold, compressed       bool
+	tunnel                      testframe.Tunnel // GRE, VXLAN or none
+	cold, compressed            bool
 	limit                       float64
 	handler                     func(*receiver) tile.Handler // if not the plain one
 	sender                      *send.Sender                 // if the handler sends
@@ -77,8 +78,12 @@ func (j receiveJob) traffic() ([]classify.Entry, *script) {
 	for id := range uint16(j.flows) {
 		rule := flow.Rule{Port: firstPort + id}
 		spec := testframe.Spec{Dst: netip.AddrPortFrom(netip.MustParseAddr("198.18.0.2"), rule.Port)}
-		if j.gre {
-			rule.Tunnel, spec.Tunnel = flow.GRE, testframe.GRE
+		spec.Tunnel = j.tunnel
+		switch j.tunnel {
+		case testframe.GRE:
+			rule.Tunnel = flow.GRE
+		case testframe.VXLAN:
+			rule.Tunnel = flow.VXLAN
 		}
 		for n := range j.rules {
 			if j.rule != nil {
@@ -98,7 +103,7 @@ func (j receiveJob) traffic() ([]classify.Entry, *script) {
 		spec := specs[rules.IntN(len(specs))]
 		size := cmp.Or(j.payload, smallestPayload+payloads.IntN(largestPayload-smallestPayload+1))
 		spec.Payload = bytes.Repeat([]byte{byte(i)}, size)
-		s.add(spec.Build(), j.gre)
+		s.add(spec.Build(), j.tunnel != testframe.None)
 	}
 	if j.compressed {
 		s.compress()

@@ -12,7 +12,8 @@ var ruleBenchmarks = []benchmark{
 	{"rule_addr6", false, ruleRow(1.3, receiveJob{rule: toAddr6})},
 	{"rule_src", false, ruleRow(1.3, receiveJob{rule: fromSource})},
 	{"rule_vlan", false, ruleRow(1.3, receiveJob{rule: onVLAN})},
-	{"rule_key", false, ruleRow(1.3, receiveJob{rule: withKey, gre: true})},
+	{"rule_key", false, ruleRow(1.3, receiveJob{rule: withKey, tunnel: testframe.GRE})},
+	{"rule_vxlan", false, receiveJob{tunnel: testframe.VXLAN, limit: 1.3}.against(receiveJob{tunnel: testframe.GRE}, "GRE")},
 	{"rule_groups1024", false, ruleRow(2.5, receiveJob{rule: toGroup, rules: 1024})},
 	{"rule_src1024", false, ruleRow(2.5, receiveJob{rule: fromSource, rules: 1024})},
 	{"rule_src10240", false, receiveJob{rule: fromSource, rules: 10240, limit: 2}.against(receiveJob{rule: fromSource, rules: 1024}, "1,024 sources")},
@@ -21,7 +22,7 @@ var ruleBenchmarks = []benchmark{
 // ruleRow races a job against the same one with a rule that names only the port.
 func ruleRow(limit float64, j receiveJob) func(*session) (result, error) {
 	j.limit = limit
-	return j.against(receiveJob{gre: j.gre}, "the port alone")
+	return j.against(receiveJob{tunnel: j.tunnel}, "the port alone")
 }
 
 // scattered returns the nth of 65,536 addresses, which are in no order.

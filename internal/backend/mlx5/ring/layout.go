@@ -14,7 +14,10 @@ type layout struct {
 	tags, gre int // the bytes of those headers
 	v6        bool
 
-	outerAt, ipAt, udpAt int // outerAt is ipAt, but in GRE
+	overlay  flow.Tunnel // VXLAN or Geneve, with no options, or NoTunnel
+	ethernet bool        // inside the overlay
+
+	outerAt, ipAt, udpAt int // outerAt is ipAt, but in a tunnel
 }
 
 func newLayout(tags, gre int, v6 bool) layout {
@@ -28,7 +31,23 @@ func newLayout(tags, gre int, v6 bool) layout {
 	return l
 }
 
-const greKeySize = 4
+// newOverlayLayout is for IPv4 in a tunnel over UDP and IPv4, with no tags.
+func newOverlayLayout(overlay flow.Tunnel, ethernet bool) layout {
+	l := layout{overlay: overlay, ethernet: ethernet, outerAt: plainIPAt, ipAt: overlayAt + packet.OverlaySize}
+	if ethernet {
+		l.ipAt += packet.EthernetSize
+	}
+	l.udpAt = l.ipAt + packet.IPv4Size
+	return l
+}
+
+const (
+	greKeySize  = 4
+	overlayAt   = plainPayloadAt
+	vxlanHasVNI = 0x0800
+)
+
+func (l layout) tunnelled() bool { return l.outerAt != l.ipAt }
 
 // fields returns the layout in the classifier's terms.
 func (l layout) fields() classify.Layout {
@@ -41,6 +60,10 @@ func (l layout) fields() classify.Layout {
 	}
 	if l.gre > packet.GRESize {
 		f.KeyAt = uint8(l.ipAt - greKeySize)
+	}
+	if l.overlay != flow.NoTunnel {
+		f.Tunnel = l.overlay
+		f.KeyAt = overlayAt + packet.VNIAt
 	}
 	return f
 }
@@ -74,7 +97,11 @@ type fixedByte struct {
 
 // fixedBytes leaves out the completion's opcode and size.
 func (l layout) fixedBytes() []fixedByte {
-	fixed := []fixedByte{{validSource, sumsOK, sumsOK}, {tunnelSource, cqeTunnelled, uint8(min(l.gre, cqeTunnelled))}}
+	tunnel := fixedByte{tunnelSource, cqeTunnelled, 0}
+	if l.tunnelled() {
+		tunnel.value = cqeTunnelled
+	}
+	fixed := []fixedByte{{validSource, sumsOK, sumsOK}, tunnel}
 	field := func(at int, mask, value uint16) {
 		fixed = append(fixed, fixedByte{inFrame(at), uint8(mask >> 8), uint8(value >> 8)}, fixedByte{inFrame(at + 1), uint8(mask), uint8(value)})
 	}
@@ -94,6 +121,23 @@ func (l layout) fixedBytes() []fixedByte {
 		wholeIPv4(l.outerAt, packet.ProtoGRE)
 		field(l.outerAt+packet.IPv4Size, 0xffff, uint16((l.gre-packet.GRESize)/4*packet.GREHasKey))
 		field(l.outerAt+packet.IPv4Size+2, 0xffff, packet.TypeIPv4)
+	}
+	if l.overlay != flow.NoTunnel {
+		wholeIPv4(l.outerAt, packet.ProtoUDP)
+		field(plainUDPAt+6, 0xffff, 0) // no checksum, which the card's word would not cover
+	}
+	if l.ethernet {
+		field(l.ipAt-2, 0xffff, packet.TypeIPv4)
+	}
+	switch {
+	case l.overlay == flow.VXLAN:
+		field(overlayAt, 0xffff, vxlanHasVNI)
+	case l.overlay == flow.Geneve && l.ethernet:
+		field(overlayAt, 0xffff, 0)
+		field(overlayAt+2, 0xffff, packet.TypeEthernet)
+	case l.overlay == flow.Geneve:
+		field(overlayAt, 0xffff, 0)
+		field(overlayAt+2, 0xffff, packet.TypeIPv4)
 	}
 	wholeIPv4(l.ipAt, packet.ProtoUDP)
 	return fixed
@@ -115,8 +159,13 @@ const (
 // constants returns the lanes that are the same in every packet's Desc.
 func (l layout) constants() (lanes [16]uint16) {
 	lanes[lanePayloadAt], lanes[laneIPAt], lanes[laneUDPAt] = uint16(l.udpAt+packet.UDPSize), uint16(l.ipAt), uint16(l.udpAt)
-	if l.gre > 0 {
+	switch {
+	case l.gre > 0:
 		lanes[laneEncap] = uint16(packet.GRE)
+	case l.overlay == flow.VXLAN:
+		lanes[laneEncap] = uint16(packet.VXLAN)
+	case l.overlay == flow.Geneve:
+		lanes[laneEncap] = uint16(packet.Geneve)
 	}
 	return lanes
 }

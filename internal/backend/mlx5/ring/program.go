@@ -85,7 +85,7 @@ func newProgram(l layout, room int) (p program) {
 	p.ipLenAt = uintptr(ipLenAt)
 	p.set(laneIPLen, wordIPLen, excess, 0)
 	subtract(p.minus[:], laneIPLen, lanePayloadLen)
-	if l.gre > 0 {
+	if l.tunnelled() {
 		p.set(laneOuterLen, wordOuterLen, l.udpAt-l.outerAt, 0)
 		subtract(p.minus[:], laneOuterLen, lanePayloadLen)
 	}

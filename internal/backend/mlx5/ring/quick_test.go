@@ -29,13 +29,20 @@ type judge struct {
 	first  []byte // a packet of a flow of its own, to go before the one on trial
 }
 
-// newJudges returns one each for quick, for plainRun and for the vector path,
+// newJudges returns one each for quick, for a lone packet and plainRun, and for the vector path,
 // if the processor has it.
 func newJudges(t testing.TB) []*judge {
+	var lone loneFlow
 	judges := []*judge{newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
 		return quick(b, rules, cqes, frames, testRoom)
 	}), newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
-		n := plainRun(b, rules, cqes, frames, testRoom)
+		n := 0
+		if b.N == 0 && lone.describe(b, rules, &cqes[0], frames[0], testRoom) {
+			if n = 1; len(cqes) == 1 {
+				return 1
+			}
+		}
+		n += plainRun(b, rules, cqes[n:], frames[n:], testRoom)
 		if n == 1 && len(cqes) > 1 { // the second is to another port
 			n += plainRun(b, rules, cqes[1:], frames[1:], testRoom)
 		}
@@ -45,6 +52,18 @@ func newJudges(t testing.TB) []*judge {
 		judges = append(judges, newJudge(t, newShapes(testRoom).take))
 	}
 	return judges
+}
+
+// overlayRules go with each of a judge's tables.
+var overlayRules = [8][]string{
+	{"vxlan/udp:9000", "geneve/udp:9000", "vxlan/udp:9000,port=4788"},
+	{"vxlan/udp:198.18.0.2:9000", "geneve/udp:9000,src=198.18.0.1"},
+	{"vxlan", "geneve"},
+	{"vxlan/udp:9000,key=7", "geneve/udp:9000,key=7", "geneve/udp:9001"},
+	{"vxlan/udp:9000,src=198.18.0.1", "vxlan,port=6081", "geneve/udp:*"},
+	{"vxlan,src=198.18.0.1", "vxlan/udp:9001", "geneve,key=7"},
+	{"vxlan/udp:8999-9001", "geneve,port=4789"},
+	{"udp:4789"},
 }
 
 func newJudge(t testing.TB, fast func(*backend.Burst, *classify.Table, []cqe, []uintptr) int) *judge {
@@ -61,7 +80,7 @@ func newJudge(t testing.TB, fast func(*backend.Burst, *classify.Table, []cqe, []
 		{"udp:0.0.0.0:7", "udp:[::]:9000", "udp:0.0.0.0:9000", "udp:9000,src=198.18.0.0/24", "gre,key=7"},
 	} {
 		var entries []classify.Entry
-		for i, text := range texts {
+		for i, text := range append(texts, overlayRules[len(j.tables)]...) {
 			rule, err := flow.Parse(text)
 			if err != nil {
 				t.Fatal(err)
@@ -118,7 +137,10 @@ var commonKinds = []testframe.Spec{
 
 var host6 = netip.MustParseAddrPort("[fd00::2]:9000")
 
-var vectorKinds = []testframe.Spec{{VLANs: []uint16{5}}, {Dst: host6, Payload: []byte{1}}, {Dst: host6, VLANs: []uint16{5}}}
+var vectorKinds = []testframe.Spec{
+	{VLANs: []uint16{5}}, {Dst: host6, Payload: []byte{1}}, {Dst: host6, VLANs: []uint16{5}},
+	{Tunnel: testframe.VXLAN, Key: 7, Payload: make([]byte, 18)}, {Tunnel: testframe.Geneve, Key: 7, Payload: make([]byte, 25)}, {Tunnel: testframe.GeneveIP, Key: 7},
+}
 
 func FuzzQuickAgreesWithSlow(f *testing.F) {
 	judges := newJudges(f)
@@ -168,7 +190,7 @@ func (j *judge) tryVariants(t *testing.T, kinds []testframe.Spec) {
 		for range 30_000 {
 			e, frame := good, slices.Clone(whole)
 			for range random.IntN(3) {
-				frame[12+random.IntN(min(len(frame), 72)-12)] ^= 1 << random.IntN(8)
+				frame[12+random.IntN(min(len(frame), 92)-12)] ^= 1 << random.IntN(8)
 			}
 			if random.IntN(2) == 0 {
 				mem.BytesOf(&e)[random.IntN(CQESize)] ^= 1 << random.IntN(8)

@@ -125,7 +125,7 @@ func (q *RX) Poll(b *backend.Burst) int {
 			q.backlog = false
 			return 0
 		}
-		if !cq.written(cq.consumed+1) && q.takeLone(b) {
+		if !cq.written(cq.consumed+1) && b.N == 0 && q.takeLone(b) {
 			return 1
 		}
 	}

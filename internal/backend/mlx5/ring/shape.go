@@ -3,6 +3,7 @@ package ring
 import (
 	"encoding/binary"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -36,14 +37,14 @@ const (
 // the other's. The zero value prefetches nothing new.
 type lookahead struct{ cqes, frames uintptr }
 
-// newShape describes a datagram after the given bytes of tags and of GRE header.
-func newShape(room, tags, gre int, v6 bool) shape {
-	l := newLayout(tags, gre, v6)
+func newShape(l layout, room int) shape {
 	s := shape{program: newProgram(l, room), portAt: uintptr(l.udpAt + 2)}
 	switch {
-	case gre > 0:
+	case l.overlay != flow.NoTunnel:
+		s.loop = loopUDPTunnel
+	case l.gre > 0:
 		s.loop = loopGRE
-	case v6:
+	case l.v6:
 		s.loop = loopFar
 	}
 	s.layout = l.fields()
@@ -53,21 +54,50 @@ func newShape(room, tags, gre int, v6 bool) shape {
 
 type shapes struct {
 	plain, tagged, plain6, tagged6, gre, keyedGRE shape
+	vxlan, geneve, geneveIP                       shape
 
 	ahead lookahead
 }
 
 func newShapes(room int) *shapes {
+	of := func(tags, gre int, v6 bool) shape { return newShape(newLayout(tags, gre, v6), room) }
 	return &shapes{
-		plain: newShape(room, 0, 0, false), tagged: newShape(room, packet.TagSize, 0, false),
-		plain6: newShape(room, 0, 0, true), tagged6: newShape(room, packet.TagSize, 0, true),
-		gre: newShape(room, 0, packet.GRESize, false), keyedGRE: newShape(room, 0, packet.GRESize+greKeySize, false),
+		plain: of(0, 0, false), tagged: of(packet.TagSize, 0, false),
+		plain6: of(0, 0, true), tagged6: of(packet.TagSize, 0, true),
+		gre: of(0, packet.GRESize, false), keyedGRE: of(0, packet.GRESize+greKeySize, false),
+		vxlan:    newShape(newOverlayLayout(flow.VXLAN, true), room),
+		geneve:   newShape(newOverlayLayout(flow.Geneve, true), room),
+		geneveIP: newShape(newOverlayLayout(flow.Geneve, false), room),
 	}
 }
 
+// guessOverlay returns the shape of the tunnel that the rules open on a frame's port.
+func (s *shapes) guessOverlay(rules *classify.Table, f *[64]byte) *shape {
+	port := binary.BigEndian.Uint16(f[plainUDPAt+2:])
+	var kind *shape
+	switch tunnel := rules.Opens(port); {
+	case tunnel == flow.VXLAN:
+		kind = &s.vxlan
+	case tunnel == flow.Geneve && f[overlayAt+2] == packet.TypeEthernet>>8:
+		kind = &s.geneve
+	case tunnel == flow.Geneve:
+		kind = &s.geneveIP
+	default:
+		return &s.plain
+	}
+	if kind.layout.OuterPort != port {
+		kind.layout.OuterPort = port
+		kind.program.fixed.set(fixedByte{inFrame(plainUDPAt + 2), 0xff, uint8(port >> 8)})
+		kind.program.fixed.set(fixedByte{inFrame(plainUDPAt + 3), 0xff, uint8(port)})
+	}
+	return kind
+}
+
 // guess may be wrong, which costs only time: a shape checks everything.
-func (s *shapes) guess(e *cqe, f *[64]byte) *shape {
+func (s *shapes) guess(rules *classify.Table, e *cqe, f *[64]byte) *shape {
 	switch {
+	case e.tunnel&cqeTunnelled != 0 && f[plainIPAt+9] == packet.ProtoUDP:
+		return s.guessOverlay(rules, f)
 	case e.tunnel&cqeTunnelled != 0 && f[34] != 0:
 		return &s.keyedGRE
 	case e.tunnel&cqeTunnelled != 0:
@@ -95,8 +125,8 @@ const shortestRun = 3
 func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) (taken int) {
 	for taken < len(cqes) {
 		start := taken
-		kind := s.guess(&cqes[taken], mem.At[[64]byte](frames[taken]))
-		ports := rules.Ports(kind.layout.Tunnel, kind.layout.V6)
+		kind := s.guess(rules, &cqes[taken], mem.At[[64]byte](frames[taken]))
+		ports := rules.PortsOf(&kind.layout)
 		taken += s.takeAlike(b, rules, ports, kind, cqes[taken:], frames[taken:])
 		if taken == start || taken == len(cqes) {
 			break
