@@ -112,7 +112,7 @@ static inline struct mlx5_txq_data *dpdk_txq(unsigned size)
 static inline void dpdk_complete(struct mlx5_txq_data *q)
 {
 	for (uint16_t n = q->cq_ci; n != q->cq_pi; n++)
-		q->cqes[n & q->cqe_m].op_own = !!(n & q->cqe_s);
+		q->cqes[n & q->cqe_m].wqe_counter = htobe16(q->wqe_ci - 1), q->cqes[n & q->cqe_m].op_own = !!(n & q->cqe_s);
 }
 
 /* Plays the card: calls visit with each frame that was posted from entry *from on,

@@ -20,14 +20,14 @@ var _ = plant(
 	bug{"receive key in host order", "backend/mlx5/ring/rx.go", "be32(uint32(q.Room)), be32(q.LKey)", "be32(uint32(q.Room)), q.LKey", driver},
 	bug{"send counter in host order", "backend/mlx5/ring/tx.go", "int(be16(e.wqeCounter))", "int(e.wqeCounter)", send},
 	bug{"rule's port in host order", "backend/mlx5/uverbs/flow.go", "be.PutUint16(value.dstPort", "binary.LittleEndian.PutUint16(value.dstPort", rules},
-	bug{"vector port in host order", "backend/mlx5/ring/vector_amd64.s", "MOVBLZX 1(DX)(R12*1), R15", "MOVBLZX (DX)(R12*1), R15", ring},
+	bug{"vector port in host order", "backend/mlx5/ring/vector_amd64.s", "MOVBLZX 1(DX)(R12*1), DX", "MOVBLZX (DX)(R12*1), DX", ring},
 
 	// Ownership.
 	bug{"owner bit never flips", "backend/mlx5/ring/cq.go", "min(n&uint32(q.Size), 1)", "0", ring},
 	bug{"new entries not marked invalid", "backend/mlx5/ring/cq.go", "entries[i].opOwn = cqeInvalid << 4", "entries[i].opOwn = 0", ring},
 	bug{"invalid opcode taken", "hw/mmio/mmio_amd64.s", "JAE     done", "JA      done", mmio},
 	bug{"one of eight owners unchecked", "hw/mmio/mmio_amd64.s", "CMPB 511(SI), BX", "CMPB 447(SI), BX", mmio},
-	bug{"compressed slots left valid", "backend/mlx5/ring/unpack.go", "mem.At[cqe](cq.addr(cq.consumed)).opOwn = cqeInvalid << 4", "", driver},
+	bug{"compressed slots left valid", "backend/mlx5/ring/unpack.go", "slots[i].opOwn = cqeInvalid << 4", "_ = i", driver},
 
 	// Off by one.
 	bug{"one entry too many posted", "backend/mlx5/ring/rx.go", "q.finished+uint32(q.WQ.Size)", "q.finished+uint32(q.WQ.Size)+1", ring},
@@ -63,7 +63,7 @@ var _ = plant(
 	bug{"clock not masked", "backend/mlx5/uverbs/clock.go", "(ticks - cycles) & mask", "ticks - cycles", verbs},
 
 	// Rules and repairs.
-	bug{"quick path reads past its bounds check", "backend/afxdp/filter/program.go", "asm.Add.Imm(asm.R1, udp+packet.UDPSize)", "asm.Add.Imm(asm.R1, udp)", xdp},
+	bug{"quick path reads past its bounds check", "backend/afxdp/filter/quick.go", "asm.Add.Imm(asm.R1, length)", "asm.Add.Imm(asm.R1, length-packet.UDPSize)", xdp},
 	bug{"shared entry deleted", "backend/steering.go", "return n == 1", "return n >= 1", counts},
 	bug{"refused entry forgotten", "backend/steering.go", "s.stale[entry] = true", "", counts},
 	bug{"overrun forgotten by a reset", "backend/mlx5/repair.go", "if kind == rebuild {", "if kind != noRepair {", repair},
@@ -71,10 +71,17 @@ var _ = plant(
 
 	// Trust and counts.
 	bug{"one checksum bit is enough", "backend/mlx5/ring/quick.go", "e.valid&sumsOK != sumsOK", "e.valid&sumsOK == 0", ring},
-	bug{"vector skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "CHECK_512; CHECK_OUTER_SUM", "CHECK_512", ring},
-	bug{"AVX2 skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "GATHER_GRE_256; COMPARE_256; CHECK_OUTER_SUM", "GATHER_GRE_256; COMPARE_256", ring},
-	bug{"AVX2 skips the outer checksum of alike frames", "backend/mlx5/ring/vector_amd64.s", "ALIKE_256; COMPARE_256; CHECK_OUTER_SUM", "ALIKE_256; COMPARE_256", ring},
-	bug{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "JNE     lookup;", "NOP;", ring},
+	bug{"vector skips the outer checksum", "backend/mlx5/ring/vector_amd64.s", "JA           done", "NOP", ring},
+	bug{"vector skips the outer datagram's length", "backend/mlx5/ring/vector_amd64.s", "THIRD_WINDOW; OUTER_DATAGRAM", "THIRD_WINDOW", ring},
+	bug{"vector overlooks a tunnelled datagram's port", "backend/mlx5/ring/vector_amd64.s", "ALIKE(3, Y3, Y4)", "", ring},
+	bug{"vector overlooks the key", "backend/mlx5/ring/vector_amd64.s", "ALIKE(2, Y15, Y2)", "", ring},
+	bug{"vector trusts an outer UDP checksum", "backend/mlx5/ring/layout.go", "field(plainUDPAt+6, 0xffff, 0)", "", ring},
+	bug{"vector opens a tunnel on a neighbouring port", "backend/mlx5/ring/shape.go", "0xff, uint8(port)}", "0, 0}", ring},
+	bug{"lone packet keeps an old table's flow", "backend/mlx5/ring/lone.go", "port != l.port || rules != l.rules", "port != l.port", ring},
+	bug{"lone packet ignores the owner bit", "backend/mlx5/ring/cq.go", " && last&1 == q.owner(n)", "", ring},
+	bug{"compressed packets keep the title's size", "backend/mlx5/ring/unpack.go", "cqes[i].byteCnt = count", "_ = count", ring},
+	bug{"short turns never timed", "datapath/loop/clock.go", " && w.untimed < fewestTimed", "", loop},
+	bug{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "ALIKE(1, Y10, Y11)", "", ring},
 	bug{"VLAN priority matched", "backend/mlx5/uverbs/flow.go", "mask.vlanTag[:], 0xfff)", "mask.vlanTag[:], 0xffff)", rules},
 	bug{"panicked batch not counted", "datapath/loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
 	bug{"sorted flows overlap", "datapath/loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},

@@ -41,8 +41,6 @@ func (b bug) planted(t *testing.T) string {
 
 func (b bug) runsHere() bool {
 	switch {
-	case strings.Contains(b.right, "_512"):
-		return simd.AVX512
 	case strings.Contains(b.file, "vector"):
 		return simd.AVX2
 	case strings.Contains(b.file, "_amd64"):

@@ -46,6 +46,23 @@ func TestDrainEmptiesASlowQueueBesideAFloodedOne(t *testing.T) {
 	}
 }
 
+func TestOnlyShortBusyTurnsAreTimedTogether(t *testing.T) {
+	for _, c := range []struct{ perPoll, turnsTimedAsOne int }{{0, 1}, {1, fewestTimed}, {fewestTimed / 2, 2}, {fewestTimed, 1}} {
+		tile := newTile(t, Config{})
+		tile.SetQueues(0, []backend.Queue{&backlog{waiting: 1000, perPoll: c.perPoll}})
+		if tile.Step(); tile.watch.untimed != 0 {
+			t.Errorf("the first turn of %d packets was not timed", c.perPoll)
+		}
+		turns := 1
+		for tile.Step(); tile.watch.untimed != 0; tile.Step() {
+			turns++
+		}
+		if turns != c.turnsTimedAsOne {
+			t.Errorf("%d turns of %d packets were timed as one, want %d", turns, c.perPoll, c.turnsTimedAsOne)
+		}
+	}
+}
+
 func TestAStuckSendRingWakesTheTileLessAndLess(t *testing.T) {
 	var s sleeper
 	var got []time.Duration

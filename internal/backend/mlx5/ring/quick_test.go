@@ -280,6 +280,10 @@ func TestVectorsTellAlikeFromUnlike(t *testing.T) {
 				copy(buffer[i*stride:], whole)
 			}
 			for _, rules := range j.tables {
+				var d packet.Desc
+				if rules.Frame(buffer[:len(whole)], 0, &d) == drop.None && d.Encap == packet.Plain && s.Tunnel != testframe.None {
+					continue // no rule opens this tunnel, and the card's word is about what is inside
+				}
 				for bit := range 8 * len(whole) {
 					odd := slices.Clone(whole)
 					odd[bit/8] ^= 1 << (bit % 8)
