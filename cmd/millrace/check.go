@@ -7,6 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+"slices"
+"github.com/millrace-io/millrace/engine"
+"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 )
 
@@ -16,7 +19,8 @@ func (a *app) checkCommand() *cobra.Command {
 		Use:   "check",
 		Short: "Validate a configuration, without opening anything",
 		Long: "Check reads a file and flags as run does, and lists the flows that they make. It opens no\n" +
-			"interface, port or output, so it is safe beside a running daemon.",
+			"interface, port or output, so it is safe beside a running daemon. Where rules overlap, it shows\n" +
+"which shadows which.",
 		Example: "  millrace check --config /etc/millrace/millrace.toml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -31,10 +35,17 @@ func (a *app) checkCommand() *cobra.Command {
 			fmt.Fprintf(&report, "valid: backend %s, interface %s, tiles %d, metrics %s\n", cfg.Engine.Backend,
 				cmp.Or(strings.Join(cfg.Interfaces(), " and "), "none"), max(cfg.Engine.Tiles, len(cfg.Engine.CPUs), 1), cmp.Or(cfg.Metrics, "off"))
 			for _, flow := range cfg.Flows {
-				fmt.Fprintf(&report, "flow %q takes %v\n", flow.Label(), flow.Rule)
+				rules := flow.AllRules()
+				fmt.Fprintf(&report, "flow %q takes %v\n", flow.Label(), rules[0])
+				for _, rule := range rules[1:] {
+					fmt.Fprintf(&report, "  and %v\n", rule)
+				}
 				for _, spec := range flow.Outputs {
 					fmt.Fprintf(&report, "  to %v\n", spec)
 				}
+			}
+			if cfg.Engine.Overlap == engine.OverlapSpecific {
+				writeShadows(&report, cfg.Flows)
 			}
 			_, err = fmt.Fprint(a.stdout, report.String())
 			return err
@@ -42,4 +53,32 @@ func (a *app) checkCommand() *cobra.Command {
 	}
 	f.register(cmd.Flags())
 	return cmd
+}
+
+// writeShadows lists, for each rule, the less specific ones from which it takes
+// packets. It names only a few for each, as there can be a pair for every two rules.
+func writeShadows(report *strings.Builder, flows []daemon.Flow) {
+	const maxShown = 8
+	var entries []classify.Entry
+	for i, f := range flows {
+		for _, rule := range f.AllRules() {
+			entries = append(entries, classify.Entry{Rule: rule, Flow: uint16(i)})
+		}
+	}
+	describe := func(e classify.Entry) string { return fmt.Sprintf("%v (flow %q)", e.Rule, flows[e.Flow].Label()) }
+	bySpecificity := func(a, b classify.Entry) int { return classify.MoreSpecific(a.Rule, b.Rule) }
+	slices.SortStableFunc(entries, bySpecificity)
+	lessSpecific := classify.New(nil).Edit()
+	for _, winner := range entries {
+		shown := 0
+		for loser := range lessSpecific.AllOverlapping(winner.Rule) {
+			if shown == maxShown {
+				fmt.Fprintf(report, "%s shadows more rules than these\n", describe(winner))
+				break
+			}
+			fmt.Fprintf(report, "%s shadows %s\n", describe(winner), describe(loser))
+			shown++
+		}
+		lessSpecific.Add(winner)
+	}
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"runtime"
 	"slices"
@@ -22,12 +23,14 @@ import (
 // flowFlags say what to take and where to put it.
 type flowFlags struct {
 	rules, outputs []string
-	checksums      string
+checksums, overlap string
 }
 
 func (f *flowFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.rules, "flow", nil,
-		"take the traffic of a `rule` (repeatable): [gre/|erspan/]udp:[ADDR:]PORT, gre or erspan,\nthen any of ,src=PREFIX ,vlan=N ,key=N ,if=NAME; PORT may be *")
+		"take the traffic of a `rule` (repeatable): [TUNNEL/]udp:[ADDR:]PORT or TUNNEL, then any of\n"+
+",src=PREFIX ,vlan=N ,key=N ,port=N ,if=NAME ,tile=N; PORT may be FIRST-LAST or *,\nand TUNNEL is gre, erspan, vxlan or geneve")
+	flags.StringVar(&f.overlap, "overlap", "refuse", "`refuse` rules that overlap; or with specific, give a packet to the most specific one")
 	flags.StringArrayVar(&f.outputs, "output", nil, output.Help)
 	flags.StringVar(&f.checksums, "checksums", "verify", "`verify` drops and counts packets with wrong checksums; ignore delivers them")
 }
@@ -37,7 +40,7 @@ func (f *flowFlags) apply(cfg *daemon.Config) error {
 	if _, err := f.parse(cfg); err != nil {
 		return err
 	}
-	if err := daemon.Check(cfg.Flows); err != nil {
+	if err := errors.Join(config.CheckRules(*cfg), daemon.Check(cfg.Flows)); err != nil {
 		return usageError{err}
 	}
 	return nil
@@ -49,6 +52,10 @@ func (f *flowFlags) parse(cfg *daemon.Config) (outputs []output.Spec, err error)
 		return nil, usagef("--checksums %q must be verify or ignore", f.checksums)
 	}
 	cfg.Engine.IgnoreChecksums = f.checksums == "ignore"
+	cfg.Engine.Overlap = engine.Overlap(f.overlap)
+	if cfg.Engine.Overlap != engine.OverlapRefuse && cfg.Engine.Overlap != engine.OverlapSpecific {
+		return nil, usagef("--overlap %q must be refuse or specific", f.overlap)
+	}
 	for _, text := range f.outputs {
 		spec, err := output.Parse(text)
 		if err != nil {
@@ -61,16 +68,11 @@ func (f *flowFlags) parse(cfg *daemon.Config) (outputs []output.Spec, err error)
 	if len(f.rules) > classify.MaxFlows {
 		return nil, usagef("--flow is given %d times, and the limit is %d flows", len(f.rules), classify.MaxFlows)
 	}
-	rules := classify.New(nil).Edit()
-	for i, text := range f.rules {
+	for _, text := range f.rules {
 		rule, err := flow.Parse(text)
 		if err != nil {
 			return nil, usageError{err}
 		}
-		if other, found := rules.Overlapping(rule); found {
-			return nil, usagef("--flow %v overlaps --flow %v; a packet can belong to only one flow, so narrow one of the rules", rule, other.Rule)
-		}
-		rules.Add(classify.Entry{Rule: rule, Flow: uint16(i)})
 		cfg.Flows = append(cfg.Flows, daemon.Flow{Name: rule.String(), Rule: rule, Outputs: outputs})
 	}
 	return outputs, nil

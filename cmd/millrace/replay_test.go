@@ -29,6 +29,11 @@ type row struct {
 	Src, Dst netip.AddrPort
 	Len      int
 	Payload  []byte
+	UDP      *bool
+	Tunnel   *struct {
+		Src, Dst netip.Addr
+		Key      *uint32
+	}
 }
 
 // String gives the columns of the captures' tables that a row has.

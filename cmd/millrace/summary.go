@@ -65,6 +65,9 @@ func (a *app) stop(d *daemon.Daemon) (daemon.Summary, error) {
 	a.log.Info("stopped", zap.Uint64("received", s.Received), zap.Uint64("delivered", s.Delivered), zap.Uint64("sent", s.Sent),
 		zap.Reflect("drops", nonZero(s.Drops)))
 	for _, p := range s.Ports {
+		if p.Discards > 0 {
+			a.log.Warn("the port itself discarded frames, which may have been for these flows", zap.String("interface", p.Interface), zap.Uint64("discards", p.Discards))
+		}
 		if len(s.Ports) > 1 && p.Backend != engine.Socket {
 			a.log.Info("port totals", zap.String("interface", p.Interface), zap.Uint64("received", p.Received), zap.Uint64("sent", p.Sent),
 				zap.Reflect("drops", nonZero(p.Drops)))

@@ -25,6 +25,27 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is losing packets for {{ $labels.output }} ({{ $labels.reason }})"
 
+      - alert: MillraceCollectorDown
+        expr: millrace_output_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} gets no answer to its probe of {{ with $labels.destination }}{{ . }} in {{ end }}{{ $labels.output }}"
+
+      - alert: MillracePortDiscarding
+        expr: increase(millrace_port_discards_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Port {{ $labels.interface }} of {{ $labels.instance }} is itself discarding frames"
+
+      # The switch then holds the traffic back, and may drop it where we cannot count.
+      - alert: MillracePortPausing
+        expr: rate(millrace_port_pause_frames_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Port {{ $labels.interface }} of {{ $labels.instance }} has {{ $labels.direction }} pause frames for ten minutes"
+
       - alert: MillraceDown
         expr: up{job="millrace"} == 0
         for: 1m

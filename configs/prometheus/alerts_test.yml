@@ -135,3 +135,48 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "a is not running what its file says; see its log"}
+
+  - name: collectors fail their probes, and what is left out on purpose is no loss
+    interval: 1m
+    input_series:
+      - series: 'millrace_output_up{instance="a",output="pool",destination="x:1"}'
+        values: 1 0x9
+      - series: 'millrace_output_up{instance="a",output="pool",destination="y:1"}'
+        values: 1x10
+      - series: 'millrace_output_up{instance="a",output="udp:z:1"}'
+        values: 1 0x9
+      - series: 'millrace_output_skipped_total{instance="a",output="pool",reason="rate"}'
+        values: 0+900x10
+    alert_rule_test:
+      - {alertname: MillraceOutputDropping, eval_time: 5m}
+      - {alertname: MillraceCollectorDown, eval_time: 1m}
+      - alertname: MillraceCollectorDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, output: pool, destination: "x:1", severity: critical}
+            exp_annotations: {summary: "a gets no answer to its probe of x:1 in pool"}
+          - exp_labels: {instance: a, output: "udp:z:1", severity: critical}
+            exp_annotations: {summary: "a gets no answer to its probe of udp:z:1"}
+
+  - name: a port discards one frame, and pauses steadily
+    interval: 1m
+    input_series:
+      - series: 'millrace_port_discards_total{instance="a",interface="eth0"}'
+        values: 7x5 8x5
+      - series: 'millrace_port_pause_frames_total{instance="a",interface="eth0",direction="sent"}'
+        values: 0+600x20
+      - series: 'millrace_port_pause_frames_total{instance="a",interface="eth0",direction="received"}'
+        values: 0+6x20
+    alert_rule_test:
+      - {alertname: MillracePortDiscarding, eval_time: 5m}
+      - alertname: MillracePortDiscarding
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, interface: eth0, severity: critical}
+            exp_annotations: {summary: "Port eth0 of a is itself discarding frames"}
+      - {alertname: MillracePortPausing, eval_time: 5m}
+      - alertname: MillracePortPausing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, interface: eth0, direction: sent, severity: warning}
+            exp_annotations: {summary: "Port eth0 of a has sent pause frames for ten minutes"}

@@ -31,7 +31,7 @@ func TestAlertRules(t *testing.T) {
 
 // startWithEveryMetric starts a daemon whose outputs give it all of them.
 func startWithEveryMetric(t *testing.T) *rig {
-	return start(t, "receive_buffer = '64KiB'\ninterface = 'lo'\nbackend = 'socket'\n", flow(`a "b" \ ü`, "udp:9000", "verify", "count,sample=2,name=half", "json:/dev/null", "pcap:a.pcapng", "udp:127.0.0.1:9101+127.0.0.1:9102"))
+	return start(t, "receive_buffer = '64KiB'\ninterface = 'lo'\nbackend = 'socket'\n", flow(`a "b" \ ü`, "udp:9000", "verify", "count,sample=2,name=half", "json:/dev/null", "pcap:a.pcapng", "udp:127.0.0.1:9101+127.0.0.1:9102,bypass,probe=tcp:9464"))
 }
 
 func TestMetricsAreCleanAndDocumented(t *testing.T) {
@@ -52,7 +52,7 @@ func TestMetricsAreCleanAndDocumented(t *testing.T) {
 		}
 	}
 	for _, name := range regexp.MustCompile(`millrace_\w+`).FindAllString(manual+readSource("configs/prometheus/alerts.yml"), -1) {
-		if !strings.Contains(body, "# TYPE "+name+" ") {
+		if !strings.Contains(body, "# TYPE "+name+" ") && name != "millrace_card_matched_packets_total" { // which takes a card
 			t.Errorf("the daemon has no %s", name)
 		}
 	}

@@ -15,7 +15,6 @@ import (
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/app/sources"
-	"github.com/millrace-io/millrace/internal/classify"
 )
 
 const (
@@ -38,16 +37,21 @@ type Flags struct {
 func Load(path string, flags Flags) (cfg daemon.Config, err error) {
 	var data []byte
 	if path != "" {
-		if data, err = read(path); err != nil {
+		if data, err = ReadFile(path); err != nil {
 			return cfg, err
 		}
 	}
-	f := decode(path, data)
+	return Parse(path, data, flags)
+}
+
+// Parse is Load for a file that has been read.
+func Parse(name string, data []byte, flags Flags) (cfg daemon.Config, err error) {
+	f := decode(name, data)
 	if len(f.errs) == 0 {
 		cfg = f.merge(flags)
 	}
 	if len(f.errs) == 0 {
-		cfg.Flows = f.mergeFlows(flags, cfg.Interfaces())
+		cfg.Flows = f.mergeFlows(flags, cfg)
 	}
 	return cfg, errors.Join(f.errs...)
 }
@@ -58,13 +62,12 @@ type file struct {
 	settings settings
 	given    map[string]value
 	flows    []fileFlow
-	rules    *classify.Editor // each entry's Flow is an index into flows
 	names    map[string]int   // indexes into flows
 	errs     []error
 }
 
 func decode(name string, data []byte) *file {
-	f := &file{name: name, data: normalize(data), given: map[string]value{}, rules: classify.New(nil).Edit(), names: map[string]int{}}
+	f := &file{name: name, data: Normalize(data), given: map[string]value{}, names: map[string]int{}}
 	entries := f.parse()
 	// Check the version first: a later one's unknown keys would hide this error.
 	if i := slices.IndexFunc(entries, func(v value) bool { return v.key == "version" }); i >= 0 {
@@ -109,7 +112,7 @@ func unknownKey(name string) error {
 	for _, k := range keys {
 		valid = append(valid, k.name)
 	}
-	valid = append(valid, "flow.name", "flow.rule", "flow.outputs")
+	valid = append(valid, "flow.name", "flow.rule", "flow.rules", "flow.outputs")
 	if _, leaf, inTable := strings.Cut(name, "."); inTable && slices.Contains(valid, leaf) {
 		return fmt.Errorf("unknown key; %s belongs at the top of the file, before the first table", leaf)
 	}
@@ -146,7 +149,7 @@ func (f *file) line(v value) int { return 1 + bytes.Count(f.data[:v.offset], []b
 // merge combines the file's keys with the flags. It validates after each key, so
 // that an error in the result is reported at the key that caused it.
 func (f *file) merge(flags Flags) settings {
-	s := settings{Engine: engine.Config{Backend: engine.Auto}, MaxSources: sources.DefaultSize}
+	s := settings{Engine: engine.Config{Backend: engine.Auto, Overlap: engine.OverlapRefuse}, MaxSources: sources.DefaultSize}
 	var fromFile []key
 	for _, k := range keys {
 		if k.flag != "" && flags.Given != nil && flags.Given(k.flag) {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/pelletier/go-toml/v2/unstable"
 
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/classify"
@@ -18,8 +17,8 @@ const maxName = 256
 // A fileFlow is a flow, and where each part of it was written.
 type fileFlow struct {
 	daemon.Flow
-	name, rule value
-	outputs    []value
+name value
+rules, outputs []value
 }
 
 func (f *file) takeFlows(array value) error {
@@ -48,11 +47,8 @@ func (f *file) takePart(ff *fileFlow, v value) (failed bool) {
 		if len(ff.Name) > maxName {
 			err = fmt.Errorf("want at most %d bytes", maxName)
 		}
-	case "flow.rule":
-		ff.rule = v
-		if ff.Rule, err = parsed(flow.Parse)(v); err != nil {
-			err = suggest(err, v.text, ruleWords)
-		}
+	case "flow.rule", "flow.rules":
+return f.takeRules(ff, v)
 	case "flow.outputs":
 		return f.takeOutputs(ff, v)
 	default:
@@ -81,7 +77,7 @@ func (f *file) takeOutputs(ff *fileFlow, v value) (failed bool) {
 }
 
 func (f *file) add(ff fileFlow, table value) {
-	if ff.rule.key == "" {
+	if len(ff.rules) == 0 {
 		f.fail(table, errors.New(`this flow has no rule; add one, such as rule = "udp:9000"`))
 		return
 	}
@@ -90,47 +86,40 @@ func (f *file) add(ff fileFlow, table value) {
 		return
 	}
 	if ff.Name == "" {
-		ff.Name, ff.name = ff.Label(), ff.rule
+ff.Name = ff.Label()
+ff.name = ff.rules[0]
 	}
-	if entry, found := f.rules.Overlapping(ff.Rule); found {
-		other := f.flows[entry.Flow]
-		f.fail(ff.rule, fmt.Errorf("%v overlaps %v on line %d; a packet can belong to only one flow, so narrow one of the rules", ff.Rule, other.Rule, f.line(other.rule)))
-		return
-	}
-	if i, found := f.names[ff.Name]; found {
+	// Flows that have a name in common only because they have a rule in common are for checkRules.
+	if i, found := f.names[ff.Name]; found && ff.AllRules()[0] != f.flows[i].AllRules()[0] {
 		f.fail(ff.name, fmt.Errorf("the flow on line %d is also named %q; rename one", f.line(f.flows[i].name), ff.Name))
 		return
 	}
-	f.rules.Add(classify.Entry{Rule: ff.Rule, Flow: uint16(len(f.flows))})
 	f.names[ff.Name] = len(f.flows)
 	f.flows = append(f.flows, ff)
 }
 
-// checkInterface refuses a rule whose if= is none of the configured interfaces.
-func checkInterface(rule flow.Rule, interfaces []string) error {
-	switch {
-	case rule.Interface == "" || slices.Contains(interfaces, rule.Interface):
-		return nil
-	case len(interfaces) == 0:
-		return fmt.Errorf("%v names an interface, and none is configured; add interfaces = [%q], or --interface %[2]q", rule, rule.Interface)
+// flagFlows returns flows whose parts have no place in the file.
+func flagFlows(given []daemon.Flow) (flows []fileFlow) {
+	for _, g := range given {
+		flows = append(flows, fileFlow{Flow: g, rules: make([]value, len(g.AllRules())), outputs: make([]value, len(g.Outputs))})
 	}
-	return fmt.Errorf("%v names an interface that is not configured; use one of %q, or add %q to interfaces or as another --interface", rule, interfaces, rule.Interface)
+	return flows
 }
 
-func (f *file) mergeFlows(flags Flags, interfaces []string) []daemon.Flow {
+func (f *file) mergeFlows(flags Flags, cfg daemon.Config) []daemon.Flow {
 	if len(flags.Values.Flows) > 0 {
-		f.flows = nil
-		for _, given := range flags.Values.Flows {
-			f.flows = append(f.flows, fileFlow{Flow: given, outputs: make([]value, len(given.Outputs))})
-		}
-	}
+f.flows = flagFlows(flags.Values.Flows)
+}
+f.checkRules(cfg)
+if len(f.errs) > 0 {
+return nil
+}
 	var flows []daemon.Flow
 	for i := range f.flows {
 		ff := &f.flows[i]
 		if len(flags.Outputs) > 0 {
 			ff.Outputs, ff.outputs = flags.Outputs, make([]value, len(flags.Outputs))
 		}
-		f.fail(ff.rule, checkInterface(ff.Rule, interfaces))
 		flows = append(flows, ff.Flow)
 	}
 	var blamed *output.CheckError

@@ -19,6 +19,7 @@ var keys = []key{
 	newKey("interface", "interface", oneInterface, func(s *settings) *string { return &s.Engine.Interface }),
 	newKey("interfaces", "interface", interfaceList, func(s *settings) *[]string { return &s.Engine.Interfaces }),
 	newKey("backend", "backend", oneOf[engine.Backend]("auto", "mlx5", "afxdp", "socket"), func(s *settings) *engine.Backend { return &s.Engine.Backend }),
+	newKey("overlap", "overlap", oneOf[engine.Overlap]("refuse", "specific"), func(s *settings) *engine.Overlap { return &s.Engine.Overlap }),
 	newKey("tiles", "tiles", positive, func(s *settings) *int { return &s.Engine.Tiles }),
 	newKey("cpus", "cpus", cpuList, func(s *settings) *[]int { return &s.Engine.CPUs }),
 	newKey("ring_size", "ring-size", positive, func(s *settings) *int { return &s.Engine.RingSize }),
@@ -72,8 +73,10 @@ func newKey[T any](name, flag string, read func(value) (T, error), field func(*s
 	}
 }
 
-// NeedRestart lists the keys in which two configurations differ, flows apart.
+// NeedRestart lists the keys in which two configurations differ, apart from the
+// flows and overlap, which a reload applies.
 func NeedRestart(running, loaded daemon.Config) (names []string) {
+	loaded.Engine.Overlap = running.Engine.Overlap
 	if slices.Equal(running.Interfaces(), loaded.Interfaces()) { // whichever of the two keys names them
 		loaded.Engine.Interface = running.Engine.Interface
 		loaded.Engine.Interfaces = running.Engine.Interfaces

@@ -30,7 +30,7 @@ func nearest(name string, valid []string) (best string, near bool) {
 
 // The words of rules and outputs, for suggestions only.
 var (
-	ruleWords   = []string{"udp", "gre", "erspan", "gre/udp", "erspan/udp", "src", "vlan", "key", "if"}
+	ruleWords   = []string{"udp", "gre", "erspan", "gre/udp", "erspan/udp", "vxlan", "geneve", "vxlan/udp", "geneve/udp", "src", "vlan", "key", "if", "port", "tile"}
 	outputWords = slices.Concat(output.Vocabulary())
 )
 

@@ -11,7 +11,8 @@ import (
 
 const maxFileSize = 4 << 20
 
-func read(path string) ([]byte, error) {
+// ReadFile refuses a file that is too large to be a configuration.
+func ReadFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -24,8 +25,8 @@ func read(path string) ([]byte, error) {
 	return data, err
 }
 
-// normalize undoes what editors do: UTF-16, a byte order mark, and other line ends.
-func normalize(data []byte) []byte {
+// Normalize undoes what editors do: UTF-16, a byte order mark, and other line ends.
+func Normalize(data []byte) []byte {
 	if len(data) >= 2 && len(data)%2 == 0 {
 		switch first := [2]byte(data); {
 		case first == [2]byte{0xff, 0xfe} || first[0] != 0 && first[1] == 0:

@@ -27,14 +27,14 @@ type change struct {
 	handles []*engine.Flow // of the added ones, once the engine has them
 }
 
-// diff leaves out the flows whose name, rule and outputs stay the same.
+// diff leaves out the flows whose name, rules and outputs stay the same.
 func (d *Daemon) diff(flows []Flow) *change {
 	c := &change{flows: flows}
 	unchanged := make(map[string]bool, len(flows))
 	for _, f := range flows {
 		name := f.Label()
 		old, exists := d.running[name]
-		if exists && old.Rule == f.Rule && slices.Equal(old.Outputs, f.Outputs) {
+		if exists && slices.Equal(old.AllRules(), f.AllRules()) && slices.Equal(old.Outputs, f.Outputs) {
 			unchanged[name] = true
 		} else {
 			c.added = append(c.added, f)
@@ -77,7 +77,7 @@ func (d *Daemon) prepare(ctx context.Context, flows []Flow, timeout time.Duratio
 		name := f.Label()
 		configs[i] = engine.FlowConfig{
 			Name:       name,
-			Rule:       f.Rule,
+			Rules: f.AllRules(),
 			NewHandler: func(tileID int) tile.Handler { return d.newHandler(outputs, name, tileID) },
 		}
 	}
@@ -101,6 +101,9 @@ func (d *Daemon) newHandler(outputs []output.Output, flowName string, tileID int
 // commit puts the new outputs in force, and closes those that no flow has any more.
 func (d *Daemon) commit(c *change) {
 	d.outputs.commit(c.flows)
+	for _, warning := range decapWarnings(c.added) {
+		d.log.Warn(warning.Error())
+	}
 	for _, f := range c.removed {
 		delete(d.running, f.Name())
 	}

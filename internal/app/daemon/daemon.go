@@ -2,7 +2,6 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +13,6 @@ import (
 	"go.uber.org/zap/exp/zapslog"
 
 	"github.com/millrace-io/millrace/engine"
-	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
 	"github.com/millrace-io/millrace/internal/app/privilege"
 	"github.com/millrace-io/millrace/internal/app/sources"
@@ -52,33 +50,6 @@ func (c Config) Interfaces() []string {
 		return c.Engine.Interfaces
 	}
 	return append([]string{c.Engine.Interface}, c.Engine.Interfaces...)
-}
-
-// A Flow is a rule and where its packets go. Flows may share outputs.
-type Flow struct {
-	// Name defaults to the rule's text.
-	Name    string
-	Rule    flow.Rule
-	Outputs []output.Spec
-}
-
-// Label returns the name under which the flow is counted.
-func (f Flow) Label() string { return cmp.Or(f.Name, f.Rule.String()) }
-
-// Check refuses flows that would feed themselves, and outputs that share a file.
-func Check(flows []Flow) error { return output.Check(flowOutputs(flows)) }
-
-// Warnings looks up the destinations' names, and returns what Check cannot know without.
-func Warnings(ctx context.Context, flows []Flow) []error {
-	return output.Warnings(ctx, flowOutputs(flows))
-}
-
-func flowOutputs(flows []Flow) []output.FlowOutputs {
-	all := make([]output.FlowOutputs, len(flows))
-	for i, f := range flows {
-		all[i] = output.FlowOutputs{Name: f.Label(), Rule: f.Rule, Outputs: f.Outputs}
-	}
-	return all
 }
 
 // A Daemon is a running engine with outputs. Reload and Stop must be called
@@ -123,6 +94,9 @@ func Start(ctx context.Context, cfg Config) (*Daemon, error) {
 
 func (d *Daemon) start(ctx context.Context, cfg Config) (err error) {
 	cfg.Engine.Logger = slog.New(zapslog.NewHandler(d.log.Core(), zapslog.AddStacktraceAt(slog.LevelError+1)))
+	if cfg.Reloadable { // package config enforces the key at each load, so a reload may change it
+		cfg.Engine.Overlap = engine.OverlapSpecific
+	}
 	d.Engine, err = Await(ctx, func() (*engine.Engine, error) { return engine.Open(cfg.Engine) }, (*engine.Engine).Close)
 	if err != nil {
 		return err

@@ -113,7 +113,7 @@ func TestOnlyFlowsThatDifferAreChanged(t *testing.T) {
 	cfg.Engine.Interface = seam.Plug(&cfg.Engine, card)
 	d := testutil.Must(Start(t.Context(), cfg))
 	defer func() { testutil.Check(t, d.Stop()) }()
-	c := d.diff([]Flow{named("renamed", "udp:3"), named("rule", "udp:6"), {"outputs", flow.MustParse("udp:4"), count}, named("same", "udp:1")})
+	c := d.diff([]Flow{named("renamed", "udp:3"), named("rule", "udp:6"), {Name: "outputs", Rule: flow.MustParse("udp:4"), Outputs: count}, named("same", "udp:1")})
 	var got string
 	for _, f := range c.added {
 		got += " +" + f.Name
@@ -150,6 +150,15 @@ func TestCapabilitiesSuitEveryPort(t *testing.T) {
 	got := neededCapabilities(Config{}, []engine.PortInfo{{Backend: engine.Socket}, {Backend: engine.AFXDP}, {Backend: engine.MLX5}})
 	if want := privilege.NetRaw | privilege.NetAdmin | privilege.BPF; got&^privilege.IPCLock != want {
 		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestOnlyTunnelsOverIPKeepRawSockets(t *testing.T) {
+	for text, want := range map[string]bool{"vxlan": false, "geneve/udp:53,port=7000": false, "gre": true, "erspan/udp:53": true} {
+		cfg := Config{Reloadable: true, Flows: []Flow{{Rules: []flow.Rule{flow.MustParse("udp:1"), flow.MustParse(text)}}}}
+		if got := neededCapabilities(cfg, nil)&privilege.NetRaw != 0; got != want {
+			t.Errorf("%s keeps CAP_NET_RAW: %v", text, got)
+		}
 	}
 }
 

@@ -36,6 +36,8 @@ var (
 
 func (d *Daemon) gatherer() prometheus.Gatherer {
 	registry := prometheus.NewRegistry()
+	d.mu.RLock() // registering collects once, to learn the names
+	defer d.mu.RUnlock()
 	registry.MustRegister(metrics.NewCollector(d.Engine), prometheus.CollectorFunc(d.collect), d.outputs.events,
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {

@@ -10,19 +10,21 @@ import (
 
 // A Summary is a run's counts, as written at exit. Its keys never change.
 type Summary struct {
-	Backend   engine.Backend          `json:"backend"`
-	Reason    string                  `json:"reason"`
-	Simulated bool                    `json:"simulated"`
-	Received  uint64                  `json:"received"`
-	Delivered uint64                  `json:"delivered"`
-	Bytes     uint64                  `json:"bytes"`
-	Sent      uint64                  `json:"sent"`
-	Drops     map[string]uint64       `json:"drops"`
-	SendDrops map[string]uint64       `json:"send_drops"`
-	Ports     []PortSummary           `json:"ports"`
-	Tiles     []TileSummary           `json:"tiles"`
-	Flows     []FlowSummary           `json:"flows"`
-	Outputs   map[string]output.Stats `json:"outputs,omitempty"`
+	Backend   engine.Backend    `json:"backend"`
+	Reason    string            `json:"reason"`
+	Simulated bool              `json:"simulated"`
+	Received  uint64            `json:"received"`
+	Delivered uint64            `json:"delivered"`
+	Bytes     uint64            `json:"bytes"`
+	Sent      uint64            `json:"sent"`
+	Drops     map[string]uint64 `json:"drops"`
+	SendDrops map[string]uint64 `json:"send_drops"`
+	Ports     []PortSummary     `json:"ports"`
+	Tiles     []TileSummary     `json:"tiles"`
+	Flows     []FlowSummary     `json:"flows"`
+	// CardMatched has, by flow, the packets that a card counted for its present rules.
+	CardMatched map[string]uint64       `json:"card_matched,omitempty"`
+	Outputs     map[string]output.Stats `json:"outputs,omitempty"`
 }
 
 // A PortSummary is one interface's part of a Summary. It counts the device's rings,
@@ -34,6 +36,10 @@ type PortSummary struct {
 	Received  uint64            `json:"received"`
 	Sent      uint64            `json:"sent"`
 	Drops     map[string]uint64 `json:"drops"`
+	// These are the port's own, for all of its traffic, and are no part of Drops.
+	Discards      uint64 `json:"discards"`
+	PauseSent     uint64 `json:"pause_sent"`
+	PauseReceived uint64 `json:"pause_received"`
 }
 
 // A TileSummary is one tile's part of a Summary.
@@ -57,10 +63,14 @@ func Summarize(e *engine.Engine) Summary {
 		Backend: info.Backend, Reason: info.Reason, Simulated: info.Simulated,
 		Received: stats.Received, Delivered: stats.Delivered, Bytes: stats.Bytes, Sent: stats.Sent,
 		Drops: stats.Drops, SendDrops: stats.SendDrops, Ports: []PortSummary{}, Flows: []FlowSummary{},
+		CardMatched: stats.Matched,
 	}
 	for i, p := range info.Ports {
 		counts := stats.Ports[i]
-		s.Ports = append(s.Ports, PortSummary{p.Interface, p.Backend, p.Reason, counts.Received, counts.Sent, counts.Drops})
+		s.Ports = append(s.Ports, PortSummary{
+			Interface: p.Interface, Backend: p.Backend, Reason: p.Reason, Received: counts.Received, Sent: counts.Sent, Drops: counts.Drops,
+			Discards: counts.Discards, PauseSent: counts.PauseSent, PauseReceived: counts.PauseReceived,
+		})
 	}
 	for _, t := range stats.Tiles {
 		s.Tiles = append(s.Tiles, TileSummary{t.Received, t.Delivered, t.Sent})

@@ -86,8 +86,10 @@ func deviceCapabilities(backend engine.Backend) privilege.Set {
 	return needed
 }
 
+// needsRawSocket is false for VXLAN and Geneve, which arrive on UDP sockets.
 func needsRawSocket(f Flow) bool {
-	return f.Rule.Tunnel != flow.NoTunnel || slices.ContainsFunc(f.Outputs, output.Spec.NeedsNetRaw)
+	overIP := func(r flow.Rule) bool { return r.Tunnel != flow.NoTunnel && r.TunnelPort() == 0 }
+	return slices.ContainsFunc(f.AllRules(), overIP) || slices.ContainsFunc(f.Outputs, output.Spec.NeedsNetRaw)
 }
 
 // receiveBufferLimit returns 0 where the limit cannot be read.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -98,6 +99,15 @@ func (p period) rates(name, labelName string) map[string]float64 {
 		rates[key] = max(rates[key]-before[key], 0) / p.now.time.Sub(p.before.time).Seconds()
 	}
 	return rates
+}
+
+// only keeps one metric, and of it the series whose label has a value.
+func (p period) only(name, labelName, value string) period {
+	filter := func(s *sample) *sample {
+		kept := slices.DeleteFunc(slices.Clone(s.metrics[name]), func(m *dto.Metric) bool { return label(m, labelName) != value })
+		return &sample{s.time, map[string][]*dto.Metric{name: kept}}
+	}
+	return period{filter(p.before), filter(p.now), p.restarted}
 }
 
 func (p period) rate(name string) float64 { return p.rates(name, "")[""] }

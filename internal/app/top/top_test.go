@@ -81,6 +81,28 @@ millrace_port_degraded{interface="eth2"} 1
 	expect(t, strings.Join(p.plain(), "\n"), `port="eth0" pkt/s=300 drop/s=0 sent/s=300$`, `port="eth1" pkt/s=- `)
 }
 
+func TestHealthAndThePortsOwnLosses(t *testing.T) {
+	at := func(n int) string {
+		return exposition(1, 1, n, "feed", "other") + fmt.Sprintf(`# TYPE millrace_port_discards_total counter
+millrace_port_discards_total{interface="eth0"} %d
+millrace_port_discards_total{interface="eth1"} 0
+# TYPE millrace_port_pause_frames_total counter
+millrace_port_pause_frames_total{interface="eth0",direction="sent"} %[1]d
+millrace_port_pause_frames_total{interface="eth0",direction="received"} 4
+# TYPE millrace_card_matched_packets_total counter
+millrace_card_matched_packets_total{flow="feed"} %[1]d
+# TYPE millrace_output_skipped_total counter
+millrace_output_skipped_total{output="json",reason="sample"} %[1]d
+# TYPE millrace_output_up gauge
+millrace_output_up{output="json",destination="a:1"} 1
+millrace_output_up{output="json",destination="b:1"} 0
+`, n)
+	}
+	screen := strings.Join(twoSeconds(t, at(0), at(600)).screen("here", 100, 40), "\n")
+	expect(t, screen, `COLLECTOR-DOWN$`, `lost 0/s`, `^eth0 +300 +600 +300 +0\n\n`, `^feed .* 600 +300$`, `^other .* -$`,
+		`queued +skip/s +up\njson .* 77 +300 +1$`, `^MEMBER +up\nb:1 of json +0$`)
+}
+
 func TestARestartGivesNoNegativeRate(t *testing.T) {
 	for _, p := range []period{twoSeconds(t, exposition(1, 1, 9000), exposition(1, 1, 200)), twoSeconds(t, exposition(1, 1, 100), exposition(2, 1, 200))} {
 		expect(t, p.plain()[0], `RESTARTED" received/s=100 `)

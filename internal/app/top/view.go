@@ -1,46 +1,11 @@
 package top
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 )
-
-// A table has a name in its first column, and figures in the others.
-type table struct {
-	heads []string
-	rows  []row
-}
-
-// unknown is a figure that is shown as a dash.
-const unknown = -1
-
-type row struct {
-	name    string
-	figures []float64
-	weight  float64 // the heaviest rows are shown when not all fit
-}
-
-// newTable has a row for each key of the first column. Names that are numbers
-// sort by value.
-func newTable(heads string, weights map[string]float64, columns ...map[string]float64) table {
-	t := table{heads: strings.Fields(heads)}
-	for _, name := range slices.SortedFunc(maps.Keys(columns[0]), func(a, b string) int {
-		x, _ := strconv.Atoi(a)
-		y, _ := strconv.Atoi(b)
-		return cmp.Or(x-y, strings.Compare(a, b))
-	}) {
-		r := row{name: name, weight: weights[name]}
-		for _, c := range columns {
-			r.figures = append(r.figures, c[name])
-		}
-		t.rows = append(t.rows, r)
-	}
-	return t
-}
 
 func scaled(values map[string]float64, factor float64) map[string]float64 {
 	for key := range values {
@@ -66,11 +31,17 @@ func (p period) tables() []table {
 	outputDrops := p.rates("output_drops_total", "output")
 	return []table{
 		p.ports(),
+		p.links(),
 		newTable("TILE pkt/s bit/s drop/s busy% ring% gap_ms", tiles, tiles, scaled(p.rates("rx_bytes_total", "tile"), 8), p.rates("tile_drops_total", "tile"),
 			scaled(p.rates("tile_busy_seconds_total", "tile"), 100), ring, scaled(p.now.by("tile_longest_poll_gap_seconds", "tile"), 1000)),
-		newTable("FLOW pkt/s bit/s total", flows, flows, scaled(p.rates("flow_bytes_total", "flow"), 8), p.now.by("flow_packets_total", "flow")),
+		newTable("FLOW pkt/s bit/s total", flows, flows, scaled(p.rates("flow_bytes_total", "flow"), 8), p.now.by("flow_packets_total", "flow")).
+			with("card/s", p.rates("card_matched_packets_total", "flow")),
 		newTable("OUTPUT pkt/s lost/s lost queued", outputDrops, p.rates("output_packets_total", "output"), outputDrops,
-			p.now.by("output_drops_total", "output"), p.now.by("output_queued_packets", "output")),
+			p.now.by("output_drops_total", "output"), p.now.by("output_queued_packets", "output")).
+			with("skip/s", p.rates("output_skipped_total", "output")).
+			with("kernel/s", p.rates("output_kernel_packets_total", "output")).
+			with("up", p.now.by("output_up", "output")),
+		p.members(),
 		newTable("DROPS pkt/s total", drops, drops, lost),
 	}
 }
@@ -89,6 +60,28 @@ func (p period) ports() table {
 		}
 	}
 	return newTable("PORT pkt/s drop/s sent/s", rates, rates, drops, sent)
+}
+
+// links has a row for each port that has itself discarded frames, or sent or received a pause.
+func (p period) links() table {
+	rates, discards := p.rates("port_discards_total", "interface"), p.now.by("port_discards_total", "interface")
+	pauses := p.now.by("port_pause_frames_total", "interface")
+	maps.DeleteFunc(rates, func(name string, _ float64) bool { return discards[name]+pauses[name] == 0 })
+	pauseRates := func(direction string) map[string]float64 {
+		return p.only("port_pause_frames_total", "direction", direction).rates("port_pause_frames_total", "interface")
+	}
+	return newTable("LINK disc/s discards txpaus/s rxpaus/s", rates, rates, discards, pauseRates("sent"), pauseRates("received"))
+}
+
+// members has a row for each member of a pool that fails its probe.
+func (p period) members() table {
+	up := map[string]float64{}
+	for _, m := range p.now.metrics["output_up"] {
+		if member := label(m, "destination"); member != "" && m.GetGauge().GetValue() == 0 {
+			up[member+" of "+label(m, "output")] = 0
+		}
+	}
+	return newTable("MEMBER up", nil, up)
 }
 
 // describePorts names each port's back end, and marks a port that is in trouble.
@@ -122,6 +115,7 @@ func (p period) state() []string {
 		{p.restarted, "RESTARTED"},
 		{p.now.total("degraded") > 0, "DEGRADED"},
 		{p.now.total("tile_stalled") > 0, "STALLED"},
+		{p.now.total("output_up") < float64(len(p.now.metrics["output_up"])), "COLLECTOR-DOWN"},
 		{p.now.total("config_stale") > 0, "STALE-CONFIG"},
 	} {
 		if w.on {
@@ -146,54 +140,6 @@ func (p period) screen(address string, width, height int) []string {
 		lines[i] = strings.TrimRight(fit(lines[i], width), " ")
 	}
 	return lines[:min(len(lines), height)]
-}
-
-// share divides the lines evenly among the tables, so that a long one hides no other.
-func share(tables []table, room int) []int {
-	shares := make([]int, len(tables))
-	for dealt := true; dealt; {
-		dealt = false
-		for i, t := range tables {
-			if shares[i] == 0 || room > 0 && shares[i] < len(t.rows) {
-				shares[i]++
-				room--
-				dealt = true
-			}
-		}
-	}
-	return shares
-}
-
-func (t table) lines(width, room int) []string {
-	const figureWidth = 9
-	line := func(cells []string) string {
-		text := fit(cells[0], max(width-1-figureWidth*(len(cells)-1), 6))
-		for _, c := range cells[1:] {
-			text += fmt.Sprintf("%*s", figureWidth, c)
-		}
-		return text
-	}
-	heads := slices.Clone(t.heads)
-	if room < len(t.rows) {
-		heads[0] += fmt.Sprintf(" (%d of %d)", room, len(t.rows))
-		slices.SortStableFunc(t.rows, func(a, b row) int { return cmp.Compare(b.weight, a.weight) })
-	}
-	lines := []string{line(heads)}
-	for _, r := range t.rows[:room] {
-		cells := []string{r.name}
-		for _, figure := range r.figures {
-			cells = append(cells, orDash(figure, short(figure)))
-		}
-		lines = append(lines, line(cells))
-	}
-	return lines
-}
-
-func orDash(figure float64, text string) string {
-	if figure == unknown {
-		return "-"
-	}
-	return text
 }
 
 // plain returns a line for the whole and one for each row, as key=value pairs.

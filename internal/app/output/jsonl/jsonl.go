@@ -38,6 +38,9 @@ type note struct {
 	tile     uint16
 	encap    tile.Encap
 	isUDP    bool
+	hasKey bool
+	key uint32
+	tunnelSrc, tunnelDst netip.Addr // zero without a tunnel
 }
 
 // Kind is the output json.
@@ -79,7 +82,11 @@ func (w *writer) Start() { w.claim.Acquire() }
 func (w *writer) Encode(c *queue.Chunk[note], b *tile.Batch, i int, flow *string) queue.Reason {
 	p := &b.Packets()[i]
 	c.Data = append(c.Data, p.Payload()...)
-	c.EndRecord(note{b.Time(p).UnixNano(), flow, p.Src(), p.Dst(), uint16(b.Tile()), p.Encap(), p.IsUDP()})
+	tunnel, _ := p.Tunnel()
+	c.EndRecord(note{
+		unixNano: b.Time(p).UnixNano(), flow: flow, src: p.Src(), dst: p.Dst(), tile: uint16(b.Tile()), encap: p.Encap(), isUDP: p.IsUDP(),
+		hasKey: tunnel.HasKey, key: tunnel.Key, tunnelSrc: tunnel.Src, tunnelDst: tunnel.Dst,
+	})
 	return queue.Sent
 }
 
@@ -119,8 +126,21 @@ func (w *writer) appendLine(b []byte, r *note, payload []byte) []byte {
 	if !r.isUDP {
 		b = append(b, `,"udp":false`...)
 	}
+	if r.tunnelSrc.IsValid() {
+b = appendTunnel(b, r)
+}
 	b = base64.StdEncoding.AppendEncode(append(b, `,"payload":"`...), payload)
 	return append(b, "\"}\n"...)
+}
+
+func appendTunnel(b []byte, r *note) []byte {
+	b = r.tunnelSrc.AppendTo(append(b, `,"tunnel":{"src":"`...))
+	b = r.tunnelDst.AppendTo(append(b, `","dst":"`...))
+	b = append(b, '"')
+	if r.hasKey {
+		b = strconv.AppendUint(append(b, `,"key":`...), uint64(r.key), 10)
+	}
+	return append(b, '}')
 }
 
 func (w *writer) Close() error { return w.claim.Close() }

@@ -84,7 +84,7 @@ func (e encoder) Encode(c *queue.Chunk[blockNote], b *tile.Batch, i int, _ *stri
 	d := &queue.Descs(b)[i]
 	at := b.Time(&b.Packets()[i]).UnixNano()
 	if e.decap && d.Encap != packet.Plain {
-		c.Data = appendCarried(c.Data, at, d.Bytes())
+		c.Data = appendCarried(c.Data, at, d)
 	} else {
 		c.Data = appendBlock(c.Data, at, d.Head(), d.Tail())
 	}

@@ -46,16 +46,25 @@ func frameOf(block []byte) []byte {
 
 // appendCarried appends the block for what a tunnel carried. Bare packets get
 // the outer frame's MAC addresses, so that a file has one link type.
-func appendCarried(b []byte, unixNano int64, frame []byte) []byte {
+func appendCarried(b []byte, unixNano int64, d *packet.Desc) []byte {
 	var h packet.Headers
-	h.Parse(frame)
+	frame := h.Reparse(d)
+	if h.Encap == packet.Plain { // its headers have been written over
+		return appendBlock(b, unixNano, frame)
+	}
 	carried := frame[h.CarriedAt:h.Outer.End]
 	if h.CarriesEthernet {
 		return appendBlock(b, unixNano, carried)
 	}
-	etherType := [2]byte(frame[h.Outer.Next+2:])
-	if h.Encap == packet.ERSPAN {
+	const protocolAt = 2 // in the headers of GRE and Geneve alike
+	var etherType [2]byte
+	switch h.Encap {
+	case packet.ERSPAN:
 		binary.BigEndian.PutUint16(etherType[:], packet.TypeOfIP(carried))
+	case packet.Geneve:
+		copy(etherType[:], frame[h.Outer.Next+packet.UDPSize+protocolAt:])
+	default:
+		copy(etherType[:], frame[h.Outer.Next+protocolAt:])
 	}
 	return appendBlock(b, unixNano, frame[:packet.EthernetSize-2], etherType[:], carried)
 }
