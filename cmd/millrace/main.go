@@ -65,6 +65,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.demoCommand(),
 		a.runCommand(),
 		a.checkCommand(),
+		a.importCommand(),
 		a.topCommand(),
 		a.sourcesCommand(),
 		a.replayCommand(),
