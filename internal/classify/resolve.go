@@ -51,9 +51,9 @@ type addrsAndPorts struct {
 	dstPort [2]byte
 }
 
-// resolveGroup4 stops at a packet that the group does not take, or whose port is
-// not the first one's. All but the addresses is constant, and fits in registers.
-func resolveGroup4(descs []packet.Desc, addrsAt uintptr, mask uint64, s scope, pages []*hashPage) (n int, flows uint32) {
+// resolveGroup4InGo stops at a packet that the group does not take, or whose port is
+// not the first one's. There must be a first.
+func resolveGroup4InGo(descs []packet.Desc, addrsAt uintptr, mask uint64, s scope, pages []*hashPage) (n int, flows uint32) {
 	port := mem.At[addrsAndPorts](descs[0].Frame + addrsAt).dstPort
 	for ; n < len(descs); n++ {
 		d := &descs[n]
