@@ -46,11 +46,11 @@ type Filter struct {
 	NoQuickPath error
 
 	table
-	steering       *backend.Steering[entry]
-	cfg            Config
-	program        *ebpf.Program
-	sockets, array *ebpf.Map
-	undo           undo.Stack
+	steering             *backend.Steering[entry]
+	cfg                  Config
+	program              *ebpf.Program
+	sockets, array, rows *ebpf.Map
+	undo                 undo.Stack
 }
 
 // Load makes a filter. After an error nothing is left behind.
@@ -69,21 +69,33 @@ func (f *Filter) makeMaps() (err error) {
 	for m, spec := range map[**ebpf.Map]*ebpf.MapSpec{
 		&f.sockets: {Name: "millrace_xsks", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: MaxQueues},
 		&f.trie:    {Name: "millrace_rules", Type: ebpf.LPMTrie, KeySize: keySize, ValueSize: 4, MaxEntries: maxEntries, Flags: unix.BPF_F_NO_PREALLOC},
-		&f.array:   {Name: "millrace_quick", Type: ebpf.Array, KeySize: 4, ValueSize: settingsSize, MaxEntries: 1, Flags: unix.BPF_F_MMAPABLE},
+		&f.rows:    {Name: "millrace_quick", Type: ebpf.Array, KeySize: 4, ValueSize: rowSize, MaxEntries: numRows, Flags: unix.BPF_F_MMAPABLE},
+		&f.array:   {Name: "millrace_scope", Type: ebpf.Array, KeySize: 4, ValueSize: settingsSize, MaxEntries: 1, Flags: unix.BPF_F_MMAPABLE},
 	} {
 		if *m, err = ebpf.NewMap(spec); err != nil {
 			return fmt.Errorf("making a BPF map: %w", bare(err))
 		}
 		f.undo.Push((*m).Close)
 	}
-	mapping, err := unix.Mmap(f.array.FD(), 0, settingsSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	f.settings, err = mapArray[settings](f, f.array, settingsSize)
 	if err != nil {
-		return fmt.Errorf("mapping a BPF array: %w", err)
+		return err
+	}
+	f.arrays, err = mapArray[arrays](f, f.rows, numRows*rowSize)
+	if err != nil {
+		return err
+	}
+	f.arrays.fillSourceMasks()
+	return nil
+}
+
+func mapArray[T any](f *Filter, array *ebpf.Map, size int) (*T, error) {
+	mapping, err := unix.Mmap(array.FD(), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("mapping a BPF array: %w", err)
 	}
 	f.undo.Push(func() error { return unix.Munmap(mapping) })
-	f.settings = mem.At[settings](mem.Addr(mapping))
-	f.settings.fillSourceMasks()
-	return nil
+	return mem.At[T](mem.Addr(mapping)), nil
 }
 
 // bare drops the library's advice about EPERM, which is for kernels before 5.11.
@@ -97,7 +109,7 @@ func bare(err error) error {
 var errQuickPathUnsafe = errors.New("it cannot tell a local sender's UDP GSO batches from datagrams")
 
 // loadProgram does without the quick path if it must: without CAP_PERFMON,
-// Linux 6.1 finds the program too complex with it.
+// older kernels refuse to compare pointers into a packet.
 func (f *Filter) loadProgram() error {
 	f.NoQuickPath = errQuickPathUnsafe
 	if !f.cfg.PassUnfinished {
@@ -106,7 +118,7 @@ func (f *Filter) loadProgram() error {
 			f.NoQuickPath = nil
 			return nil
 		}
-		f.NoQuickPath = fmt.Errorf("the kernel refused it (%w); Linux 6.1 needs CAP_PERFMON for it", err)
+		f.NoQuickPath = fmt.Errorf("the kernel refused it (%w); update it, or grant CAP_PERFMON", err)
 	}
 	if err := f.load(false); err != nil {
 		return fmt.Errorf("loading the XDP program, which needs Linux 5.18 or later: %w", err)

@@ -75,7 +75,7 @@ func TestSharedSlotsAndKeysFollowTheirUsers(t *testing.T) {
 	testutil.Check(t, f.SetScope(scope))
 	rules := []flow.Rule{{Port: 9000}, {Addr: own, Port: 9000}, {Addr: other, Port: 9000}}
 	testutil.Check(t, f.Add(rules))
-	slot := &f.settings.ports[bits.ReverseBytes16(9000)]
+	slot := &f.arrays.ports[bits.ReverseBytes16(9000)].dst
 	otherWord, _ := quickAddr(other, scope)
 	for _, step := range []struct {
 		removed []flow.Rule
@@ -100,18 +100,22 @@ func TestSharedSlotsAndKeysFollowTheirUsers(t *testing.T) {
 func TestLayoutsMatchTheProgram(t *testing.T) {
 	var k key
 	var s settings
+	var a *arrays
+	var row portRow
 	const fields = keyFields - keyHead
 	got := [...]uintptr{
 		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.mask), unsafe.Offsetof(k.outerPort), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
 		unsafe.Offsetof(k.tunnelKey), unsafe.Offsetof(k.dst), unsafe.Offsetof(k.src), unsafe.Sizeof(k),
-		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.masks), unsafe.Offsetof(s.local), unsafe.Offsetof(s.ports), unsafe.Sizeof(s),
-		unsafe.Offsetof(s.tunnels), unsafe.Offsetof(s.forms4), unsafe.Offsetof(s.forms6), unsafe.Offsetof(s.fingerprints), unsafe.Offsetof(s.sourceMasks),
+		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.masks), unsafe.Sizeof(s),
+		unsafe.Offsetof(a.fingerprints), unsafe.Offsetof(a.local), unsafe.Offsetof(a.sourceMasks), unsafe.Sizeof(*a),
+		unsafe.Offsetof(row.dst), unsafe.Offsetof(row.form4), unsafe.Offsetof(row.form6), unsafe.Offsetof(row.tunnel),
 	}
 	want := [...]uintptr{
 		kindAt, maskAt, outerPortAt, fields + portAt, fields + vlanAt,
 		fields + tunnelKeyAt, keyDst - keyHead, keySrc - keyHead, keySize,
-		settingsMAC, settingsPromiscuous, settingsMasks, settingsLocal, settingsPorts, settingsSize,
-		settingsTunnels, settingsForms4, settingsForms6, settingsFingerprints, settingsSourceMasks,
+		settingsMAC, settingsPromiscuous, settingsMasks, settingsSize,
+		fingerprintRows * rowSize, localRows * rowSize, sourceMaskRows * rowSize, numRows * rowSize,
+		dstAt, form4At, form6At, tunnelAt,
 	}
 	if got != want {
 		t.Errorf("Go has %v, the program %v", got, want)

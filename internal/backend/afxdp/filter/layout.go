@@ -86,33 +86,51 @@ type settings struct {
 	promiscuous uint32
 	_           uint32
 	masks       [numKinds]uint32 // those in use, by kind
+}
 
-	tunnels [1 << 16]uint32 // by port: the tunnel that a rule names there
+// Offsets in settings.
+const (
+	settingsMAC         = 0
+	settingsPromiscuous = 8
+	settingsMasks       = 16
+	settingsSize        = settingsMasks + 4*numKinds
+)
 
-	// The quick path's arrays. Addresses are as a little-endian load reads them; 0 for none.
-	local          [256]uint32     // by last byte
-	ports          [1 << 16]uint32 // by byte-swapped port: a destination, or anyLocal
-	forms4, forms6 [1 << 16]uint32 // by byte-swapped port
-	fingerprints   [1 << 16]uint32
-	sourceMasks    [256][16]byte // by form
+// arrays is the rows of a second array that both sides have mapped. Addresses are
+// as a little-endian load reads them; 0 for none.
+type arrays struct {
+	ports        [1 << 16]portRow // by byte-swapped port
+	fingerprints [1 << 16]wordRow
+	local        [256]wordRow       // IPv4 addresses, by last byte
+	sourceMasks  [256][rowSize]byte // by form
+}
+
+type portRow struct {
+	dst          uint32 // of an IPv4 rule with no source, or anyLocal
+	form4, form6 uint32
+	tunnel       uint32 // the one that a rule names here
+}
+
+type wordRow struct {
+	word uint32
+	_    [rowSize - 4]byte
 }
 
 const anyLocal = 1<<32 - 1
 
-// Offsets in settings.
+// The first row of each of the arrays.
 const (
-	settingsMAC          = 0
-	settingsPromiscuous  = 8
-	settingsMasks        = 16
-	settingsTunnels      = settingsMasks + 4*numKinds
-	settingsLocal        = settingsTunnels + 4<<16
-	settingsPorts        = settingsLocal + 4*256
-	settingsForms4       = settingsPorts + 4<<16
-	settingsForms6       = settingsForms4 + 4<<16
-	settingsFingerprints = settingsForms6 + 4<<16
-	settingsSourceMasks  = settingsFingerprints + 4<<16
-	settingsSize         = settingsSourceMasks + 16*256
+	portRows        = 0
+	fingerprintRows = portRows + 1<<16
+	localRows       = fingerprintRows + 1<<16
+	sourceMaskRows  = localRows + 256
+	numRows         = sourceMaskRows + 256
+
+	rowSize = 16
 )
+
+// Offsets in a portRow.
+const dstAt, form4At, form6At, tunnelAt = 0, 4, 8, 12
 
 // Offsets of the fields in a key's first two words.
 const (

@@ -13,9 +13,9 @@ func (p *program) overlay() {
 	const vxlanHasVNI, geneveVersion, geneveOptionWords, geneveControl = 0x08, 0xc0, 0x3f, 0x80
 	const tunnel, at = next, packet.UDPSize
 	done := p.newLabel()
-	p.emit(get(asm.R1, framePort, asm.DWord), put(frameOuterPort, asm.R1), asm.And.Imm(asm.R1, 0xffff))
-	p.lookUp(settingsTunnels)
-	p.emit(asm.Mov.Reg(tunnel, asm.R1), asm.JEq.Imm(tunnel, 0, pass))
+	p.emit(get(asm.R1, framePort, asm.DWord), put(frameOuterPort, asm.R1), asm.HostTo(asm.BE, asm.R1, asm.Half))
+	p.lookUp(portRows)
+	p.emit(asm.LoadMem(tunnel, asm.R0, tunnelAt, asm.Word), asm.JEq.Imm(tunnel, 0, pass))
 	p.read(at+packet.OverlaySize, pass)
 	p.emit(get(asm.R1, header+at+packet.VNIAt, asm.Word), asm.HostTo(asm.BE, asm.R1, asm.Word), asm.RSh.Imm(asm.R1, 8))
 	p.noteKey()

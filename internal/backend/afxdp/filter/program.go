@@ -84,9 +84,12 @@ func (p *program) setting(r asm.Register, at uint32) asm.Instruction {
 	return asm.LoadMapValue(r, p.array.FD(), at)
 }
 
-// lookUp loads R1 from the array of words at an offset in settings, by R1.
-func (p *program) lookUp(at uint32) {
-	p.emit(asm.LSh.Imm(asm.R1, 2), p.setting(asm.R0, at), asm.Add.Reg(asm.R0, asm.R1), asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
+// lookUp points R0 at row R1 of one of the arrays. The kernel inlines the call.
+// Adding an index to a pointer would, without CAP_PERFMON, stop Linux 6.1's verifier
+// from joining paths anywhere in the program (explore_alu_limits).
+func (p *program) lookUp(firstRow int32) {
+	p.emit(asm.Add.Imm(asm.R1, firstRow), put(header, asm.R1), asm.LoadMapPtr(asm.R1, p.rows.FD()))
+	p.emit(asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, header), asm.FnMapLookupElem.Call(), asm.JEq.Imm(asm.R0, 0, pass))
 }
 
 func swapped(field uint16) int32 { return int32(bits.ReverseBytes16(field)) }

@@ -13,7 +13,7 @@ import (
 )
 
 // The quick path takes unicast UDP, without tags, options or extension headers,
-// with no helper call and no search of the trie. It leaves every other frame
+// with no copy and no search of the trie. It leaves every other frame
 // undecided, so it need not hold every rule.
 //
 // IPv4 rules with no source are settled by an array of ports. For the rest, the
@@ -49,10 +49,10 @@ func formOf(srcBits int, v6 bool) uint32 {
 	return uint32(1 + srcBits)
 }
 
-func (s *settings) fillSourceMasks() {
+func (a *arrays) fillSourceMasks() {
 	for _, ones := range []netip.Addr{netip.MustParseAddr("255.255.255.255"), netip.MustParseAddr("ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff")} {
 		for length := range ones.BitLen() + 1 {
-			s.sourceMasks[formOf(length, ones.Is6())] = addrBytes(netip.PrefixFrom(ones, length).Masked().Addr())
+			a.sourceMasks[formOf(length, ones.Is6())] = addrBytes(netip.PrefixFrom(ones, length).Masked().Addr())
 		}
 	}
 }
@@ -64,7 +64,7 @@ func (t *table) fingerprintEntry(src, dst netip.Addr, swappedPort uint16, form u
 		hash += t.hashKey[i] * uint64(le.Uint32(srcBytes[4*i:]))
 		hash += t.hashKey[4+i] * uint64(le.Uint32(dstBytes[4*i:]))
 	}
-	return entry{slot: &t.settings.fingerprints[hash>>48], word: uint32(hash>>16) | 1}
+	return entry{slot: &t.arrays.fingerprints[hash>>48].word, word: uint32(hash>>16) | 1}
 }
 
 // quickAddr returns an address as the array of ports holds it, if that can take it.
@@ -99,23 +99,24 @@ func (t *table) quickEntries(r flow.Rule, scope *backend.Scope) (entries []entry
 	for i := range ports {
 		port := bits.ReverseBytes16(first + uint16(i))
 		if byPort {
-			entries = append(entries, entry{slot: &t.settings.ports[port], word: word})
+			entries = append(entries, entry{slot: &t.arrays.ports[port].dst, word: word})
 		}
 		for _, dst := range hashed {
-			form, forms := formOf(max(r.Src.Bits(), 0), dst.Is6()), &t.settings.forms4
+			form, slot := formOf(max(r.Src.Bits(), 0), dst.Is6()), &t.arrays.ports[port].form4
 			if dst.Is6() {
-				forms = &t.settings.forms6
+				slot = &t.arrays.ports[port].form6
 			}
-			entries = append(entries, entry{slot: &forms[port], word: form}, t.fingerprintEntry(r.Src.Addr(), dst, port, form))
+			entries = append(entries, entry{slot: slot, word: form}, t.fingerprintEntry(r.Src.Addr(), dst, port, form))
 		}
 	}
 	return entries
 }
 
-// Registers of the quick path, which makes no call before its last.
+// Registers of the quick path.
 const (
-	data    = asm.R2
-	dataEnd = asm.R3
+	data     = asm.R7
+	portForm = asm.R8
+	dataEnd  = asm.R3 // until the first call
 )
 
 const ipAt = packet.EthernetSize
@@ -142,39 +143,44 @@ func (p *program) quickPath() {
 	p.emit(asm.LoadMem(asm.R1, data, ipAt+6, asm.Half), asm.JSet.Imm(asm.R1, swapped(0x3fff), slow))
 	p.takeByPort(udp4At+2, hashed)
 	p.place(hashed)
-	p.takeByFingerprint(settingsForms4, ipAt+12, 1, udp4At+2, slow)
+	p.takeByFingerprint(ipAt+12, 1, udp4At+2, slow)
 
 	p.place(v6)
 	requireLength(udp6At + packet.UDPSize)
 	require(12, asm.Half, swapped(packet.TypeIPv6), slow)
 	require(ipAt+6, asm.Byte, packet.ProtoUDP, slow)
 	p.emit(asm.LoadMem(asm.R1, data, ipAt, asm.Byte), asm.RSh.Imm(asm.R1, 4), asm.JNE.Imm(asm.R1, 6, slow))
-	p.takeByFingerprint(settingsForms6, ipAt+8, 4, udp6At+2, slow)
+	p.emit(asm.LoadMem(asm.R1, data, udp6At+2, asm.Half))
+	p.lookUp(portRows)
+	p.emit(asm.LoadMem(portForm, asm.R0, form6At, asm.Word))
+	p.takeByFingerprint(ipAt+8, 4, udp6At+2, slow)
 	p.place(slow)
 }
 
+// takeByPort also loads the form.
 func (p *program) takeByPort(portAt int16, otherwise string) {
 	compare := p.newLabel()
 	p.emit(asm.LoadMem(asm.R1, data, portAt, asm.Half))
-	p.lookUp(settingsPorts)
+	p.lookUp(portRows)
+	p.emit(asm.LoadMem(portForm, asm.R0, form4At, asm.Word), asm.LoadMem(asm.R1, asm.R0, dstAt, asm.Word))
 	p.emit(asm.JNE.Imm32(asm.R1, int32(anyLocal-1<<32), compare), asm.LoadMem(asm.R1, data, ipAt+19, asm.Byte))
-	p.lookUp(settingsLocal)
+	p.lookUp(localRows)
+	p.emit(asm.LoadMem(asm.R1, asm.R0, 0, asm.Word))
 	p.place(compare)
 	p.emit(asm.JEq.Imm(asm.R1, 0, otherwise), asm.LoadMem(asm.R0, data, ipAt+16, asm.Word), asm.JNE.Reg(asm.R1, asm.R0, otherwise))
 	p.redirect()
 }
 
 // takeByFingerprint computes what table.fingerprintEntry does. Each address has this many words.
-func (p *program) takeByFingerprint(forms uint32, srcAt, words, portAt int16, otherwise string) {
-	const hash, sourceMask = asm.R4, asm.R5
+func (p *program) takeByFingerprint(srcAt, words, portAt int16, otherwise string) {
+	const hash, sourceMask = asm.R9, asm.R5
 	addProduct := func(factor uint64) {
 		p.emit(asm.LoadImm(asm.R0, int64(factor), asm.DWord), asm.Mul.Reg(asm.R1, asm.R0), asm.Add.Reg(hash, asm.R1))
 	}
-	p.emit(asm.LoadMem(asm.R1, data, portAt, asm.Half))
-	p.lookUp(forms)
-	p.emit(asm.JEq.Imm(asm.R1, 0, otherwise), asm.And.Imm(asm.R1, 0xff))
-	p.emit(asm.LSh.Imm(asm.R1, 4), p.setting(sourceMask, settingsSourceMasks), asm.Add.Reg(sourceMask, asm.R1))
-	p.emit(asm.LSh.Imm(asm.R1, 16-4), asm.LoadMem(asm.R0, data, portAt, asm.Half), asm.Or.Reg(asm.R1, asm.R0), asm.Mov.Imm(hash, 0))
+	p.emit(asm.JEq.Imm(portForm, 0, otherwise), asm.Mov.Reg(asm.R1, portForm))
+	p.lookUp(sourceMaskRows)
+	p.emit(asm.Mov.Reg(sourceMask, asm.R0), asm.Mov.Imm(hash, 0))
+	p.emit(asm.LSh.Imm(portForm, 16), asm.LoadMem(asm.R1, data, portAt, asm.Half), asm.Or.Reg(asm.R1, portForm))
 	addProduct(p.hashKey[8])
 	for i := range words {
 		p.emit(asm.LoadMem(asm.R1, data, srcAt+4*i, asm.Word), asm.LoadMem(asm.R0, sourceMask, 4*i, asm.Word), asm.And.Reg(asm.R1, asm.R0))
@@ -183,7 +189,7 @@ func (p *program) takeByFingerprint(forms uint32, srcAt, words, portAt int16, ot
 		addProduct(p.hashKey[4+i])
 	}
 	p.emit(asm.Mov.Reg(asm.R1, hash), asm.RSh.Imm(asm.R1, 48))
-	p.lookUp(settingsFingerprints)
-	p.emit(asm.RSh.Imm(hash, 16), asm.Or.Imm(hash, 1), asm.JNE.Reg32(asm.R1, hash, otherwise))
+	p.lookUp(fingerprintRows)
+	p.emit(asm.LoadMem(asm.R1, asm.R0, 0, asm.Word), asm.RSh.Imm(hash, 16), asm.Or.Imm(hash, 1), asm.JNE.Reg32(asm.R1, hash, otherwise))
 	p.redirect()
 }

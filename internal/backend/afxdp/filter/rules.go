@@ -2,6 +2,7 @@ package filter
 
 import (
 	"encoding/binary"
+	"math/bits"
 	"net/netip"
 	"sync/atomic"
 
@@ -13,7 +14,7 @@ import (
 var le = binary.LittleEndian
 
 // An entry is a key of the trie or, if slot is set, a value for a word of the
-// arrays in settings.
+// mapped arrays.
 type entry struct {
 	key  key
 	role hostRole // of a kindHost key
@@ -87,7 +88,7 @@ func (t *table) ScopeEntries(scope *backend.Scope) (entries []entry) {
 	for _, addr := range scope.Addrs {
 		entries = append(entries, hostEntry(addr, roleLocal, scope))
 		if word, ok := quickAddr(addr, scope); ok {
-			entries = append(entries, entry{slot: &t.settings.local[word>>24], word: word})
+			entries = append(entries, entry{slot: &t.arrays.local[word>>24].word, word: word})
 		}
 	}
 	return entries
@@ -117,7 +118,7 @@ func (t *table) RuleEntries(r flow.Rule, scope *backend.Scope) (entries []entry)
 		entries = appendPorts(entries, k, r)
 	}
 	if k.outerPort != 0 {
-		entries = append(entries, entry{slot: &t.settings.tunnels[k.outerPort], word: uint32(r.Tunnel)})
+		entries = append(entries, entry{slot: &t.arrays.ports[bits.ReverseBytes16(k.outerPort)].tunnel, word: uint32(r.Tunnel)})
 	}
 	if r.Tunnel != flow.NoTunnel {
 		return entries

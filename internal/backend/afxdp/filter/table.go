@@ -13,6 +13,7 @@ import (
 type table struct {
 	trie     *ebpf.Map
 	settings *settings
+	arrays   *arrays
 	hashKey  hashKey
 
 	roles    map[key]hostRole
