@@ -95,6 +95,8 @@ func (q *CQ) arm() {
 
 func (e *cqe) opcode() uint8 { return e.opOwn >> 4 }
 
+func (e *cqe) completes(entry uint32) bool { return be16(e.wqeCounter) == uint16(entry) }
+
 func (e *cqe) failure() *errorCQE { return mem.At[errorCQE](mem.AddrOf(e)) }
 
 func (e *cqe) err(queue string) error {

@@ -21,7 +21,7 @@ type loneFlow struct {
 // that keeps up gets most packets this way.
 func (q *RX) takeLone(b *backend.Burst) bool {
 	e, frame := mem.At[cqe](q.CQ.addr(q.CQ.consumed)), q.frames[q.nextSlot()]
-	if !q.lone.describe(b, b.Rules.Load(), e, frame, q.Room) {
+	if !e.completes(q.finished) || !q.lone.describe(b, b.Rules.Load(), e, frame, q.Room) {
 		return false
 	}
 	q.CQ.consumed++

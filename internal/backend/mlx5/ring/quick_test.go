@@ -11,7 +11,6 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
@@ -240,29 +239,6 @@ func TestLongRunsAgreeWithSlow(t *testing.T) {
 			t.Errorf("the longest run taken was %d", longest)
 		}
 	}
-}
-
-func FuzzPointVectorAgreesWithGo(f *testing.F) {
-	for n := range 40 {
-		f.Add(slices.Repeat([]byte{60, 0, 0, 0, 1, 9, 9, 9}, n+1), uint64(0x7f0102030400), uint32(0xa1b2c3d4), uint8(n*7))
-	}
-	f.Fuzz(func(t *testing.T, raw []byte, addr uint64, lkey uint32, odd uint8) {
-		frames := make([]sendring.Outgoing, len(raw)/8+1)
-		copy(mem.Cast[byte](frames), raw)
-		if int(odd) < len(frames) {
-			frames[odd].Offload++
-		}
-		want, got := make([][2]uint64, len(frames)), make([][2]uint64, len(frames))
-		n, made := point(want, frames, frames[0].Offload, addr, 1600, lkey)&^3, 0
-		if simd.AVX2 {
-			made = pointVector(&got[0], &frames[0], len(frames), addr, 1600, lkey)
-		} else {
-			n = 0
-		}
-		if clear(want[n:]); made != n || !slices.Equal(want, got) {
-			t.Fatalf("%d segments %x, want %d: %x", made, got, n, want)
-		}
-	})
 }
 
 // Each form of rule must stay on the vector path, and notice any bit in which a

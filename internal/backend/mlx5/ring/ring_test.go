@@ -26,6 +26,12 @@ func write(q *CQ, n uint32, e cqe) {
 	*mem.At[cqe](q.addr(n)) = e
 }
 
+// receive writes completion n, for the entry of that number.
+func receive(q *RX, n uint32, e cqe) {
+	e.wqeCounter = be16(uint16(n))
+	write(q.CQ, n, e)
+}
+
 func handRX(t *testing.T, size int, failed func(error)) (*RX, *backend.Burst) {
 	region, err := mem.Map(mem.System{}, size*1024)
 	if err != nil {
@@ -50,7 +56,7 @@ func TestReceiveCountersWrap(t *testing.T) {
 		q.CQ.consumed, q.finished = produced, produced
 		for range 12 {
 			for range 3 {
-				write(q.CQ, produced, completion(60, false))
+				receive(q, produced, completion(60, false))
 				produced++
 			}
 			if waiting, _ := q.Fill(); waiting != 3 {

@@ -1,6 +1,8 @@
 package ring
 
 import (
+	"errors"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend"
@@ -12,6 +14,10 @@ import (
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
+
+// Frames are found by counting completions. If the card disagreed, old bytes would
+// pass for new packets, with its word on their checksums.
+var errOutOfTurn = errors.New("the card completed a receive entry out of turn")
 
 // RXConfig describes a receive queue.
 type RXConfig struct {
@@ -149,6 +155,11 @@ func (q *RX) pollBurst(b *backend.Burst) int {
 	if len(cqes) == 0 {
 		q.backlog = false
 		return 0
+	}
+	if last := &cqes[len(cqes)-1]; !q.Striding && last.opcode() == cqeReceived && !last.completes(q.finished-1) {
+		q.fail(errOutOfTurn)
+		b.Drops[drop.ReceiveError] += uint64(len(cqes))
+		return len(cqes)
 	}
 	frames = frames[:len(cqes)]
 	rules := b.Rules.Load()

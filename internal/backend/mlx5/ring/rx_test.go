@@ -9,7 +9,7 @@ import (
 // A fault at the first store shows whether the second had been made before it.
 func TestCompletionsAreFreedBeforeEntriesAreReposted(t *testing.T) {
 	q, b := handRX(t, 8, nil)
-	write(q.CQ, 0, completion(60, false))
+	receive(q, 0, completion(60, false))
 	q.Poll(b)
 	defer func() {
 		if posted := be32(*q.WQ.record(recordReceive)); recover() == nil || posted != 8 {
@@ -22,7 +22,7 @@ func TestCompletionsAreFreedBeforeEntriesAreReposted(t *testing.T) {
 
 func TestFramesAreRepostedOnlyByRecycle(t *testing.T) {
 	q, b := handRX(t, 8, nil)
-	write(q.CQ, 0, completion(60, false))
+	receive(q, 0, completion(60, false))
 	if q.Poll(b); b.N != 1 || be32(*q.WQ.record(recordReceive)) != 8 {
 		t.Errorf("%d entries are posted while the burst has %d", be32(*q.WQ.record(recordReceive)), b.N)
 	}
@@ -31,9 +31,25 @@ func TestFramesAreRepostedOnlyByRecycle(t *testing.T) {
 func TestAFrameMayFillItsRoom(t *testing.T) {
 	q, b := handRX(t, 8, nil)
 	for i, size := range []uint32{testRoom, testRoom + 1} {
-		write(q.CQ, uint32(i), cqe{opOwn: cqeReceived << 4, byteCnt: be32(size)}) // unverified, so for the slow path
+		receive(q, uint32(i), cqe{opOwn: cqeReceived << 4, byteCnt: be32(size)}) // unverified, so for the slow path
 	}
 	if q.Poll(b); b.N != 1 || *b.Drops != (drop.Counts{drop.ReceiveError: 1}) {
 		t.Errorf("took %d, dropped %v", b.N, b.Drops.Named())
+	}
+}
+
+func TestACompletionOutOfTurnFailsTheQueue(t *testing.T) {
+	for _, burst := range []uint32{1, 2, 5} {
+		var failures []error
+		q, b := handRX(t, 8, func(err error) { failures = append(failures, err) })
+		for n := range burst {
+			e := completion(60, false)
+			e.wqeCounter = be16(uint16(n + 1))
+			write(q.CQ, n, e)
+		}
+		taken := q.Poll(b)
+		if taken != int(burst) || b.N != 0 || *b.Drops != (drop.Counts{drop.ReceiveError: uint64(burst)}) || len(failures) != 1 {
+			t.Errorf("of %d, took %d and delivered %d; drops %v; failures %v", burst, taken, b.N, b.Drops.Named(), failures)
+		}
 	}
 }

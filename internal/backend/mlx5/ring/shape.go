@@ -71,17 +71,17 @@ func newShapes(room int) *shapes {
 	}
 }
 
-// guessOverlay returns the shape of the tunnel that the rules open on a frame's port.
+// guessOverlay returns the shape of a tunnel over UDP, set to the frame's port.
 func (s *shapes) guessOverlay(rules *classify.Table, f *[64]byte) *shape {
 	port := binary.BigEndian.Uint16(f[plainUDPAt+2:])
 	var kind *shape
-	switch tunnel := rules.Opens(port); {
-	case tunnel == flow.VXLAN:
-		kind = &s.vxlan
-	case tunnel == flow.Geneve && f[overlayAt+2] == packet.TypeEthernet>>8:
+	switch {
+	case f[overlayAt] == 0 && f[overlayAt+2] == packet.TypeEthernet>>8: // no VXLAN header starts so
 		kind = &s.geneve
-	case tunnel == flow.Geneve:
+	case f[overlayAt] == 0:
 		kind = &s.geneveIP
+	case rules.Opens(port) == flow.VXLAN:
+		kind = &s.vxlan
 	default:
 		return &s.plain
 	}

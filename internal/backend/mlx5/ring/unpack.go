@@ -91,6 +91,7 @@ func (u *unpacker) expand(cqes []cqe) int {
 		cqes[i].byteCnt = count
 	}
 	u.next += len(counts)
+	cqes[len(cqes)-1].wqeCounter = be16(be16(u.title.wqeCounter) + uint16(u.next-1)) // Poll checks only the last
 	return len(counts)
 }
 
