@@ -2,118 +2,155 @@ package main
 
 import (
 	"encoding/hex"
-	"net/netip"
-	"slices"
 	"strconv"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/mlx5/ring"
+	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
-	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
+	"github.com/millrace-io/millrace/tile"
 )
 
 var sendBenchmarks = []benchmark{
-	{"mlx5_tx", true, sendJob{payload: 18, perCall: 64, limit: 1}.againstC()},
-	{"mlx5_tx_singly", false, sendJob{payload: 18, perCall: 1}.againstC()},
-	{"mlx5_tx_1200", false, sendJob{payload: 1200, perCall: 64}.againstC()},
+	{"tx_mixed_dpdk", true, sendJob{limit: 0.9}.againstDPDK()},
+	{"tx_singly_dpdk", true, sendJob{limit: 1, payload: 18, singly: true}.againstDPDK()},
+	{"echo_dpdk", true, echoAgainstDPDK(receiveJob{limit: 0.8, payload: 18})},
+	{"echo_1200_dpdk", true, echoAgainstDPDK(receiveJob{limit: 0.8, payload: 1200, cold: true})},
+	{"mlx5_tx", true, sendJob{limit: 1}.againstC()},
+	{"mlx5_tx_18", false, sendJob{payload: 18}.againstC()},
+	{"mlx5_tx_singly", false, sendJob{payload: 18, singly: true}.againstC()},
+	{"mlx5_tx_1200", false, sendJob{payload: 1200}.againstC()},
 }
 
-const (
-	sendRingSize = 1024
-	sendsPerLap  = 4 * sendRingSize
-)
+const sendsPerLap = 4 * sendRingSize
 
-// A sendJob sends batches of 64 to one destination, in calls of perCall.
+// A sendJob sends batches of 64 to one destination. Its zero fields mean payloads of
+// mixed sizes, and a call of Send for each batch. A peer always gets whole batches.
 type sendJob struct {
-	payload, perCall int
-	limit            float64
+	payload int
+	singly  bool // a call of SendTo for each payload
+	limit   float64
 }
+
+// payloads returns those of a lap, as its namesake in c/sent.h does.
+func (j sendJob) payloads() (payloads [][]byte) {
+	room := max(j.payload, largestPayload)
+	data := make([]byte, backend.BurstSize*room)
+	for i := range data {
+		data[i] = byte(i % 251)
+	}
+	random := uint32(1)
+	for i := range sendsPerLap {
+		random = random*1664525 + 1013904223
+		size := j.payload
+		if size == 0 {
+			size = smallestPayload + int(random>>16)%(largestPayload-smallestPayload+1)
+		}
+		payloads = append(payloads, data[i%backend.BurstSize*room:][:size])
+	}
+	return payloads
+}
+
+// A senderStarter starts one variant of a peer.
+type senderStarter func(s *session, args ...string) (*cPeer, error)
 
 func (j sendJob) againstC() func(*session) (result, error) {
-	return pinned(func(s *session) (result, error) {
-		ours := newTransmitter(j)
-		defer ours.close()
-		frame := make([]byte, frameRoom)
-		ours.template.Write(frame, nil, sendring.OffloadPlain)
-		peer, err := startC(s, "tx", nil, strconv.Itoa(sendRingSize), strconv.Itoa(frameStride), strconv.Itoa(j.payload), hex.EncodeToString(frame[:ours.template.Size()]))
-		if err != nil {
-			return result{}, err
+	return j.againstFastest(func(s *session, args ...string) (*cPeer, error) { return startC(s, "tx", nil, args...) })
+}
+
+func (j sendJob) againstDPDK() func(*session) (result, error) {
+	variant := func(copier string) senderStarter {
+		return func(s *session, args ...string) (*cPeer, error) {
+			return startDPDK(s, "dpdk_tx", []string{"-DCOPY=" + copier}, args...)
 		}
-		defer peer.stop()
-		r, err := raceC(s, ours, sendsPerLap, peer)
+	}
+	return j.againstFastest(variant("rte_memcpy"), variant("memcpy"))
+}
+
+func (j sendJob) againstFastest(variants ...senderStarter) func(*session) (result, error) {
+	return pinned(func(s *session) (r result, err error) {
+		way, err := s.newRouted()
+		if err != nil {
+			return r, err
+		}
+		defer way.close()
+		ours := newTransmitter(j, way)
+		var template header.Template
+		template.Set(&way.spec)
+		headers := make([]byte, template.Size())
+		template.Write(headers, nil, sendring.OffloadPlain)
+		var peers []*cPeer
+		for _, start := range variants {
+			p, err := start(s, strconv.Itoa(sendRingSize), strconv.Itoa(frameStride), strconv.Itoa(j.payload), hex.EncodeToString(headers))
+			if err != nil {
+				return r, err
+			}
+			defer p.stop()
+			peers = append(peers, p)
+		}
+		r, err = raceC(s, ours, sendsPerLap, peers...)
 		r.Limit = j.limit
 		return r, err
 	})
 }
 
-// A transmitter is a tile's real sender on a real mlx5 send queue. Like the C
-// peer it has one fixed route.
+// A transmitter is a handler that sends through the public calls, a tile's real
+// sender and route cache, and a real mlx5 send queue.
 type transmitter struct {
-	cardMemory
-	job      sendJob
-	sender   *send.Sender
-	ring     *sendring.Ring
-	spec     header.Spec
-	template header.Template
-	payloads [][]byte
+	*routed
+	job         sendJob
+	tile        *loop.Tile
+	sinks       []*loop.Sink
+	sender      *send.Sender
+	card        *sendCard
+	destination *tile.Destination
+	payloads    [][]byte
 
-	cqes      [][ring.CQESize]byte
-	doorbell  *[8]byte
-	completed uint32
-	digest    uint64
+	took   time.Duration
+	digest uint64
 }
 
-func newTransmitter(j sendJob) *transmitter {
-	t := &transmitter{job: j, sender: send.New(nil, nil)}
-	t.spec = header.Spec{Src: netip.MustParseAddrPort("198.18.0.2:9000"), Dst: netip.MustParseAddrPort("198.18.0.1:9000")}
-	t.template.Set(&t.spec)
-	t.ring = &sendring.Ring{
-		Base: mem.Addr(t.frames(sendRingSize).Bytes), Stride: uintptr(frameStride), Room: frameRoom,
-		Frames: make([]sendring.Outgoing, sendRingSize), Offloads: sendring.OffloadTunnel,
-	}
-	cq, uar := ring.NewCQ(t.cardMemory.ring(sendRingSize, ring.CQESize), 0), t.pages(4096)
-	ring.NewTX(ring.TXConfig{SQ: t.cardMemory.ring(sendRingSize, ring.BlockSize), CQ: cq, Number: 1, UAR: uar, LKey: 2, MultiPacketSize: 1024}, t.ring)
-	t.cqes, t.doorbell = mem.Slice[[ring.CQESize]byte](cq.Entries, sendRingSize), mem.At[[8]byte](uar+0x800)
-	t.sender.SetRing(0, t.ring, t)
-	data := make([]byte, backend.BurstSize*j.payload)
-	for i := range data {
-		data[i] = byte(i / j.payload)
-	}
-	t.payloads = slices.Collect(slices.Chunk(data, j.payload))
+func newTransmitter(j sendJob, way *routed) *transmitter {
+	t := &transmitter{routed: way, job: j, sender: newSender(), payloads: j.payloads()}
+	t.card = t.newSendCard(mem.Addr(t.frames(sendRingSize).Bytes))
+	t.sender.SetRing(0, t.card.ring, t.router.NewCache())
+	t.destination = must(tile.NewDestination(tile.DestinationConfig{Addr: t.dst}))
+	t.tile = must(loop.New(loop.Config{Sender: t.sender}))
+	t.mapped.Push(t.tile.Close)
+	t.sinks = []*loop.Sink{{Handler: loop.HandlerOf(t.handle), Source: t.src, FlushInterval: time.Hour}}
+	t.tile.SetSink(0, t.sinks[0])
 	return t
 }
 
-// Lookup implements [send.Routes].
-func (t *transmitter) Lookup(_, _ netip.AddrPort) (*header.Template, int) { return &t.template, 1472 }
-
-// Router implements [send.Routes].
-func (t *transmitter) Router() *route.Router { return nil }
-
-// lap does as its namesake in c/tx.c. Each Flush reaps the batch before.
-func (t *transmitter) lap() time.Duration {
-	before, start := t.ring.Sent, time.Now()
-	for range sendsPerLap / backend.BurstSize {
-		for i := 0; i < backend.BurstSize; i += t.job.perCall {
-			_ = t.sender.Send(t.spec.Src, t.spec.Dst, t.payloads[i:i+t.job.perCall]) // a failure shows in the digest
+// handle does as lap in c/tx.c. Each Flush reaps the batch before. A failure to
+// send shows in the digest.
+func (t *transmitter) handle(b *tile.Batch) {
+	start := time.Now()
+	for rest := t.payloads; len(rest) > 0; rest = rest[backend.BurstSize:] {
+		if batch := rest[:backend.BurstSize]; t.job.singly {
+			for _, payload := range batch {
+				_ = b.SendTo(t.destination, payload)
+			}
+		} else {
+			_ = b.Send(t.dst, batch...)
 		}
 		t.sender.Flush()
-		e := &t.cqes[t.completed%sendRingSize]
-		e[60], e[61], e[63] = t.doorbell[1], t.doorbell[2], byte(t.completed/sendRingSize&1)
-		t.completed++
+		t.card.complete()
 	}
 	t.sender.Flush()
-	took := time.Since(start)
-	t.digest += t.ring.Sent - before
-	for i := uint32(0); i < sendRingSize; i += 61 {
-		for _, b := range mem.Slice[byte](t.ring.Addr(i), t.template.Size()+t.job.payload) {
-			t.digest += uint64(b)
-		}
-	}
-	return took
+	t.took = time.Since(start)
+}
+
+// lap calls the handler once, with the empty batch that a closing flow gets.
+func (t *transmitter) lap() time.Duration {
+	before := t.card.ring.Sent
+	t.tile.Attach(0, t.sinks[0])
+	t.tile.Detach(t.sinks)
+	t.digest += t.card.ring.Sent - before + t.card.digest(backend.BurstSize)
+	return t.took
 }
 
 func (t *transmitter) takeDigest() (d uint64) {

@@ -1,20 +1,13 @@
 /* The send job in C, with one 64-byte entry a packet, as fd_mlx5 has it: headers,
  * payload, post, complete. One doorbell and one completion serve each batch.
  * Usage: tx RING STRIDE PAYLOAD_SIZE HEADERS_IN_HEX */
-#include "common.h"
-
-enum { BATCH = 64, HEADERS = 42 };
+#include "sent.h"
 
 struct wqe {
 	uint32_t index_opcode, queue_segments, flags, unused0;
 	uint32_t unused1, checksums, unused2[2];
 	uint32_t byte_count, lkey;
 	uint64_t addr, unused3[2];
-};
-
-struct payload {
-	const uint8_t *data;
-	size_t size;
 };
 
 static struct {
@@ -28,38 +21,25 @@ static struct {
 } q;
 
 static uint8_t headers[48];
-static struct payload payloads[BATCH];
-static uint64_t digest;
+static struct payload *lap_payloads;
 static uint32_t completed;
-
-static inline void store16(uint8_t *p, uint16_t v) { v = htobe16(v), memcpy(p, &v, 2); }
-
-/* Checksums are offloaded, so headers change only with the length. */
-static __attribute__((noinline)) void set_length(size_t size)
-{
-	uint32_t sum = 17 + 8 + size;
-	for (int i = 26; i < 34; i += 2)
-		sum += be16toh(load16(headers + i));
-	sum = (sum >> 16) + (sum & 0xffff);
-	store16(headers + 16, 28 + size), store16(headers + 38, 8 + size), store16(headers + 40, sum + (sum >> 16));
-}
 
 static __attribute__((noinline)) void send_batch(const struct payload *p, int n)
 {
 	const uint32_t mask = q.size - 1, stride = q.stride, queue = htobe32(q.number << 8 | 3), lkey = htobe32(q.lkey);
 	struct wqe *const wqes = q.wqes, *w = 0;
 	uint8_t *const frames = q.frames;
+	const uint32_t pseudo_sum = be16toh(load16(headers + 40)); /* for no payload */
 	uint32_t at = q.posted;
-	size_t last_size = -1;
 	if (unlikely(at + n - q.done > q.size))
 		abort();
 	for (int i = 0; i < n; i++, at++) {
 		const uint8_t *data = p[i].data;
 		size_t size = p[i].size;
 		uint8_t *f = frames + (size_t)(at & mask) * stride;
-		if (unlikely(size != last_size))
-			set_length(last_size = size);
+		uint32_t sum = pseudo_sum + size;
 		memcpy(f, headers, sizeof headers);
+		store16(f + 16, 28 + size), store16(f + 38, 8 + size), store16(f + 40, sum + (sum >> 16));
 		if (likely(size - 16 <= 16))
 			memcpy(f + HEADERS, data, 16), memcpy(f + HEADERS + size - 16, data + size - 16, 16);
 		else
@@ -98,13 +78,14 @@ static int64_t lap(void)
 {
 	uint64_t before = q.sent;
 	int64_t start = now();
-	for (uint32_t i = 0; i < 4 * q.size; i += BATCH)
-		send_batch(payloads, BATCH), complete(), reap();
+	for (uint32_t i = 0; i < SENDS_PER_LAP; i += BATCH)
+		send_batch(lap_payloads + i, BATCH), complete(), reap();
 	int64_t took = now() - start;
 	digest += q.sent - before;
-	for (uint32_t i = 0; i < q.size; i += 61)
-		for (size_t j = 0; j < HEADERS + payloads[0].size; j++)
-			digest += q.frames[(size_t)i * q.stride + j];
+	for (uint32_t at = q.posted - BATCH; at != q.posted; at++) {
+		const struct wqe *w = &q.wqes[at & (q.size - 1)];
+		digest_frame((const uint8_t *)be64toh(w->addr), be32toh(w->byte_count));
+	}
 	return took;
 }
 
@@ -112,16 +93,12 @@ int main(int argc, char **argv)
 {
 	if (argc != 5)
 		return 2;
-	size_t size = atoi(argv[3]);
+	lap_payloads = payloads(atoi(argv[3]));
 	q.size = atoi(argv[1]), q.stride = atoi(argv[2]), q.number = getpid(), q.lkey = getppid();
-	for (int i = 0; i < HEADERS; i++)
-		sscanf(argv[4] + 2 * i, "%2hhx", &headers[i]);
+	read_headers(headers, argv[4]);
 	q.frames = map((size_t)q.size * q.stride, 1), q.wqes = map(q.size * sizeof *q.wqes, 0), q.cqes = map(q.size * sizeof *q.cqes, 0);
 	q.sq_record = map(4096, 0), q.cq_record = map(4096, 0), q.doorbell = map(4096, 0);
 	for (uint32_t i = 0; i < q.size; i++)
 		q.cqes[i].op_own = 0xf0;
-	uint8_t *data = malloc(BATCH * size);
-	for (int i = 0; i < BATCH; i++)
-		payloads[i] = (struct payload){memset(data + i * size, i, size), size};
 	return serve(lap, &digest);
 }
