@@ -26,7 +26,7 @@ type Sender struct {
 	busy    bool   // something may be waiting for Flush
 	counts  Counts // all but those that the rings and the kernel hold
 	marked  uint64 // what Progressed last saw
-	scratch []byte // for replies through a raw socket
+	scratch []byte // for replies in tunnels, through the kernel
 
 	run  header.Run
 	head header.Scratch
@@ -148,7 +148,7 @@ func (s *Sender) Reply(port int, d *packet.Desc, payload []byte) error {
 	}
 	own := s.ownFacing(d.Src().Addr())
 	if d.Encap != packet.Plain {
-		return s.replyByRawSocket(d, payload, own)
+		return s.replyInTunnel(d, payload, own)
 	}
 	src, _ := own.Source(d.Src().Addr(), d.Dst().Addr()) // failing that, the kernel chooses
 	if r, ok := check(d.Src(), payload); !ok {
@@ -157,18 +157,30 @@ func (s *Sender) Reply(port int, d *packet.Desc, payload []byte) error {
 	return s.sendByKernel(netip.AddrPortFrom(src, d.Dst().Port()), d.Src(), payload)
 }
 
-func (s *Sender) replyByRawSocket(d *packet.Desc, payload []byte, own *header.Own) error {
+func (s *Sender) replyInTunnel(d *packet.Desc, payload []byte, own *header.Own) error {
 	if s.scratch == nil {
 		s.scratch = make([]byte, 1<<16)
 	}
+	if packet.Tunnels[d.Encap.Tunnel()].OverUDP() {
+		n, local, remote, err := header.ReplyOverlay(s.scratch, d, payload, own)
+		if err != nil {
+			return s.dropReply(err)
+		}
+		return s.sendByKernel(local, remote, s.scratch[:n])
+	}
 	n, local, remote, err := header.ReplyGRE(s.scratch, d, payload, own)
-	if err == header.ErrTooLarge {
-		return s.counts.drop(TooLarge)
-	} else if err != nil || s.kernel == nil {
-		return s.counts.drop(Unreachable)
+	if err != nil || s.kernel == nil {
+		return s.dropReply(err)
 	}
 	s.chargeKernel(nil)
 	return s.kernelTook(s.kernel.SendGRE(local, remote, s.scratch[:n]))
+}
+
+func (s *Sender) dropReply(err error) error {
+	if err == header.ErrTooLarge {
+		return s.counts.drop(TooLarge)
+	}
+	return s.counts.drop(Unreachable)
 }
 
 // Send sends datagrams from src, whose address may be unset. It tries them all,

@@ -14,8 +14,9 @@ const (
 	bareSize  = bareUDPAt + packet.UDPSize
 )
 
-const maxSize = packet.EthernetSize + 2*packet.TagSize + packet.IPv6Size + encapLimitSize +
-	packet.GRESize + 2*greFieldSize + packet.IPv6Size + packet.UDPSize
+const maxSize = packet.EthernetSize + 2*packet.TagSize + packet.IPv6Size +
+	max(encapLimitSize+packet.GRESize+2*greFieldSize, packet.UDPSize+packet.OverlaySize+packet.EthernetSize) +
+	packet.IPv6Size + packet.UDPSize
 
 // A Template holds prebuilt headers. Any number of goroutines may Write with it.
 type Template struct {
@@ -37,8 +38,7 @@ func (t *Template) Set(spec *Spec) {
 	l.size += 2
 	ttl := cmp.Or(spec.TTL, DefaultTTL)
 	if tunnel := &spec.Tunnel; tunnel.Remote.IsValid() {
-		l.putOuter(b, tunnel, cmp.Or(tunnel.TTL, ttl))
-		l.putGRE(b, tunnel, etherType(spec.Dst.Addr()))
+		l.putWrapping(b, tunnel, cmp.Or(tunnel.TTL, ttl), etherType(spec.Dst.Addr()))
 	}
 	l.putDatagram(b, spec.Src, spec.Dst, ttl, spec.TOS)
 }
