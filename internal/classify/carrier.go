@@ -1,9 +1,6 @@
 package classify
 
 import (
-	"cmp"
-	"slices"
-
 	"github.com/millrace-io/millrace/flow"
 )
 
@@ -46,9 +43,16 @@ func (t *Table) rulesOf(c carrier) *ruleSet {
 
 // findOverUDP returns where c is in t.overUDP, or would be.
 func (t *Table) findOverUDP(c carrier) (at int, ok bool) {
-	return slices.BinarySearchFunc(t.overUDP, c, func(set ruleSet, c carrier) int {
-		return cmp.Or(cmp.Compare(set.port, c.port), cmp.Compare(set.tunnel, c.tunnel))
-	})
+	// The search is written out, since it runs for each packet on the general path.
+	for end := len(t.overUDP); at < end; {
+		middle := (at + end) / 2
+		if set := &t.overUDP[middle]; set.port < c.port || set.port == c.port && set.tunnel < c.tunnel {
+			at = middle + 1
+		} else {
+			end = middle
+		}
+	}
+	return at, at < len(t.overUDP) && t.overUDP[at].carrier == c
 }
 
 // tunnelsOn returns the rules of the tunnels over UDP on some ports.

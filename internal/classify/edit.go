@@ -2,6 +2,7 @@ package classify
 
 import (
 	"cmp"
+	"fmt"
 	"iter"
 	"slices"
 	"sync/atomic"
@@ -22,6 +23,7 @@ func newVersion() version { return version(lastVersion.Add(1)) }
 type Editor struct {
 	table   Table
 	version version
+	err     error
 }
 
 // Edit starts from t's own entries, without those of a fallback.
@@ -44,6 +46,10 @@ func (e *Editor) Add(entry Entry) {
 	at, _ := slices.BinarySearchFunc(old, entry, byPrecedence)
 	e.replace(&m, old, slices.Concat(old[:at], []Entry{entry}, old[at:]))
 }
+
+// Err reports whether an Add has gone beyond MaxRanges. The table is right even so,
+// but a caller that takes rules from a user should ask after each, and stop.
+func (e *Editor) Err() error { return e.err }
 
 // Remove undoes one Add of an equal entry, if there was one.
 func (e *Editor) Remove(entry Entry) {
@@ -148,6 +154,9 @@ func (e *Editor) replaceLeaf(set *ruleSet, m *Match, v6 bool, old, entries []Ent
 		set.whole[family] = edit.apply(set.whole[family])
 	} else {
 		set.ports[family] = set.ports[family].edited(&edit, e.version)
+	}
+	if edit.crowdedPort != 0 && !edit.remove {
+		e.err = fmt.Errorf("port %d is in more than %d different ranges; use fewer ranges that overlap", edit.crowdedPort, MaxRanges)
 	}
 }
 

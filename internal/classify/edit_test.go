@@ -49,6 +49,21 @@ func TestGrowAndShrink(t *testing.T) {
 	}
 }
 
+func TestTheLimitOnRanges(t *testing.T) {
+	editor := tableOfText("udp:* udp:1000").Edit()
+	for n := range uint16(MaxRanges + 1) {
+		if editor.Err() != nil {
+			t.Fatalf("after %d ranges: %v", n, editor.Err())
+		}
+		// The widest come last, so that only the middle of each meets the others.
+		editor.Add(Entry{Rule: flow.Rule{Port: 999 - n, LastPort: 1001 + n}})
+		editor.Add(Entry{Rule: flow.Rule{Port: 999 - n, LastPort: 1001 + n, VLAN: 1}})
+	}
+	if editor.Err() == nil {
+		t.Error("one range too many went unnoticed")
+	}
+}
+
 // BenchmarkEdit checks for an overlap, adds a rule and removes it, beside others.
 func BenchmarkEdit(b *testing.B) {
 	for name, rule := range crowds {

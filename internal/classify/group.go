@@ -5,12 +5,14 @@ import "cmp"
 // A portRange is the ports from first to last. The zero range stands for a whole tunnel.
 type portRange struct{ first, last uint16 }
 
+var everyPort = portRange{0, 0xffff}
+
 func (m *Match) ports() portRange {
 	switch {
 	case m.Tunnel.Whole:
 		return portRange{}
 	case m.Inner.Port == 0:
-		return portRange{0, 0xffff}
+		return everyPort
 	}
 	return portRange{m.Inner.Port, max(m.Inner.Port, m.Inner.LastPort)}
 }
@@ -28,9 +30,23 @@ type group struct {
 	// These are the class's mask, which is all of it for IPv4.
 	addrMask4, tagMask uint64
 
-	ports portRange
-	class class
-	flow  uint16 // if the class is settled, and so has only one rule that counts
+	ports  portRange
+	class  class
+	flow   uint16 // if the class is settled, and so has only one rule that counts
+	ranges uint16 // how many different ranges the list has from here on
+}
+
+// link puts a group that no reader can see yet before a list.
+func (g *group) link(rest *group) {
+	g.next = rest
+	g.ranges = 0
+	if rest != nil {
+		g.ranges = rest.ranges
+	}
+	isRange := g.ports.first != g.ports.last && g.ports != everyPort
+	if isRange && (rest == nil || rest.ports != g.ports) {
+		g.ranges++
+	}
 }
 
 // A scope tells a group's leaves from all others. It is never 0, and its bits are
@@ -55,6 +71,8 @@ type listEdit struct {
 	group  group
 	remove bool
 	done   map[*group]*group
+
+	crowdedPort int // one that the edit left in over MaxRanges ranges, or 0
 }
 
 func (e *listEdit) apply(list *group) *group {
@@ -75,7 +93,7 @@ func (e *listEdit) apply(list *group) *group {
 	case order == 0:
 		rest = list.next
 	}
-	head.next = rest
+	head.link(rest)
 	if e.done != nil {
 		e.done[list] = &head
 	}

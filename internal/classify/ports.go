@@ -69,7 +69,7 @@ func (p *Ports) edited(edit *listEdit, v version) *Ports {
 			p.pages[high] = after
 			continue
 		}
-		p.pages[high] = page.edited(edit, from, to, v)
+		p.pages[high] = page.edited(edit, high, from, to, v)
 		if whole {
 			before, after = page, p.pages[high]
 		}
@@ -77,7 +77,7 @@ func (p *Ports) edited(edit *listEdit, v version) *Ports {
 	return p
 }
 
-func (page *portPage) edited(edit *listEdit, from, to int, v version) *portPage {
+func (page *portPage) edited(edit *listEdit, high, from, to int, v version) *portPage {
 	if page.version != v {
 		page = new(*page)
 		page.version = v
@@ -87,6 +87,9 @@ func (page *portPage) edited(edit *listEdit, from, to int, v version) *portPage 
 		if low == from || page.groups[low] != before {
 			before = page.groups[low]
 			after = edit.apply(before)
+			if after != nil && after.ranges > MaxRanges {
+				edit.crowdedPort = high<<8 | low
+			}
 		}
 		page.groups[low] = after
 		page.shortcuts[low] = shortcutOf(after)

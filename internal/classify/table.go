@@ -32,6 +32,10 @@ import (
 // MaxFlows bounds flow numbers.
 const MaxFlows = 1 << 14
 
+// MaxRanges bounds the different ranges that hold any one port. The time to add a
+// range grows with their number. See [Editor.Err].
+const MaxRanges = 256
+
 // An Entry is a rule and the number of its flow. A flow may have many rules.
 type Entry struct {
 	Rule flow.Rule
