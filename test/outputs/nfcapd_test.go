@@ -13,7 +13,7 @@ import (
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
-const flowCount = 300
+const flowCount, recordsEach = 300, 30
 
 // netflow5 returns a datagram of 30 made-up flows.
 func netflow5(first uint32) []byte {
@@ -27,6 +27,18 @@ func netflow5(first uint32) []byte {
 
 // collect runs nfcapd while feed does, and returns the flows that it recorded.
 func (r *rig) collect(dir, address string, feed func()) []string {
+	r.Helper()
+	stop := r.startNfcapd(dir, address)
+	feed()
+	flows := stop()
+	if len(flows) != flowCount {
+		r.Fatalf("nfcapd recorded %d flows in %s: %.3q", len(flows), dir, flows)
+	}
+	return flows
+}
+
+// startNfcapd returns a function that stops it, and returns the flows that it recorded.
+func (r *rig) startNfcapd(dir, address string) (stop func() []string) {
 	r.Helper()
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		r.Fatal(err)
@@ -45,17 +57,14 @@ func (r *rig) collect(dir, address string, feed func()) []string {
 		})
 	}
 	waitUntilIdle()
-	feed()
+	return func() []string {
 	waitUntilIdle()
 	_ = nfcapd.Process.Signal(syscall.SIGTERM)
 	if err := nfcapd.Wait(); err != nil {
 		r.Fatalf("nfcapd: %v", err)
 	}
-	flows := strings.Split(strings.TrimSpace(r.output("nfdump", "-R", dir, "-q", "-N", "-o", "fmt:%ra %sa %da %sp %dp %pr %pkt %byt %td")), "\n")
-	if len(flows) != flowCount {
-		r.Fatalf("nfcapd recorded %d flows in %s: %.3q", len(flows), dir, flows)
-	}
-	return flows
+	return slices.Collect(strings.Lines(r.output("nfdump", "-R", dir, "-q", "-N", "-o", "fmt:%ra %sa %da %sp %dp %pr %pkt %byt %td")))
+}
 }
 
 func TestNfcapdRecordsTheSameBehindTheDaemon(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -61,6 +62,23 @@ func parse(text string) (*settings, error) {
 	return nil, errors.New("want one of " + strings.Join(forms, ", "))
 }
 
+// quotable returns what an error may show of a text that is refused. A kind that
+// is unknown may be a misspelt one with credentials, or a URL with a password.
+func quotable(text string) string {
+	end := strings.IndexFunc(text, func(r rune) bool { return !unicode.IsLetter(r) })
+	if end < 0 {
+		return text
+	}
+	i := slices.IndexFunc(kinds, func(k kind.Kind) bool { return k.Name == text[:end] })
+	switch {
+	case i >= 0 && !kinds[i].Credentials, i < 0 && !strings.ContainsAny(text, "@=,"):
+		return text
+	case text[end] == ':' || text[end] == ',':
+		return text[:end+1] + "..."
+	}
+	return "..."
+}
+
 func (s *settings) parse(text string) (err error) {
 	head, options := s.splitOptions(text)
 	_, target, hasTarget := strings.Cut(head, ":")
@@ -94,9 +112,12 @@ func (s *settings) indexOf(field string) int {
 
 func (s *settings) setOptions(fields []string) error {
 	given := make([]bool, len(s.options))
-	for _, field := range fields {
+	for n, field := range fields {
 		name, value, hasValue := strings.Cut(field, "=")
 		i := s.indexOf(field)
+		if i < 0 && s.kind.Credentials {
+			return fmt.Errorf("option %d is unknown (it is not shown, as it may be a secret); %s takes %s", n+1, s.kind.Name, s.optionForms())
+		}
 		if i < 0 {
 			return fmt.Errorf("unknown option %q; %s takes %s", name, s.kind.Name, s.optionForms())
 		}
@@ -106,9 +127,15 @@ func (s *settings) setOptions(fields []string) error {
 		}
 		given[i] = true
 		if hasValue != (o.Placeholder != "") || hasValue && value == "" {
+			if s.kind.Credentials {
+				field = name
+			}
 			return fmt.Errorf("write %q as %s", field, o.Form())
 		}
 		if err := o.Set(value); err != nil {
+			if s.kind.Credentials {
+				err = errors.New(strings.ReplaceAll(err.Error(), strconv.Quote(value), "the value"))
+			}
 			return fmt.Errorf("%s: %w", name, err)
 		}
 	}

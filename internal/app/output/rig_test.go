@@ -62,6 +62,9 @@ func finish(t *testing.T, out Output, given int) Stats {
 	for _, n := range s.Drops {
 		total += n
 	}
+	for _, n := range s.Skipped {
+total += n
+}
 	if total != uint64(given) || s.Queued != 0 {
 		t.Fatalf("given %d packets, the output counts %+v", given, s)
 	}

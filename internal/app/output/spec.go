@@ -26,7 +26,7 @@ type Spec struct {
 func Parse(text string) (Spec, error) {
 	s, err := parse(text)
 	if err != nil {
-		return Spec{}, fmt.Errorf("output %q: %w", text, err)
+		return Spec{}, fmt.Errorf("output %q: %w", quotable(text), err)
 	}
 	d := s.description
 	return Spec{Kind: s.kind.Name, File: d.File, text: s.String(), name: s.common.Name, needsNetRaw: d.NeedsNetRaw, keepsNetRaw: d.KeepsNetRaw}, nil

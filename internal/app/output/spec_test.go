@@ -17,6 +17,8 @@ var canonical = map[string]string{
 	"udp:B.example:2+a.example:1,queue=32MiB":                "udp:a.example:1+b.example:2",
 	"udp:[FF02:0::1]:5,interface=eth1,ttl=0,keep-source":     "udp:[ff02::1]:5,keep-source,ttl=0,interface=eth1",
 	"pcap:a:b,keep=3,rotate-time=3600s,rotate-size=100000kb": "pcap:a:b,rotate-size=100MB,rotate-time=1h,keep=3",
+	"count,name=x,rate=05,sample=1": "count,rate=5,name=x", "json:a,b,sample=3": "json:a,b,sample=3",
+	"udp:a:1,failover,probe=http:080,mtu=1400,dscp=keep,bypass": "udp:a:1,bypass,dscp=keep,mtu=1400,probe=http:80/,failover",
 	"pcap:f,queue=65536KiB,overwrite":                        "pcap:f,overwrite,queue=64MiB",
 }
 
@@ -38,6 +40,8 @@ func TestParseErrorsNameTheFix(t *testing.T) {
 		"udp:a:1,decap": "udp takes keep-source", "udp:a:1,keep-source=no": "as keep-source", "udp:a:1,queue=1": "1MB to 4GiB",
 		"pcap": "pcap:FILE", "pcap:dir/": "pcap:FILE", "pcap:f,keep=2": "needs rotate", "pcap:-,rotate-time=1h": "name a file",
 		"pcap:f,rotate-time=15": "15m", "pcap:f,rotate-size=big": "100MB", "pcap:f,rotate-size=1MB,overwrite": "leave out",
+		"udp:a:1,dscp=64": "0 to 63, or keep", "udp:a:1,mtu=576": "1280", "udp:a:1,failover": "needs probe=", "udp:a:1,probe=80": "tcp:PORT",
+		"udp:239.1.1.1:1,probe=tcp:1": "cannot be probed", "echo,sample=0": "1 to", "echo,rate=0": "1 to", "echo,name=\x1b[0m": "printable",
 		"udp:a:1" + strings.Repeat("+a:1", 256): "at most 256",
 	} {
 		if _, err := Parse(text); err == nil || !strings.Contains(err.Error(), want) {
@@ -100,6 +104,9 @@ func TestCheck(t *testing.T) {
 		"udp:1,src=198.18.7.0/24 udp:127.0.0.1:1,keep-source":                 {0, 0},
 		"udp:1 udp:127.0.0.1:2; udp:2 udp:127.0.0.1:3; udp:3 udp:127.0.0.1:2": {2, 0},
 		"udp:1 udp:127.0.0.1:2 udp:127.0.0.1:3; udp:2 udp:127.0.0.1:3; udp:3": fine,
+
+		"udp:5-9 udp:127.0.0.1:7": {0, 0},
+		"udp:5-9 udp:127.0.0.1:10": fine,
 
 		"udp:1 udp:198.18.0.9:1":                  fine,
 		"udp:198.18.0.2:1 udp:127.0.0.1:1":        fine,

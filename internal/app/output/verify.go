@@ -18,6 +18,7 @@ type verify struct {
 	tracker stamp.Tracker
 	log     *zap.Logger
 	stop    chan struct{}
+stopping sync.Once
 	logging sync.WaitGroup
 }
 
@@ -65,7 +66,7 @@ func (v *verify) logChanges() {
 }
 
 func (v *verify) Close() error {
-	close(v.stop)
+v.stopping.Do(func() { close(v.stop) })
 	v.logging.Wait()
 	return nil
 }

@@ -26,6 +26,9 @@ type Kind struct {
 	Queued bool
 	// CommaInTarget makes the options only those known ones that end the text.
 	CommaInTarget bool
+	// Credentials says that the kind logs in somewhere. Its text may then hold a
+	// secret by mistake, so no error quotes a text that is refused.
+	Credentials bool
 	// Events lists what the kind passes to Env.Event.
 	Events []string
 	// New returns the default configuration.

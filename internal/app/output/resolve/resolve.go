@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -33,6 +34,12 @@ type Result struct {
 	// Err is why the last lookup failed.
 	Err error
 }
+
+// The last label of a name has a letter, so 10.1.2 is a mistake and not a name.
+var hostName = regexp.MustCompile(`^([\w-]{1,63}\.)*[\w-]*[a-zA-Z][\w-]*\.?$`)
+
+// IsName reports whether a text has the form of a host name.
+func IsName(host string) bool { return hostName.MatchString(host) }
 
 // Static returns the address of a host that needs no lookup.
 func Static(host string) (addr netip.Addr, ok bool) {

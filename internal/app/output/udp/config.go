@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -29,9 +28,6 @@ const (
 	dscpKeep = -1
 	minMTU = 1280 // IPv6's
 )
-
-// The last label of a name has a letter, so 10.1.2 is a mistake and not a name.
-var hostName = regexp.MustCompile(`^([\w-]{1,63}\.)*[\w-]*[a-zA-Z][\w-]*\.?$`)
 
 type config struct {
 	destinations []kind.Destination // in the order of their texts
@@ -86,7 +82,7 @@ func (c *config) Parse(target string) (kind.Description, error) {
 	if c.failover && !c.probed() {
 		return kind.Description{}, errors.New("failover needs probe=tcp:PORT or probe=http:PORT/PATH, to tell who is down")
 	}
-	mayReopen := c.link != ""
+	mayReopen, needsRaw := c.link != "", c.keepSource
 	for i, text := range pool {
 		d, err := c.parseDestination(text)
 		if err != nil {
@@ -97,15 +93,15 @@ func (c *config) Parse(target string) (kind.Description, error) {
 			return kind.Description{}, fmt.Errorf("%s is in the pool twice", pool[i])
 		}
 		c.destinations = append(c.destinations, d)
-		if _, static := resolve.Static(d.Host); !static {
-			mayReopen = true
-		}
+		addr, static := resolve.Static(d.Host)
+		mayReopen = mayReopen || !static
+		needsRaw = needsRaw || c.mtu != 0 && !addr.Is4() // to make fragments
 	}
 	slices.Sort(pool)
 	slices.SortFunc(c.destinations, func(a, b kind.Destination) int { return strings.Compare(textOf(a), textOf(b)) })
 	return kind.Description{
 		Target: strings.Join(pool, "+"), Destinations: c.destinations,
-		NeedsNetRaw: c.keepSource, KeepsNetRaw: c.keepSource && mayReopen,
+		NeedsNetRaw: needsRaw, KeepsNetRaw: needsRaw && mayReopen,
 	}, nil
 }
 
@@ -129,7 +125,7 @@ func (c *config) parseHost(host string) (string, error) {
 	addr, err := netip.ParseAddr(host)
 	addr = addr.Unmap()
 	switch {
-	case err != nil && !hostName.MatchString(host):
+	case err != nil && !resolve.IsName(host):
 		return "", fmt.Errorf("%q is neither an address nor a host name", host)
 	case err != nil:
 		return strings.ToLower(host), nil

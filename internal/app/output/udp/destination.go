@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
@@ -67,7 +68,7 @@ func (p *pool) prepareDestination(to kind.Destination, env kind.Env, lanes int) 
 	d := &destination{
 		config: c, env: env, name: textOf(to), port: to.Port, laneCount: lanes,
 		answered: make(chan struct{}), unfollow: func() {}, preparedAt: time.Now(),
-		hop: nextHop{log: env.Log, splitters: &p.splitters, changed: make(chan struct{}, 1)},
+		hop: nextHop{log: env.Log, monitor: env.Host, splitters: &p.splitters, changed: make(chan struct{}, 1)},
 		health: health{env: env, target: probe.Target{Method: c.probe, Host: to.Host, Link: c.link}, changed: p.updateRoster},
 	}
 	reasons := []queue.Reason{notUDP, tooLarge, refused, unreachable, unresolved, looped}
@@ -221,17 +222,38 @@ func (d *destination) stopWaiting() {
 // openLanes replaces the lanes, unless it fails.
 func (d *destination) openLanes(to netip.AddrPort, link int) error {
 	var lanes []*lane
-	sock, err := openSocket(to, link, d.config)
-	for err == nil {
-		lanes = append(lanes, &lane{socket: sock, config: d.config, late: &d.late})
-		if len(lanes) == d.laneCount {
-			_ = d.closeLanes() // closing a datagram socket loses nothing
-			d.lanes = lanes
-			return nil
+	for len(lanes) < d.laneCount {
+		l, err := d.openLane(to, link, lanes)
+		if err != nil {
+			return errors.Join(err, closeAll(lanes))
 		}
-		sock, err = sock.sibling(d.config)
+		lanes = append(lanes, l)
 	}
-	return errors.Join(err, closeAll(lanes))
+	_ = d.closeLanes() // closing a datagram socket loses nothing
+	d.lanes = lanes
+	return nil
+}
+
+// openLane opens one more. A collector tells exporters apart by port, so the
+// lanes share one UDP socket. A raw socket has no port, and is locked while it
+// sends, so each lane has its own.
+func (d *destination) openLane(to netip.AddrPort, link int, others []*lane) (l *lane, err error) {
+	l = &lane{config: d.config, late: &d.late, hop: &d.hop}
+	if len(others) == 0 || d.config.keepSource {
+		l.socket, err = openSocket(to, link, d.config, unix.IPPROTO_UDP)
+	} else {
+		l.socket, err = others[0].duplicate()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if d.config.mtu != 0 && to.Addr().Is6() {
+		l.fragmenter, err = newFragmenter(to, link, d.config, &d.late)
+		if err != nil {
+			return nil, errors.Join(err, l.close())
+		}
+	}
+	return l, nil
 }
 
 func (d *destination) closeLanes() error { return errors.Join(d.bypass.stop(), closeAll(d.lanes)) }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"runtime"
+"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -19,7 +20,9 @@ type lane struct {
 	*socket
 	config  *config
 	late    *lateLosses
+	hop *nextHop
 	isLocal bool
+fragmenter *fragmenter // for mtu= on IPv6
 
 	batch  mmsg.Batch
 	pinner runtime.Pinner
@@ -33,20 +36,37 @@ type lane struct {
 	done   int
 }
 
-// send gives datagrams to the kernel, and learns what it can of their fate.
-func (l *lane) send(datagrams []datagram) {
+// begin clears the results, and pins the lane. The caller must unpin it.
+func (l *lane) begin() {
 	l.pinner.Pin(l)
-	defer l.pinner.Unpin()
 	l.counts = queue.Counts{}
 	l.loss = nil
 	l.waited = false
-	l.done = 0
+}
+
+// send gives datagrams to the kernel, and learns what it can of their fate.
+func (l *lane) send(datagrams []datagram) {
+	l.begin()
+	defer l.pinner.Unpin()
 	if l.config.keepSource {
 		for _, d := range datagrams {
 			header.PutUDP(d.data, d.src(), l.to)
 		}
 	}
-	for l.done < len(datagrams) {
+	for l.fragmenter != nil {
+		i := slices.IndexFunc(datagrams, l.mustFragment)
+		if i < 0 {
+			break
+		}
+		l.transmit(datagrams[:i])
+		l.sendInFragments(datagrams[i])
+		datagrams = datagrams[i+1:]
+	}
+	l.transmit(datagrams)
+}
+
+func (l *lane) transmit(datagrams []datagram) {
+	for l.done = 0; l.done < len(datagrams); {
 		l.fill(datagrams[l.done:])
 		l.stuck = !l.flush()
 		if l.stuck {
@@ -54,6 +74,13 @@ func (l *lane) send(datagrams []datagram) {
 			l.count(unreachable, len(datagrams)-l.done)
 		}
 	}
+}
+
+func (l *lane) close() error {
+	if l.fragmenter == nil {
+		return l.socket.close()
+	}
+	return errors.Join(l.socket.close(), l.fragmenter.out.close())
 }
 
 // fill makes a batch of as many datagrams as it holds.

@@ -3,6 +3,7 @@ package udp
 import (
 	"cmp"
 	"errors"
+"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -29,6 +30,7 @@ var errSilent = errors.New("nothing leaves for the destination: it, or its gatew
 // discards them. So none but a trial is sent until the neighbour has a MAC.
 type nextHop struct {
 	log       *zap.Logger
+monitor *host.Monitor
 	splitters *splitters
 
 	// The host monitor uses these.
@@ -37,6 +39,8 @@ type nextHop struct {
 
 	state     host.Resolution
 	readAt    time.Time
+source netip.Addr // the route's
+mtu int // the route's, for IPv6; 0 if it leads to this host or nowhere
 	splitsGSO bool
 	dead      bool // it has had its time to answer
 	wasDead   bool
@@ -68,6 +72,11 @@ func (h *nextHop) read(l *lane) {
 	h.watched.Store(&hop.Neighbour)
 	h.state = hop.State
 	h.readAt = time.Now()
+	h.source = hop.Source
+	h.mtu = 0
+	if link, found := host.LinkByIndex(h.monitor.Links(), hop.Link); found && !link.Loopback {
+		h.mtu = cmp.Or(hop.MTU, link.IPv6MTU)
+	}
 	if err == nil && l.canSegment {
 		h.splitsGSO, err = h.splitters.include(hop.Link)
 	}

@@ -27,13 +27,7 @@ type socket struct {
 	reports reportReader
 }
 
-// sibling returns a socket for another thread. A collector tells exporters apart
-// by port, so UDP sockets are duplicates of one. A raw socket has no port, and
-// is locked while it sends, so it is a new one.
-func (k *socket) sibling(c *config) (*socket, error) {
-	if c.keepSource {
-		return openSocket(k.to, k.link, c)
-	}
+func (k *socket) duplicate() (*socket, error) {
 	fd, err := unix.FcntlInt(uintptr(k.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("opening a socket: %w", err)
@@ -43,7 +37,7 @@ func (k *socket) sibling(c *config) (*socket, error) {
 	return &twin, nil
 }
 
-func openSocket(to netip.AddrPort, link int, c *config) (_ *socket, err error) {
+func openSocket(to netip.AddrPort, link int, c *config, protocol int) (_ *socket, err error) {
 	k := &socket{to: to, link: link}
 	family, kind := unix.AF_INET6, unix.SOCK_DGRAM
 	if to.Addr().Is4() {
@@ -52,9 +46,13 @@ func openSocket(to netip.AddrPort, link int, c *config) (_ *socket, err error) {
 	if c.keepSource {
 		kind = unix.SOCK_RAW
 	}
-	k.fd, err = unix.Socket(family, kind|unix.SOCK_CLOEXEC, unix.IPPROTO_UDP)
+	k.fd, err = unix.Socket(family, kind|unix.SOCK_CLOEXEC, protocol)
 	if c.keepSource && errors.Is(err, unix.EPERM) {
-		return nil, fmt.Errorf("keep-source needs CAP_NET_RAW: %w; run as root, or grant it with setcap cap_net_raw+ep or AmbientCapabilities=", err)
+		option := "keep-source"
+		if protocol == unix.IPPROTO_FRAGMENT {
+			option = "mtu= on IPv6"
+		}
+		return nil, fmt.Errorf("%s needs CAP_NET_RAW: %w; run as root, or grant it with setcap cap_net_raw+ep or AmbientCapabilities=", option, err)
 	} else if err != nil {
 		return nil, fmt.Errorf("opening a socket: %w", err)
 	}
