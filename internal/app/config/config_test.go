@@ -52,6 +52,7 @@ checksum_offload = false
 relaxed_ordering = false
 devx = false
 vector = false
+flow_counters = false
 inline_send = true
 cqe_compression = true
 striding_rq = true
@@ -95,8 +96,8 @@ func TestEveryKeyIsRead(t *testing.T) {
 	manual, err := os.ReadFile(filepath.Join(testutil.Root(), "docs", "configuration.md"))
 	changed := NeedRestart(mustLoad(t, oneFlow, Flags{}), cfg)
 	if e.Overlap != engine.OverlapSpecific || slices.Contains(changed, "overlap") {
-t.Errorf("overlap is %q, and a restart is needed for %v", e.Overlap, changed)
-}
+		t.Errorf("overlap is %q, and a restart is needed for %v", e.Overlap, changed)
+	}
 	for _, k := range keys {
 		if !slices.Contains(changed, k.name) && k.name != "overlap" {
 			t.Errorf("%s changed nothing", k.name)
@@ -163,17 +164,17 @@ func TestErrorsNameLineKeyAndFix(t *testing.T) {
 		oneFlow + "outputs = [\n'json',\n'jsno',\n]\n":                         `:5: flow.outputs: .*"?json"?`,
 		oneFlow + "outputs = [\n'json',\n'udp:127.0.0.1:9000',\n'count']\n":    `:5: flow.outputs: .*udp:127.0.0.1:9000`,
 		"interface = ['a', 'b']\n":                                             `:1: interface: .* use the key interfaces$`,
-		"[[flow]]\nrules = [\n'udp:1-9',\n'udp:5']\n": `:4: flow.rules: udp:5 overlaps udp:1-9 on line 3; .* overlap = "specific"`,
-		"[[flow]]\nrules = [\n'udp:1',\n'vxlna']\n": `:4: flow.rules: .*did you mean "vxlan"`,
-		"overlap = 'specific'\n" + oneFlow + oneFlow: `:5: flow.rule: udp:9000 overlaps udp:9000 on line 3, which takes the very same`,
-		"overlap = 'first'\n": `:1: overlap: "first" is not one of refuse, specific`,
-		oneFlow + "rules = ['udp:1']\n": `:3: flow.rules: .* either rule or rules`,
-		"[[flow]]\nrules = []\n": `:1: flow: this flow has no rule`,
-		"[[flow]]\nrule = ['udp:1']\n": `:2: flow.rule: .* use the key rules$`,
-		"[[flow]]\nrule = 'udp:1,tile=1'\n": `:2: flow.rule: .* set tiles to 2 or more$`,
+		"[[flow]]\nrules = [\n'udp:1-9',\n'udp:5']\n":                          `:4: flow.rules: udp:5 overlaps udp:1-9 on line 3; .* overlap = "specific"`,
+		"[[flow]]\nrules = [\n'udp:1',\n'vxlna']\n":                            `:4: flow.rules: .*did you mean "vxlan"`,
+		"overlap = 'specific'\n" + oneFlow + oneFlow:                           `:5: flow.rule: udp:9000 overlaps udp:9000 on line 3, which takes the very same`,
+		"overlap = 'first'\n":                                                  `:1: overlap: "first" is not one of refuse, specific`,
+		oneFlow + "rules = ['udp:1']\n":                                        `:3: flow.rules: .* either rule or rules`,
+		"[[flow]]\nrules = []\n":                                               `:1: flow: this flow has no rule`,
+		"[[flow]]\nrule = ['udp:1']\n":                                         `:2: flow.rule: .* use the key rules$`,
+		"[[flow]]\nrule = 'udp:1,tile=1'\n":                                    `:2: flow.rule: .* set tiles to 2 or more$`,
 		"[[flow]]\nrules = [" + strings.Repeat("'gre',", maxFlowRules+1) + "]": `:2: flow.rules: .* the limit is 16384`,
-		"control = '@a'\n": `:1: control: .* abstract`,
-		"max_sources = -1\n" + oneFlow: `:1: max_sources: .* from 0`,
+		"control = '@a'\n":                                                     `:1: control: .* abstract`,
+		"max_sources = -1\n" + oneFlow:                                         `:1: max_sources: .* from 0`,
 		"interfaces = 'a, b'\n":                                                `:1: interfaces: .* write a list`,
 		"[[flow]]\nrule = 'udp:1,if=a'\n":                                      `:2: flow.rule: .* add interfaces = \["a"\]`,
 		"interfaces = ['a']\n[[flow]]\nrule = 'udp:1,if=b'\n":                  `:3: flow.rule: .* use one of \["a"\], or add "b" to interfaces`,

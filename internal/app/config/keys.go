@@ -46,6 +46,7 @@ var keys = []key{
 	newKey("mlx5.relaxed_ordering", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoRelaxedOrdering }),
 	newKey("mlx5.devx", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoDEVX }),
 	newKey("mlx5.vector", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoVector }),
+	newKey("mlx5.flow_counters", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoFlowCounters }),
 	newKey("mlx5.inline_send", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.InlineSend }),
 	newKey("mlx5.cqe_compression", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.CQECompression }),
 	newKey("mlx5.striding_rq", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.StridingRQ }),
