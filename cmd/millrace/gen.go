@@ -30,7 +30,7 @@ func (a *app) genCommand() *cobra.Command {
 	var f genFlags
 	cmd := &cobra.Command{
 		Use:   "gen --to ADDR:PORT",
-		Short: "Send numbered UDP or GRE packets at a set rate, and time their echoes",
+		Short: "Send numbered datagrams, plain or in a tunnel, at a set rate, and time their echoes",
 		Example: "  millrace gen --to 127.0.0.1:9000 --rate 100k --duration 10s\n" +
 			"  millrace gen --to 198.18.0.2:9000 --interface eth0 --tiles 4 --flows 1024 --imix\n" +
 			"  millrace gen --to 198.18.0.2:9000 --interface eth0 --search",

@@ -3,11 +3,13 @@ package main
 import (
 	"fmt"
 	"math"
+	"net"
 	"net/netip"
 	"strconv"
 
 	"github.com/spf13/pflag"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 )
@@ -17,10 +19,11 @@ type genFlags struct {
 	engine  engineFlags
 	summary summaryFile
 
-	to, from, gre, rate string
-	cfg                 gen.Config
-	plan                gen.Plan
-	search              bool
+	to, from, rate               string
+	gre, vxlan, geneve, innerMAC string
+	cfg                          gen.Config
+	plan                         gen.Plan
+	search                       bool
 }
 
 func (f *genFlags) register(flags *pflag.FlagSet) {
@@ -28,6 +31,10 @@ func (f *genFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.to, "to", "", "the target, as `ADDR:PORT` or [ADDR]:PORT (required)")
 	flags.StringVar(&f.from, "from", "", "source `address` (default: the kernel's choice)")
 	flags.StringVar(&f.gre, "gre", "", "wrap the datagrams in GRE, sent to this outer `address`")
+	flags.StringVar(&f.vxlan, "vxlan", "", "wrap the datagrams in VXLAN, sent to this outer `ADDR[:PORT]` (default port 4789)")
+	flags.StringVar(&f.geneve, "geneve", "", "wrap the datagrams in Geneve, sent to this outer `ADDR[:PORT]` (default port 6081)")
+	flags.Uint32Var(&f.cfg.Tunnel.Key, "key", 0, "the VNI or the GRE key, as a `number` (default: VNI 0, and no GRE key)")
+	flags.StringVar(&f.innerMAC, "inner-mac", "", "destination `MAC` of the frames inside VXLAN or Geneve (default: broadcast)")
 	flags.StringVar(&f.rate, "rate", "0", "`packets` a second, such as 500, 150k or 14.88M; 0 is as fast as possible")
 	flags.Uint64Var(&f.plan.Count, "count", 0, "stop after this `number` of packets; 0 is no limit")
 	flags.DurationVar(&f.plan.Duration, "duration", 0, "stop after this `time`; 0 runs until SIGINT or SIGTERM")
@@ -62,7 +69,7 @@ func (f *genFlags) read() (cfg gen.Config, plan gen.Plan, err error) {
 	if cfg.From, err = optionalAddr("from", f.from); err != nil {
 		return cfg, plan, err
 	}
-	if cfg.GRE, err = optionalAddr("gre", f.gre); err != nil {
+	if cfg.Tunnel, err = f.tunnel(); err != nil {
 		return cfg, plan, err
 	}
 	if plan.Rate, err = parseRate(f.rate); err != nil {
@@ -72,6 +79,48 @@ func (f *genFlags) read() (cfg gen.Config, plan gen.Plan, err error) {
 		return cfg, plan, err
 	}
 	return cfg, plan, f.summary.check()
+}
+
+func (f *genFlags) tunnel() (t gen.Tunnel, err error) {
+	t = f.cfg.Tunnel
+	t.HasKey = f.flags.Changed("key")
+	var remote string
+	for kind, text := range map[flow.Tunnel]string{flow.GRE: f.gre, flow.VXLAN: f.vxlan, flow.Geneve: f.geneve} {
+		if text == "" {
+			continue
+		}
+		if remote != "" {
+			return t, usagef("tunnels cannot be nested; give only one of --gre, --vxlan and --geneve")
+		}
+		t.Kind, remote = kind, text
+	}
+	overUDP := t.Kind == flow.VXLAN || t.Kind == flow.Geneve
+	switch {
+	case t.HasKey && t.Kind == flow.NoTunnel:
+		return t, usagef("--key needs --gre, --vxlan or --geneve")
+	case f.innerMAC != "" && !overUDP:
+		return t, usagef("--inner-mac needs --vxlan or --geneve")
+	case !overUDP:
+		t.Remote, err = optionalAddr("gre", remote)
+		return t, err
+	}
+	if f.innerMAC != "" {
+		mac, err := net.ParseMAC(f.innerMAC)
+		if err != nil || len(mac) != len(t.MAC) {
+			return t, usagef("--inner-mac %q must be an Ethernet address, such as 02:00:00:00:00:01", f.innerMAC)
+		}
+		t.MAC = [6]byte(mac)
+	}
+	if both, err := netip.ParseAddrPort(remote); err == nil && both.Port() != 0 {
+		t.Remote, t.Port = both.Addr().Unmap(), both.Port()
+		return t, nil
+	}
+	addr, err := netip.ParseAddr(remote)
+	if err != nil {
+		return t, usagef("--%v %q must be an IP address, perhaps with a port, such as 198.18.0.2 or [fd00::2]:8472", t.Kind, remote)
+	}
+	t.Remote = addr.Unmap()
+	return t, nil
 }
 
 func optionalAddr(flag, text string) (addr netip.Addr, err error) {

@@ -21,11 +21,12 @@ func TestEveryKindOfPacketIsEchoed(t *testing.T) {
 			if !isolate(t) {
 				return
 			}
-			stop := receive(t, testutil.NewPeer(t, 2).Command, "--tiles 2 --flow udp:9000 --flow gre/udp:9000 --output echo")
+			stop := receive(t, testutil.NewPeer(t, 2).Command, "--tiles 2 --flow udp:9000 --flow gre/udp:9000 --flow vxlan/udp:9000,key=7 --flow geneve/udp:9000,port=7000 --output echo")
 			const count, flows = 601, 5
 			kinds := []string{
 				"--to 198.18.0.1:9000", "--to [fd00::1]:9000 --imix", "--to 198.18.0.1:9000 --gre 198.18.0.1 --size 1001",
 				"--to [fd00::1]:9000 --gre 198.18.0.1", "--to 198.18.9.1:9000 --from 198.18.9.2 --gre fd00::1 --imix",
+				"--to 198.18.0.1:9000 --vxlan 198.18.0.1 --key 7 --imix", "--to 198.18.0.1:9000 --geneve [fd00::1]:7000",
 			}
 			for _, kind := range kinds {
 				s := generate(t, exec.Command, fmt.Sprintf("%s --interface eth0 --backend %s --tiles 2 --flows %d --count %d --rate 10k --latency", kind, backend, flows, count))
@@ -184,4 +185,24 @@ func TestRefusals(t *testing.T) {
 	requireFailure(t, to+"--from 198.18.0.2", 1, "an address of this host")
 	testutil.NewPeer(t, 1)
 	requireFailure(t, "--count 1 --to 198.18.0.1:9000 --interface eth0 --size 1473", 1, "which holds 1472")
+}
+
+func TestTheKernelsVXLANDeviceTakesWhatIsSent(t *testing.T) {
+	for _, backend := range []string{"socket", "afxdp"} {
+		t.Run(backend, func(t *testing.T) {
+			if !isolate(t) {
+				return
+			}
+			peer := testutil.NewPeer(t, 1)
+			peer.Sh("ip link add overlay address 02:00:00:00:00:77 type vxlan id 7 remote 198.18.0.2 dstport 4789 && " +
+				"ip address add 198.19.0.1/24 dev overlay && ip link set overlay up")
+			stop := receive(t, peer.Command, "--flow udp:9000")
+			for _, more := range []string{"", " --inner-mac 02:00:00:00:00:77"} {
+				generate(t, exec.Command, "--to 198.19.0.1:9000 --from 198.19.0.2 --vxlan 198.18.0.1 --key 7 --count 50 --rate 10k --interface eth0 --backend "+backend+more)
+			}
+			if got := stop().Outputs["verify"].Sequence; got.Unique != 100 {
+				t.Errorf("verified %+v", got)
+			}
+		})
+	}
 }

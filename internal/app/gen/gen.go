@@ -80,7 +80,10 @@ func (g *Generator) prepare(ctx context.Context) error {
 	if err := g.startWorkers(); err != nil {
 		return err
 	}
-	port, err := g.listen()
+	// Listening in VXLAN or Geneve takes the tunnel's port, which a receiver on
+	// this host would need.
+	mayListen := g.cfg.Echo || !g.spec.Tunnel.OverUDP()
+	port, err := g.sourcePort(mayListen)
 	if err != nil {
 		return err
 	}
@@ -101,9 +104,9 @@ func (g *Generator) prepare(ctx context.Context) error {
 		w.writer = newWriter(g.spec, sizes, g.offloads, !bypass)
 	}
 	// A plain datagram leaves the kernel only from a port that has a socket.
-	g.listening = g.cfg.Echo || g.cfg.Flows <= maxIdleListeners || !bypass && !g.cfg.GRE.IsValid()
+	g.listening = g.cfg.Echo || mayListen && g.cfg.Flows <= maxIdleListeners || !bypass && g.cfg.Tunnel.Kind == flow.NoTunnel
 	if g.listening && g.cfg.Flows > maxListeners {
-		return invalid("flows is %d, and can be over %d only on mlx5 or afxdp, or in GRE, and with no echo", g.cfg.Flows, maxListeners)
+		return invalid("flows is %d, and can be over %d only on mlx5 or afxdp, or in a tunnel, and with no echo", g.cfg.Flows, maxListeners)
 	}
 	if err := g.addStreams(ctx, port); err != nil {
 		return err
@@ -119,10 +122,8 @@ func (g *Generator) prepare(ctx context.Context) error {
 func (g *Generator) addStreams(ctx context.Context, port uint16) (err error) {
 	firstID := rand.Uint32()
 	for i := range g.cfg.Flows {
-		if i > 0 && g.listening {
-			port, err = g.listen()
-		} else if i > 0 {
-			port = g.takePort()
+		if i > 0 {
+			port, err = g.sourcePort(g.listening)
 		}
 		if err != nil {
 			return err
@@ -154,19 +155,27 @@ func (g *Generator) takePort() uint16 {
 	return g.takePort()
 }
 
+func (g *Generator) sourcePort(listen bool) (uint16, error) {
+	if listen {
+		return g.listen()
+	}
+	return g.takePort(), nil
+}
+
 // listen takes the next source port that is free.
 func (g *Generator) listen() (port uint16, err error) {
 	const attempts = 100
 	cfg := engine.FlowConfig{NewHandler: func(id int) tile.Handler { return g.workers[id].receive }}
+	cfg.Rule = g.cfg.Tunnel.rule()
 	cfg.Rule.Addr = g.spec.Src.Addr()
-	if g.cfg.GRE.IsValid() {
-		cfg.Rule.Tunnel = flow.GRE
-	}
 	for range attempts {
 		cfg.Rule.Port = g.takePort()
 		if _, err = g.Engine.AddFlow(cfg); !errors.Is(err, engine.ErrInUse) {
 			break
 		}
+	}
+	if errors.Is(err, engine.ErrInUse) && g.spec.Tunnel.OverUDP() {
+		return 0, fmt.Errorf("replies in %v come to the tunnel's own port, so the target must be another host: %w", cfg.Rule.Tunnel, err)
 	}
 	if err != nil {
 		return 0, fmt.Errorf("taking a source port: %w", err)
@@ -194,9 +203,9 @@ func (g *Generator) resolve(ctx context.Context, port uint16) (maxPayload int, e
 	if err != nil {
 		return 0, err
 	}
-	if g.cfg.GRE.IsValid() {
+	if t := &g.cfg.Tunnel; t.Kind != flow.NoTunnel {
 		if spec.Tunnel.Remote.IsValid() {
-			return 0, fmt.Errorf("the route to %v already leads through a GRE device, and tunnels cannot be nested; leave out --gre", g.cfg.GRE)
+			return 0, fmt.Errorf("the route to %v already leads through a GRE device, and tunnels cannot be nested; leave out --%v", t.Remote, t.Kind)
 		}
 		mtu := maxPayload - spec.MaxPayload(0)
 		spec.Src, spec.Dst, spec.Tunnel = g.spec.Src, g.spec.Dst, g.spec.Tunnel

@@ -10,6 +10,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -40,7 +41,8 @@ func newRig(t testing.TB, cfg Config, plan Plan, offloads sendring.Offload) *rig
 	r.ring = sendring.Ring{Base: mem.Addr(region.Bytes), Stride: room, Room: room, Frames: make([]sendring.Outgoing, frames)}
 	r.ring.Attach(r)
 	r.sender.SetRing(0, &r.ring, nil)
-	spec := header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: header.Tunnel{Local: cfg.GRE, Remote: cfg.GRE, Checksum: cfg.GRE.Is6()}}
+	spec := header.Spec{Src: cfg.To, Dst: cfg.To, Tunnel: cfg.Tunnel.headers(cfg.Tunnel.Remote)}
+	spec.Tunnel.Checksum = cfg.Tunnel.Remote.Is6()
 	sizes, err := cfg.sizes(&spec, spec.MaxPayload(1500))
 	if err != nil {
 		t.Fatal(err)
@@ -62,6 +64,8 @@ func (r *rig) take() []byte {
 
 var (
 	to4, to6   = netip.MustParseAddrPort("198.18.0.2:9000"), netip.MustParseAddrPort("[fd00::2]:9000")
+	gre4, gre6 = Tunnel{Kind: flow.GRE, Remote: to4.Addr()}, Tunnel{Kind: flow.GRE, Remote: to6.Addr()}
+	geneve6    = Tunnel{Kind: flow.Geneve, Remote: to6.Addr(), Key: 7}
 	imixFrames = map[int]int{60: 700, 590: 400, 1514: 100}
 )
 
@@ -74,8 +78,8 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 		{Config{To: to4, Flows: 7, IMIX: true}, imixFrames},
 		{Config{To: to6, Flows: 3, Size: 5}, map[int]int{67: 1200}},
 		{Config{To: to4, Flows: 2}, map[int]int{42: 1200}},
-		{Config{To: to6, GRE: to4.Addr(), Flows: 5, IMIX: true}, map[int]int{104: 700, 590: 400, 1514: 100}},
-		{Config{To: to4, GRE: to6.Addr(), Flows: 500, Size: 100}, map[int]int{190: 1200}},
+		{Config{To: to6, Tunnel: gre4, Flows: 5, IMIX: true}, map[int]int{104: 700, 590: 400, 1514: 100}},
+		{Config{To: to4, Tunnel: gre6, Flows: 500, Size: 100}, map[int]int{190: 1200}},
 	} {
 		r := newRig(t, c.Config, Plan{Count: 1200}, sendring.NoOffload)
 		for n := 0; len(r.ended) == 0 || r.ring.Done != r.ring.Posted; n++ {
@@ -102,12 +106,13 @@ func TestFramesAreNumberedAndCounted(t *testing.T) {
 // The template sums every byte, where the writer adds only the stamp.
 func TestFramesAreThoseOfATemplate(t *testing.T) {
 	random, want := rand.New(rand.NewPCG(4, 4)), make([]byte, 2048)
-	for _, cfg := range []Config{{To: to4}, {To: to6}, {To: to4, GRE: to6.Addr()}, {To: to6, GRE: to4.Addr()}} {
+	for _, cfg := range []Config{{To: to4}, {To: to6}, {To: to4, Tunnel: gre6}, {To: to6, Tunnel: gre4}, {To: to4, Tunnel: geneve6}} {
 		for _, offloads := range []sendring.Offload{sendring.NoOffload, sendring.OffloadPlain, sendring.OffloadTunnel} {
 			cfg.Flows, cfg.Size = 1, stamp.Size+random.IntN(9)
 			r := newRig(t, cfg, Plan{}, offloads)
 			var template header.Template
 			r.spec.Src = netip.AddrPortFrom(r.spec.Src.Addr(), 40000)
+			r.spec.Tunnel.Overlay.SrcPort = 40000
 			template.Set(&r.spec)
 			r.next.sequence, r.worker.clock.unixNano = 1<<32-100, random.Int64()
 			for range 70_000 { // enough for every checksum to occur, 0 among them

@@ -59,6 +59,7 @@ func (w *writer) addStream(id uint32, port uint16) {
 	var t header.Template
 	spec := w.spec
 	spec.Src = netip.AddrPortFrom(spec.Src.Addr(), port)
+	spec.Tunnel.Overlay.SrcPort = port // so that a card that hashes only the outer headers spreads the flows
 	t.Set(&spec)
 	w.payloadAt = t.Size()
 	for _, size := range w.sizes {
@@ -127,9 +128,13 @@ func (w *writer) toKernel(s *send.Sender, n int, unixNano int64) {
 	for range n {
 		h := w.headAt(w.next)
 		h.fill(w.scratch, w.payloadAt, w.next.sequence, unixNano)
-		if tunnel := &w.spec.Tunnel; tunnel.Remote.IsValid() {
-			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[greAt(tunnel):h.Frame.Len])
-		} else {
+		switch tunnel := &w.spec.Tunnel; {
+		case tunnel.OverUDP():
+			port, wrapped := tunnel.Overlay.DstPort, w.scratch[tunnelAt(tunnel):h.Frame.Len]
+			_ = s.Send(netip.AddrPortFrom(tunnel.Local, port), netip.AddrPortFrom(tunnel.Remote, port), [][]byte{wrapped})
+		case tunnel.Remote.IsValid():
+			_ = s.SendGRE(tunnel.Local, tunnel.Remote, w.scratch[tunnelAt(tunnel):h.Frame.Len])
+		default:
 			_ = s.Send(netip.AddrPortFrom(w.spec.Src.Addr(), h.port), w.spec.Dst, [][]byte{w.scratch[w.payloadAt:h.Frame.Len]})
 		}
 		w.next = w.advance(w.next)
