@@ -72,6 +72,7 @@ func TestTwoPortsOnSockets(t *testing.T) {
 }
 
 func onTwoVeths(t *testing.T, cfg engine.Config) {
+	t.Parallel()
 	if testutil.Isolate(t) {
 		s := vethSite(t, 2, cfg)
 		s.addOtherVeth(t)
@@ -81,6 +82,7 @@ func onTwoVeths(t *testing.T, cfg engine.Config) {
 
 // Another engine's XDP program leaves the first port with sockets.
 func TestEachPortGetsItsOwnBackend(t *testing.T) {
+	t.Parallel()
 	if !testutil.Isolate(t) {
 		return
 	}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"regexp"
+	"slices"
 	"testing"
 
 	"github.com/millrace-io/millrace/engine"
@@ -19,10 +20,13 @@ type spec = testframe.Spec
 
 var ruleOf = map[tile.Encap]string{
 	tile.EncapNone: "udp:9000", tile.EncapGRE: "gre/udp:9000", tile.EncapGREEthernet: "gre/udp:9000", tile.EncapERSPAN: "erspan/udp:9000",
+	tile.EncapVXLAN: "vxlan/udp:9000", tile.EncapGeneve: "geneve/udp:9000",
 }
 
+var ruleOfEachKind = slices.Compact(slices.Sorted(maps.Values(ruleOf)))
+
 func (s *site) startForAllKinds(t *testing.T) *rig {
-	return s.start(t, nil, "udp:9000", "gre/udp:9000", "erspan/udp:9000")
+	return s.start(t, nil, ruleOfEachKind...)
 }
 
 // kinds returns every shape of frame that the site can carry.
@@ -49,7 +53,7 @@ func (s *site) kinds() (specs []spec) {
 	for _, size := range []int{0, 1, 17, 18, 19, 1000, s.mtu - 28} {
 		specs = append(specs, spec{Payload: bytes.Repeat([]byte{byte(size)}, size)})
 	}
-	return specs
+	return append(specs, s.overlays()...)
 }
 
 func tunnelled(base spec) (specs []spec) {
@@ -132,10 +136,7 @@ func testBadPackets(t *testing.T, s *site) {
 
 func testRuleOptions(t *testing.T, s *site) {
 	near, far := addrPort("198.18.0.1:1000"), addrPort("198.18.0.129:1000")
-	routes := []struct {
-		rule string // empty for a packet that no flow may get
-		spec spec
-	}{
+	routes := []route{
 		{"udp:9000,src=198.18.0.0/25", spec{Src: near}},
 		{"udp:9000,src=198.18.0.128/26", spec{Src: far}},
 		{"", spec{Src: addrPort("198.18.0.200:1000")}},

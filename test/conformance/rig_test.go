@@ -29,6 +29,7 @@ var encapOf = map[testframe.Tunnel]tile.Encap{
 	testframe.GRE: tile.EncapGRE, testframe.GREEthernet: tile.EncapGREEthernet,
 	testframe.ERSPAN1: tile.EncapERSPAN, testframe.ERSPAN2: tile.EncapERSPAN,
 	testframe.ERSPAN3: tile.EncapERSPAN, testframe.ERSPAN3Platform: tile.EncapERSPAN,
+	testframe.VXLAN: tile.EncapVXLAN, testframe.Geneve: tile.EncapGeneve, testframe.GeneveIP: tile.EncapGeneve,
 }
 
 func deliveryOf(rule string, s testframe.Spec) delivery {
@@ -89,12 +90,16 @@ func (r *rig) record(rule string) *engine.Flow {
 }
 
 func (r *rig) recorder(rule string) tile.Handler {
+	return r.recorderOf(func(*tile.Batch, *tile.Packet) string { return rule })
+}
+
+func (r *rig) recorderOf(rule func(*tile.Batch, *tile.Packet) string) tile.Handler {
 	return func(b *tile.Batch) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		for _, p := range b.Packets() {
 			tunnel, _ := p.Tunnel()
-			r.got = append(r.got, delivery{rule, p.Src(), p.Dst(), p.Encap(), tunnel.Key, !p.IsUDP(), string(p.Payload())})
+			r.got = append(r.got, delivery{rule(b, &p), p.Src(), p.Dst(), p.Encap(), tunnel.Key, !p.IsUDP(), string(p.Payload())})
 		}
 	}
 }

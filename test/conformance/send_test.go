@@ -40,7 +40,15 @@ func path(frame []byte, back bool) string {
 			parts = append(parts, fmt.Sprint("gre ", l.Protocol, l.Key, l.ChecksumPresent))
 		case gopacket.NetworkLayer:
 			between(l.NetworkFlow())
+		case *layers.VXLAN:
+			parts = append(parts, fmt.Sprint("vxlan ", l.VNI))
+		case *layers.Geneve:
+			parts = append(parts, fmt.Sprint("geneve ", l.Protocol, l.VNI))
 		case *layers.UDP:
+			if l.DstPort == 4789 || l.DstPort == 6081 { // both ways go to the tunnel's port, from any
+				parts = append(parts, fmt.Sprint("to ", l.DstPort))
+				continue
+			}
 			between(l.TransportFlow())
 			return strings.Join(append(parts, fmt.Sprintf("%x", l.Payload)), " ")
 		}
@@ -79,10 +87,19 @@ func (s *site) judgeChecksums(t *testing.T, frames [][]byte) {
 		t.Fatalf("tshark read %d of %d frames", len(lines), len(frames))
 	}
 	for i, line := range lines {
+		if decode(frames[i]).Layer(layers.LayerTypeVXLAN) != nil || decode(frames[i]).Layer(layers.LayerTypeGeneve) != nil {
+			line = withoutAbsentOuterChecksum(line)
+		}
 		if !strings.HasPrefix(line, "1") || strings.Trim(line, "1,\t") != "" { // 1 is good
 			t.Errorf("checksum statuses %q in %s", line, path(frames[i], false))
 		}
 	}
+}
+
+// withoutAbsentOuterChecksum drops the first status if it says that the checksum is
+// zero, which tshark calls 3 over IPv4 and 4 over IPv6.
+func withoutAbsentOuterChecksum(statuses string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(statuses, "3,"), "4,")
 }
 
 func testReply(t *testing.T, s *site) {
@@ -92,7 +109,7 @@ func testReply(t *testing.T, s *site) {
 		defer testutil.Sh(t, "ethtool -K eth0 tx on")
 	}
 	r := s.start(t, nil)
-	for _, rule := range []string{"udp:9000", "gre/udp:9000", "erspan/udp:9000"} {
+	for _, rule := range ruleOfEachKind {
 		r.add(rule, func(b *tile.Batch) {
 			for _, p := range b.Packets() {
 				if err := b.Reply(&p, p.Payload()); (err != nil) != (p.Encap() == tile.EncapERSPAN) || err != nil && !errors.Is(err, tile.ErrUnreachable) {

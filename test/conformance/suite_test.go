@@ -34,6 +34,19 @@ var cases = []struct {
 	{"BadPackets", 0, testBadPackets},
 	{"RuleOptions", 0, testRuleOptions},
 	{"WholeTunnels", 0, testWholeTunnels},
+	{"Ranges", 0, testRanges},
+	{"Exceptions", 0, testExceptions},
+	{"ExceptionsOutliveTheirRule", 0, testExceptionsOutliveTheirRule},
+	{"ManyRules", 0, testManyRules},
+	{"Placement", 0, testPlacement},
+	{"OverlayRules", 0, testOverlayRules},
+	{"WholeOverlays", 0, testWholeOverlays},
+	{"OverlayPortIsShared", 0, testOverlayPortIsShared},
+	{"BadOverlays", 0, testBadOverlays},
+	{"MirroredTags", 0, testMirroredTags},
+	{"SourceJoins", 0, testSourceJoins},
+	{"ManyGroups", 0, testManyGroups},
+	{"SharedGroups", kernel, testSharedGroups},
 	{"Overload", 0, testOverload},
 	{"Keep", 0, testKeep},
 	{"FlowsComeAndGo", 0, testFlowsComeAndGo},
@@ -113,6 +126,7 @@ func TestAFXDPGeneric(t *testing.T) {
 }
 
 func onVeth(t *testing.T, queues int, cfg engine.Config) {
+	t.Parallel() // each site has a process and a network of its own
 	if testutil.Isolate(t) {
 		vethSite(t, queues, cfg).runSuite(t)
 	}

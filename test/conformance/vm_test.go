@@ -26,7 +26,7 @@ func TestVM(t *testing.T) {
 	}
 	self, err := os.Executable()
 	testutil.Check(t, err)
-	const some = "/suite/(Kinds|Overload|Reply|Send|Command)$/(delivers|counts)"
+	const some = "/suite/(Kinds|OverlayRules|Overload|Reply|Send|Command)$/(delivers|counts)"
 	for _, kernel := range testutil.Kernels {
 		for switches, only := range map[string]string{"": "", "--inline l2 --no-roce": some, "--no-gre --tx-delay 2ms": some} {
 			t.Run(kernel+" "+switches, func(t *testing.T) {
@@ -55,6 +55,7 @@ func inGuest(t *testing.T) {
 	p.sh(t, "ip address add fd00::1/64 dev wire nodad")
 	t.Run("VLAN", func(t *testing.T) { testVLANInterface(t, s) })
 	t.Run("GREDevice", func(t *testing.T) { testGREDevice(t, s) })
+	t.Run("OverlayDevices", func(t *testing.T) { testOverlayDevices(t, s) })
 	t.Run("suite", s.runSuite)
 	t.Run("Bond", func(t *testing.T) { testBond(t, s) })
 }
