@@ -229,6 +229,17 @@ func TestVeryManyKeysAreRefused(t *testing.T) {
 	}
 }
 
+func TestTooManyRangesOnAPortAreRefused(t *testing.T) {
+	text := "overlap = 'specific'\n[[flow]]\nrules = [\n"
+	for i := range 2 * classify.MaxRanges {
+		text += fmt.Sprintf("'udp:%d-%d',\n", 1+i, 1000+i)
+	}
+	want := fmt.Sprintf("m.toml:%d: flow.rules: ", 4+classify.MaxRanges)
+	if _, err := load(t, text+"]", Flags{}); err == nil || !strings.HasPrefix(err.Error(), want) {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}
+
 func TestInterfaces(t *testing.T) {
 	both := mustLoad(t, "interface = 'a'\ninterfaces = 'b'\n"+oneFlow, Flags{})
 	list := "interfaces = ['a', 'b']\n"

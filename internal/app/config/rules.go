@@ -77,7 +77,6 @@ func (f *file) checkRules(cfg daemon.Config) {
 			return fmt.Errorf(`%s overlaps %s; a packet can belong to only one flow, so narrow one of the rules, or let the more specific take it with overlap = "specific" (--overlap specific)`,
 				f.cite(rule, at, false), f.cite(other.Rule, written[identify(other.Rule)], true))
 		}
-		table.Add(classify.Entry{Rule: rule})
 		return nil
 	}
 	for _, ff := range f.flows {
@@ -94,8 +93,13 @@ func (f *file) checkRules(cfg daemon.Config) {
 			if rule.HasTile && rule.Tile >= tiles {
 				f.fail(at, fmt.Errorf("%v names a tile that is not there, as they count from 0; set tiles to %d or more", rule, rule.Tile+1))
 			}
-			if !f.fail(at, conflict(rule, at)) {
-				written[identify(rule)] = at
+			if f.fail(at, conflict(rule, at)) {
+				continue
+			}
+			written[identify(rule)] = at
+			table.Add(classify.Entry{Rule: rule})
+			if f.fail(at, table.Err()) {
+				return
 			}
 		}
 	}
