@@ -49,13 +49,16 @@ func receiveAFXDP(s *session) (result, error) {
 }
 
 // checkDelivered stops millrace, which must have delivered all that it was offered.
-func (p *process) checkDelivered(offered int) error {
+func (p *process) checkDelivered(offered int) error { return p.checkCount("delivered", offered) }
+
+// checkCount stops millrace, whose summary must have the count.
+func (p *process) checkCount(name string, offered int) error {
 	if err := errors.Join(p.thaw(), p.cmd.Process.Signal(unix.SIGTERM)); err != nil {
 		return err
 	}
 	<-p.ended
-	if !regexp.MustCompile(fmt.Sprintf(`"delivered": %d\b`, offered)).MatchString(p.output()) {
-		return fmt.Errorf("millrace did not deliver all %d packets:\n%s", offered, p.output())
+	if !regexp.MustCompile(fmt.Sprintf(`%q: %d\b`, name, offered)).MatchString(p.output()) {
+		return fmt.Errorf("millrace has not %s all %d packets:\n%s", name, offered, p.output())
 	}
 	return nil
 }

@@ -20,6 +20,7 @@ var benchmarks = slices.Concat(
 	crossCoreBenchmarks,
 	[]benchmark{{"memory", false, memory}},
 	networkBenchmarks,
+	memifBenchmarks,
 	changeBenchmarks,
 )
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/afxdp"
+	"github.com/millrace-io/millrace/internal/backend/memif"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/host"
@@ -21,17 +22,20 @@ import (
 // A bypassBackend takes packets before the kernel's network stack does.
 type bypassBackend struct {
 	name Backend
+	auto bool // Auto may choose it
 	open func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error)
 }
 
-// bypassBackends are in the order in which Auto tries them. Sockets come last,
-// and accompany each of these.
+// bypassBackends are in the order in which Auto tries them. Sockets come last.
 var bypassBackends = []bypassBackend{
-	{MLX5, func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
+	{MLX5, true, func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
 		return mlx5.Open(kernel, cfg, mlx5.Options(user.MLX5))
 	}},
-	{AFXDP, func(_ sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
+	{AFXDP, true, func(_ sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
 		return afxdp.Open(cfg, afxdp.Options(user.XDP))
+	}},
+	{Memif, false, func(_ sys.Kernel, cfg backend.Config, _ *Config) (backend.Device, error) {
+		return memif.Open(cfg)
 	}},
 }
 
@@ -70,6 +74,9 @@ func (d *device) choose() (*bypass, error) {
 	d.reason = "the interface is a ConnectX port"
 	var obstacles []string
 	for _, candidate := range bypassBackends {
+		if !candidate.auto {
+			continue
+		}
 		b, err := d.openBypass(candidate.name)
 		if err == nil {
 			d.backend = candidate.name

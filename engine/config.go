@@ -36,6 +36,9 @@ const (
 	MLX5   Backend = "mlx5"
 	AFXDP  Backend = "afxdp"
 	Socket Backend = "socket"
+	// Memif takes packets from another program through shared memory, and needs no
+	// privilege. Each interface is the path of a server's socket. Auto never chooses it.
+	Memif Backend = "memif"
 )
 
 // An Overlap says what becomes of rules that could match the same packet.
@@ -146,11 +149,11 @@ func (c Config) Validate() error {
 	names := c.interfaces()
 	badRing := func(n int) bool { return n < minRingSize || n > maxRingSize || n&(n-1) != 0 }
 	switch {
-	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket}, c.Backend):
-		return invalid("backend %q must be auto, mlx5, afxdp or socket", c.Backend)
+	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket, Memif}, c.Backend):
+		return invalid("backend %q must be auto, mlx5, afxdp, socket or memif", c.Backend)
 	case c.Overlap != OverlapRefuse && c.Overlap != OverlapSpecific:
 		return invalid("overlap %q must be refuse or specific", c.Overlap)
-	case len(names) == 0 && (c.Backend == MLX5 || c.Backend == AFXDP):
+	case len(names) == 0 && c.Backend != Auto && c.Backend != Socket:
 		return invalid("the %s backend needs an interface", c.Backend)
 	case len(names) == 0 && c.Promiscuous:
 		return invalid("promiscuous needs an interface")

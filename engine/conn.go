@@ -104,7 +104,7 @@ func (e *Engine) bindFreePort(rule flow.Rule) (flow.Rule, error) {
 	}
 	defer e.unlock()
 	if e.sockets == nil {
-		return rule, errors.New("a simulated card has no free ports to pick from; name one")
+		return rule, errors.New("memif and simulated cards have no free ports to pick from; name one")
 	}
 	return e.sockets.BindFree(rule)
 }

@@ -107,7 +107,7 @@ func (d *device) open() (err error) {
 	if err := d.activate(b); err != nil {
 		return err
 	}
-	if len(d.scope.Addrs) == 0 && !e.cfg.Promiscuous {
+	if len(d.scope.Addrs) == 0 && !e.cfg.Promiscuous && d.backend != Memif {
 		e.warnings.add(d.name + " has no address, so a rule that names none takes nothing; for a mirror port, turn promiscuous on")
 	}
 	return nil

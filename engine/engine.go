@@ -41,7 +41,7 @@ type Engine struct {
 	cfg      Config
 	platform platform
 	devices  []*device // by port, in the order of the configuration
-	sockets  *sockets  // nil on simulated cards
+	sockets  *sockets  // nil on memif and on simulated cards
 	tiles    []*loop.Tile
 	senders  []*send.Sender // by tile
 	cpus     []int
@@ -77,7 +77,7 @@ func Open(cfg Config) (*Engine, error) {
 	cfg = cfg.withDefaults()
 	e := &Engine{
 		cfg:      cfg,
-		platform: newPlatform(seam.OptionsOf(&cfg)),
+		platform: newPlatform(&cfg),
 		events:   newEvents(),
 		warnings: warnings{log: cfg.Logger},
 		stalled:  make([]atomic.Bool, cfg.Tiles),

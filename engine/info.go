@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+
+	"github.com/millrace-io/millrace/internal/seam"
 )
 
 // Info says how an engine moves packets. With several interfaces, Backend, Reason,
@@ -47,7 +49,7 @@ type PortInfo struct {
 
 // Info returns the engine's back ends and what they negotiated. It never waits.
 func (e *Engine) Info() Info {
-	info := Info{Simulated: e.sockets == nil, Tiles: e.cfg.Tiles, CPUs: slices.Clone(e.cpus), Warnings: e.warnings.all()}
+	info := Info{Simulated: len(seam.OptionsOf(&e.cfg).Cards) > 0, Tiles: e.cfg.Tiles, CPUs: slices.Clone(e.cpus), Warnings: e.warnings.all()}
 	if e.sockets != nil {
 		_, info.ReceiveBuffer = e.sockets.Buffer()
 	}

@@ -5,6 +5,7 @@ import (
 	"io"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/memif"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/host"
@@ -14,7 +15,7 @@ import (
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
-// A platform is what an engine runs on: this host, or software NICs.
+// A platform is what an engine runs on: this host, memif servers, or software NICs.
 type platform interface {
 	// locate returns the system calls and the monitor that serve an interface.
 	locate(name string) (sys.Kernel, *host.Monitor, error)
@@ -32,10 +33,12 @@ type platform interface {
 	close() error
 }
 
-func newPlatform(o *seam.Options) platform {
-	switch {
+func newPlatform(cfg *Config) platform {
+	switch o := seam.OptionsOf(cfg); {
 	case len(o.Cards) > 0:
 		return &simulation{cards: o.Cards}
+	case cfg.Backend == Memif:
+		return new(sharedMemory)
 	case o.Host != nil:
 		return linux{monitor: o.Host, shared: true}
 	}
@@ -86,18 +89,16 @@ func (l linux) close() error {
 	return l.monitor.Close()
 }
 
-// A simulation is software NICs, which have no network stack behind them.
+// A simulation is software NICs.
 type simulation struct {
-	cards    []seam.Card
-	monitors undo.Stack
+	stackless
+	cards []seam.Card
 }
 
 func (s *simulation) locate(name string) (sys.Kernel, *host.Monitor, error) {
 	for _, card := range s.cards {
 		if card.Interface() == name {
-			monitor := host.NewMonitor(card.Kernel())
-			s.monitors.Push(monitor.Close)
-			return card.Kernel(), monitor, nil
+			return card.Kernel(), s.monitor(card.Kernel()), nil
 		}
 	}
 	return nil, nil, fmt.Errorf("%w: no simulated card is named %q", host.ErrNoLink, name)
@@ -105,15 +106,33 @@ func (s *simulation) locate(name string) (sys.Kernel, *host.Monitor, error) {
 
 func (*simulation) backend(Backend) (Backend, string) { return MLX5, "the card is simulated" }
 
-func (*simulation) watchFailures(func(backend.Event)) (stop func() error) {
+// sharedMemory is memif servers.
+type sharedMemory struct{ stackless }
+
+func (s *sharedMemory) locate(path string) (sys.Kernel, *host.Monitor, error) {
+	return sys.Linux{}, s.monitor(memif.Link(path)), nil
+}
+
+func (*sharedMemory) backend(Backend) (Backend, string) { return Memif, "asked for by name" }
+
+// stackless is what platforms share whose links have no network stack behind them.
+type stackless struct{ monitors undo.Stack }
+
+func (s *stackless) monitor(source host.Source) *host.Monitor {
+	m := host.NewMonitor(source)
+	s.monitors.Push(m.Close)
+	return m
+}
+
+func (*stackless) watchFailures(func(backend.Event)) (stop func() error) {
 	return func() error { return nil }
 }
 
-func (*simulation) openSockets(backend.Config, socket.Options) (*socket.Device, error) {
+func (*stackless) openSockets(backend.Config, socket.Options) (*socket.Device, error) {
 	return nil, nil
 }
-func (*simulation) openRouter(_, _ string, _ func(error)) (*route.Router, error) { return nil, nil }
-func (*simulation) newClaims(string) *claim.Set                                  { return nil }
-func (*simulation) holdPromiscuous(host.Link) (io.Closer, error)                 { return nil, nil }
+func (*stackless) openRouter(_, _ string, _ func(error)) (*route.Router, error) { return nil, nil }
+func (*stackless) newClaims(string) *claim.Set                                  { return nil }
+func (*stackless) holdPromiscuous(host.Link) (io.Closer, error)                 { return nil, nil }
 
-func (s *simulation) close() error { return s.monitors.Run() }
+func (s *stackless) close() error { return s.monitors.Run() }

@@ -6,9 +6,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/millrace-io/millrace/internal/app/config"
-	"github.com/millrace-io/millrace/internal/app/control"
 	"github.com/millrace-io/millrace/internal/app/daemon"
 	"github.com/millrace-io/millrace/internal/app/privilege"
+	"github.com/millrace-io/millrace/internal/app/socketfile"
 	"github.com/millrace-io/millrace/internal/app/sources"
 )
 
@@ -44,7 +44,7 @@ func (f *configFlags) load() (cfg daemon.Config, err error) {
 		return cfg, err
 	}
 	if f.control != "" {
-		if err := control.CheckPath(f.control); err != nil {
+		if err := socketfile.CheckPath(f.control); err != nil {
 			return cfg, usagef("--control: %w", err)
 		}
 	}

@@ -22,14 +22,14 @@ import (
 
 // flowFlags say what to take and where to put it.
 type flowFlags struct {
-	rules, outputs []string
-checksums, overlap string
+	rules, outputs     []string
+	checksums, overlap string
 }
 
 func (f *flowFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.rules, "flow", nil,
 		"take the traffic of a `rule` (repeatable): [TUNNEL/]udp:[ADDR:]PORT or TUNNEL, then any of\n"+
-",src=PREFIX ,vlan=N ,key=N ,port=N ,if=NAME ,tile=N; PORT may be FIRST-LAST or *,\nand TUNNEL is gre, erspan, vxlan or geneve")
+			",src=PREFIX ,vlan=N ,key=N ,port=N ,if=NAME ,tile=N; PORT may be FIRST-LAST or *,\nand TUNNEL is gre, erspan, vxlan or geneve")
 	flags.StringVar(&f.overlap, "overlap", "refuse", "`refuse` rules that overlap; or with specific, give a packet to the most specific one")
 	flags.StringArrayVar(&f.outputs, "output", nil, output.Help)
 	flags.StringVar(&f.checksums, "checksums", "verify", "`verify` drops and counts packets with wrong checksums; ignore delivers them")
@@ -89,7 +89,7 @@ type engineFlags struct {
 func (f *engineFlags) register(flags *pflag.FlagSet) {
 	f.flags = flags
 	flags.StringArrayVar(&f.interfaces, "interface", nil, "network `interface` (repeatable); without one, sockets on every address")
-	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp or socket")
+	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp, socket or memif")
 	flags.IntVar(&f.cfg.Tiles, "tiles", 0, "`number` of polling threads (default 1, or one for each of --cpus)")
 	flags.StringVar(&f.cpus, "cpus", "", "`list` of CPUs to pin the tiles to, such as 2,4-7 (default: near the card)")
 	flags.IntVar(&f.cfg.RingSize, "ring-size", 4096, "`frames` in each receive ring: a power of two from 64 to 32768")

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/millrace-io/millrace/internal/app/control"
+	"github.com/millrace-io/millrace/internal/app/socketfile"
 	"github.com/millrace-io/millrace/internal/app/sources"
 )
 
@@ -28,7 +28,7 @@ func (a *app) sourcesCommand() *cobra.Command {
 			"  millrace sources --control /run/millrace/control --flow netflow --quiet-for 5m",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := control.CheckPath(path); err != nil {
+			if err := socketfile.CheckPath(path); err != nil {
 				return usagef("--control: %w", err)
 			}
 			if quietFor < 0 {

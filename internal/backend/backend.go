@@ -124,6 +124,17 @@ type Held struct {
 	Ticket mem.Ticket
 }
 
+// Replace holds the packet's frame, and puts a spare of its pool in the place where
+// the queue had it. It reports false, and changes nothing, if there is no spare.
+func (h *Held) Replace(pool *mem.Pool, frame *uintptr) bool {
+	spare, ok := pool.Spare()
+	if ok {
+		h.Pool, h.Ticket = pool, pool.Hold(h.Desc.Frame)
+		*frame = spare
+	}
+	return ok
+}
+
 // An Event is something that happened to a device or a queue.
 type Event struct {
 	Kind EventKind

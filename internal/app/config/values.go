@@ -11,7 +11,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2/unstable"
 
-	"github.com/millrace-io/millrace/internal/app/control"
+	"github.com/millrace-io/millrace/internal/app/socketfile"
 	"github.com/millrace-io/millrace/internal/app/units"
 	"github.com/millrace-io/millrace/internal/host/affinity"
 	"github.com/millrace-io/millrace/rss"
@@ -105,7 +105,7 @@ func controlPath(v value) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return path, control.CheckPath(path)
+	return path, socketfile.CheckPath(path)
 }
 
 func rssKey(text string) (*rss.Key, error) {

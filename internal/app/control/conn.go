@@ -10,10 +10,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/millrace-io/millrace/internal/app/socketfile"
 )
 
 const (
-	network        = "unixpacket"
+	network        = socketfile.Network
 	defaultTimeout = 10 * time.Second
 )
 
@@ -43,7 +45,7 @@ func newConn(ctx context.Context, socket *net.UnixConn) *Conn {
 // Call connects to a daemon and gives it a command. The answers are for Receive.
 // The connection is closed when ctx ends.
 func Call(ctx context.Context, path, command string, body any) (*Conn, error) {
-	if err := CheckPath(path); err != nil {
+	if err := socketfile.CheckPath(path); err != nil {
 		return nil, err
 	}
 	socket, err := net.DialUnix(network, nil, &net.UnixAddr{Name: path})

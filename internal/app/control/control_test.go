@@ -129,8 +129,9 @@ func TestLimitsOnClientsAndTime(t *testing.T) {
 
 func TestOnlyAStaleSocketIsReplaced(t *testing.T) {
 	path := socketPath(t)
-	dead := testutil.Must(createSocketFile(path))
-	testutil.Check(t, dead.listener.Close())
+	dead := testutil.Must(net.ListenUnix(network, &net.UnixAddr{Name: path}))
+	dead.SetUnlinkOnClose(false)
+	testutil.Check(t, dead.Close())
 	_, err := Call(t.Context(), path, "count", 0)
 	wantError(t, err, "no daemon listens")
 

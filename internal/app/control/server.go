@@ -5,14 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"os"
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/millrace-io/millrace/internal/app/socketfile"
 )
 
 const maxClients = 32
@@ -25,7 +25,7 @@ type Handler func(ctx context.Context, c *Conn, request Message) error
 
 // A Server answers commands on a control socket.
 type Server struct {
-	file     *socketFile
+	file     *socketfile.File
 	handlers map[string]Handler
 	log      *zap.Logger
 	owner    int
@@ -37,7 +37,7 @@ type Server struct {
 // Listen creates the socket, as the process's present user, and serves the
 // commands until Close.
 func Listen(path string, handlers map[string]Handler, log *zap.Logger) (*Server, error) {
-	file, err := createSocketFile(path)
+	file, err := socketfile.Listen(path, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("control socket %s: %w", path, err)
 	}
@@ -50,24 +50,16 @@ func Listen(path string, handlers map[string]Handler, log *zap.Logger) (*Server,
 // Close removes the socket, ends the commands in progress, and waits for them.
 func (s *Server) Close() error {
 	s.cancel()
-	err := s.file.close()
+	err := s.file.Close()
 	s.running.Wait()
 	return err
 }
 
 func (s *Server) accept(ctx context.Context) {
-	for ctx.Err() == nil {
-		socket, err := s.file.listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
+	for {
+		socket := s.file.Accept(ctx, s.log)
+		if socket == nil {
 			return
-		}
-		if err != nil { // such as a lack of descriptors, which may pass
-			s.log.Warn("the control socket cannot accept a client", zap.Error(err))
-			select {
-			case <-time.After(time.Second):
-			case <-ctx.Done():
-			}
-			continue
 		}
 		c := newConn(ctx, socket)
 		if err := s.admit(c); err != nil {

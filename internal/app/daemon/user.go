@@ -72,7 +72,7 @@ func neededCapabilities(cfg Config, ports []engine.PortInfo) (keep privilege.Set
 }
 
 func deviceCapabilities(backend engine.Backend) privilege.Set {
-	if backend == engine.Socket {
+	if backend == engine.Socket || backend == engine.Memif {
 		return 0
 	}
 	needed := privilege.NetRaw | privilege.NetAdmin

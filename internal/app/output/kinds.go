@@ -6,6 +6,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/output/jsonl"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
+	"github.com/millrace-io/millrace/internal/app/output/memif"
 	"github.com/millrace-io/millrace/internal/app/output/pcap"
 	"github.com/millrace-io/millrace/internal/app/output/udp"
 )
@@ -18,6 +19,7 @@ var kinds = []kind.Kind{
 	jsonl.Kind,
 	pcap.Kind,
 	udp.Kind,
+	memif.Kind,
 }
 
 // Help is the help text of the --output flag.

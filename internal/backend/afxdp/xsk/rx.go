@@ -80,11 +80,7 @@ func (q *RX) Poll(b *backend.Burst) int {
 				continue
 			}
 		}
-		if quick(rules, frame, q.trust, &b.Descs[b.N]) {
-			b.Commit()
-		} else {
-			b.Add(rules, frame, q.trust, 0)
-		}
+		b.AddUnverified(rules, frame, q.trust)
 	}
 	return packets
 }
@@ -126,21 +122,13 @@ func (q *RX) Recycle() {
 // Keep implements [backend.Queue] by giving the fill ring a spare frame instead.
 func (q *RX) Keep(h *backend.Held) bool {
 	if entry := q.fillEntry(h.Desc.Frame); entry != nil {
-		spare, ok := exchange(q.pool, h)
-		if ok {
-			*entry = uint64(spare - q.base)
-		}
+		frame := q.base + uintptr(*entry)
+		ok := h.Replace(q.pool, &frame)
+		*entry = uint64(frame - q.base)
 		return ok
 	}
 	i := slices.Index(q.joined.frames[:], h.Desc.Frame)
-	if i < 0 {
-		return false
-	}
-	spare, ok := exchange(q.joined.pool, h)
-	if ok {
-		q.joined.frames[i] = spare
-	}
-	return ok
+	return i >= 0 && h.Replace(q.joined.pool, &q.joined.frames[i])
 }
 
 // fillEntry returns the entry that will give back a frame of the burst, or nil.
@@ -179,14 +167,6 @@ func (q *RX) Exchange(r *sendring.Ring, received []uintptr) {
 		r.Frames[slot].Offset += uint16(frame - chunk)
 		r.Posted++
 	}
-}
-
-func exchange(pool *mem.Pool, h *backend.Held) (spare uintptr, ok bool) {
-	spare, ok = pool.Spare()
-	if ok {
-		h.Pool, h.Ticket = pool, pool.Hold(h.Desc.Frame)
-	}
-	return spare, ok
 }
 
 // UnixNano implements [backend.Queue]. AF_XDP has no clock.

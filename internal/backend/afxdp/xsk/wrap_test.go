@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
@@ -35,7 +36,7 @@ func TestReceiveIndexesWrap(t *testing.T) {
 	q.stock(handSize)
 	q.filled, *q.fill.producer = nearWrap+handSize, nearWrap+handSize
 	rules := new(atomic.Pointer[classify.Table])
-	rules.Store(quickRules)
+	rules.Store(classify.New([]classify.Entry{{Rule: flow.MustParse("udp:9000")}}))
 	for round := range byte(12) {
 		for i := range byte(3) {
 			addr := *q.fill.at(*q.fill.consumer) + headroom

@@ -1,4 +1,4 @@
-package xsk
+package backend
 
 import (
 	"encoding/binary"
@@ -27,6 +27,16 @@ const (
 )
 
 var plainLayout = classify.Layout{IPAt: ipAt, UDPAt: udpAt}
+
+// AddUnverified is Add for a frame whose checksums no card has looked at, and which
+// has no stamp.
+func (b *Burst) AddUnverified(rules *classify.Table, frame []byte, trust packet.Trust) {
+	if quick(rules, frame, trust, &b.Descs[b.N]) {
+		b.Commit()
+	} else {
+		b.Add(rules, frame, trust, 0)
+	}
+}
 
 // quick describes a frame of the common kind: a sound, untagged IPv4 datagram
 // that a flow takes. It leaves any other to [classify.Table.Frame], with

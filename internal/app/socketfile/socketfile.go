@@ -1,4 +1,5 @@
-package control
+// Package socketfile listens on Unix sockets of packets that have a name in the file system.
+package socketfile
 
 import (
 	"context"
@@ -12,10 +13,14 @@ import (
 	"syscall"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 )
 
-// CheckPath refuses what cannot name a control socket.
+// Network is the kind of socket, as package net names it.
+const Network = "unixpacket"
+
+// CheckPath refuses what cannot name such a socket.
 func CheckPath(path string) error {
 	const maxPath = len(unix.RawSockaddrUnix{}.Path) - 1
 	switch {
@@ -29,15 +34,15 @@ func CheckPath(path string) error {
 	return nil
 }
 
-// A socketFile is a listener and its name in the file system.
-type socketFile struct {
+// A File is a listener and its name in the file system.
+type File struct {
 	listener *net.UnixListener
 	path     string
 	info     fs.FileInfo
 }
 
-// createSocketFile replaces a socket that a dead process left, and nothing else.
-func createSocketFile(path string) (*socketFile, error) {
+// Listen replaces a socket that a dead process left, and nothing else.
+func Listen(path string, mode fs.FileMode) (*File, error) {
 	if err := CheckPath(path); err != nil {
 		return nil, err
 	}
@@ -46,26 +51,46 @@ func createSocketFile(path string) (*socketFile, error) {
 	if err := removeStale(path); err != nil {
 		return nil, err
 	}
-	config := net.ListenConfig{Control: restrictToOwner}
-	listener, err := config.Listen(context.Background(), network, path)
+	config := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error { return setMode(socket, mode) }}
+	listener, err := config.Listen(context.Background(), Network, path)
 	if errno := syscall.Errno(0); errors.As(err, &errno) {
 		return nil, fmt.Errorf("%w; choose a folder that exists, and that the daemon's user may write to", errno)
 	} else if err != nil {
 		return nil, err
 	}
-	f := &socketFile{listener: listener.(*net.UnixListener), path: path}
+	f := &File{listener: listener.(*net.UnixListener), path: path}
 	if f.info, err = os.Lstat(path); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	f.listener.SetUnlinkOnClose(false)
+	if err := os.Chmod(path, mode); err != nil { // which the umask has narrowed
+		return nil, errors.Join(err, f.Close())
+	}
 	return f, nil
 }
 
-// restrictToOwner comes before bind, which gives the file the socket's own mode
+// Accept returns the next connection, or nil once the file is closed or ctx ends.
+func (f *File) Accept(ctx context.Context, log *zap.Logger) *net.UnixConn {
+	for ctx.Err() == nil {
+		conn, err := f.listener.AcceptUnix()
+		if err == nil || errors.Is(err, net.ErrClosed) {
+			return conn
+		}
+		// A lack of descriptors, say, may pass.
+		log.Warn("a socket cannot accept a client", zap.String("path", f.path), zap.Error(err))
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+// setMode comes before bind, which gives the file the socket's own mode
 // (unix_bind_bsd). So there is no moment at which others could connect.
-func restrictToOwner(_, _ string, socket syscall.RawConn) error {
+func setMode(socket syscall.RawConn, mode fs.FileMode) error {
 	var modeErr error
-	err := socket.Control(func(fd uintptr) { modeErr = unix.Fchmod(int(fd), 0o600) })
+	err := socket.Control(func(fd uintptr) { modeErr = unix.Fchmod(int(fd), uint32(mode)) })
 	return errors.Join(err, modeErr)
 }
 
@@ -94,7 +119,7 @@ func removeStale(path string) error {
 	if info.Mode().Type() != fs.ModeSocket {
 		return errors.New("a file that is not a socket has that name; choose another path")
 	}
-	probe, err := net.DialUnix(network, nil, &net.UnixAddr{Name: path})
+	probe, err := net.DialUnix(Network, nil, &net.UnixAddr{Name: path})
 	switch {
 	case err == nil:
 		return errors.Join(errInUse, probe.Close())
@@ -111,9 +136,9 @@ func removeStale(path string) error {
 
 var errInUse = errors.New("a running program listens there; stop it, or choose another path")
 
-// close leaves the file alone if the name has since been given to another socket.
+// Close leaves the file alone if the name has since been given to another socket.
 // It removes the file first, so that nobody finds it stale and replaces it meanwhile.
-func (f *socketFile) close() error {
+func (f *File) Close() error {
 	var removeErr error
 	if info, err := os.Lstat(f.path); err == nil && os.SameFile(info, f.info) {
 		removeErr = os.Remove(f.path)

@@ -1,4 +1,4 @@
-package xsk
+package backend
 
 import (
 	"math/rand/v2"
