@@ -91,7 +91,7 @@ func Open(cfg Config) (*Engine, error) {
 			return nil, errors.Join(err, e.release())
 		}
 	}
-	seam.SetTiles(e, e.tiles)
+	seam.PartsOf(e).Tiles = e.tiles
 	e.logChoices()
 	e.resources.Push(e.platform.watchFailures(e.events.report))
 	go e.events.dispatch(cfg.Logger, cfg.OnEvent)

@@ -111,6 +111,9 @@ func (r *ruleTables) edited(add, remove []*Flow, nameOf func(id uint16) string) 
 				}
 			}
 			editor.Add(entry)
+			if err := editor.Err(); err != nil {
+				return nil, invalid("%v", err)
+			}
 		}
 		tables = append(tables, editor.Table())
 	}

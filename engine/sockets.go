@@ -8,6 +8,7 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/seam"
 )
 
 // sockets are the kernel sockets of all of an engine's flows. They are the socket
@@ -38,6 +39,7 @@ func (e *Engine) openSockets(cfg backend.Config) error {
 	if opened != nil {
 		e.sockets = &sockets{Device: opened, features: opened.Info().Features}
 		e.sockets.drops.read = e.sockets.readDrops
+		seam.PartsOf(e).Sockets = opened
 		e.noteSocketWarnings()
 	}
 	return nil

@@ -5,6 +5,7 @@ package seam
 
 import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
+	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/host"
 )
@@ -41,16 +42,24 @@ func Plug(c Config, card Card) string {
 	return card.Interface()
 }
 
-// InEngine is embedded in engine.Engine.
-type InEngine struct{ tiles []*loop.Tile }
+// Parts are the insides of an open engine.
+type Parts struct {
+	// Reach into a tile only through its Do.
+	Tiles []*loop.Tile
+	// Sockets is nil on memif and on simulated cards.
+	Sockets *socket.Device
+}
 
-func (e *InEngine) seamTiles() *[]*loop.Tile { return &e.tiles }
+// InEngine is embedded in engine.Engine.
+type InEngine struct{ parts Parts }
+
+func (e *InEngine) seamParts() *Parts { return &e.parts }
 
 // An Engine is an *engine.Engine.
-type Engine interface{ seamTiles() *[]*loop.Tile }
+type Engine interface{ seamParts() *Parts }
 
-// SetTiles is how an engine makes its tiles known to Tiles.
-func SetTiles(e Engine, tiles []*loop.Tile) { *e.seamTiles() = tiles }
+// PartsOf returns an engine's insides, which only engine.Open may set.
+func PartsOf(e Engine) *Parts { return e.seamParts() }
 
-// Tiles returns an engine's tiles. Reach into one only through its Do.
-func Tiles(e Engine) []*loop.Tile { return *e.seamTiles() }
+// Tiles returns an engine's tiles.
+func Tiles(e Engine) []*loop.Tile { return e.seamParts().Tiles }
