@@ -101,7 +101,11 @@ func testFlowsComeAndGo(t *testing.T, s *site) {
 		s.wire.inject(t, frames[:10]...)
 		r.expect(slices.Concat(want, wantSteady, wantSteady)...)
 	}
-	if stats := r.stop(); sum(stats.Drops) != 0 || s.card != nil && s.card.Rules() != 0 {
+	var unwanted uint64
+	if !s.steers() {
+		unwanted = 6 * 10 // the frames for closed flows
+	}
+	if stats := r.stop(); sum(stats.Drops) != unwanted || s.card != nil && s.card.Rules() != 0 {
 		t.Errorf("drops: %v", stats.Drops)
 	}
 }

@@ -164,6 +164,10 @@ func testRuleOptions(t *testing.T, s *site) {
 	var frames [][]byte
 	for i, c := range routes {
 		c.spec.Payload = fmt.Appendf(nil, "%d", i)
+		forAnotherHost := c.spec.DstMAC != nil || c.spec.Dst == addrPort("198.18.0.3:9002")
+		if forAnotherHost && !s.steers() {
+			continue
+		}
 		if frames = append(frames, c.spec.Build()); c.rule != "" {
 			if r.record(c.rule); s.bypasses() || c.spec.VLANs == nil {
 				want = append(want, deliveryOf(c.rule, c.spec))

@@ -39,6 +39,9 @@ type site struct {
 
 func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket }
 
+// steers is false where the engine gets every frame, and has no addresses of its own.
+func (s *site) steers() bool { return s.cfg.Backend != engine.Memif }
+
 // A wire carries whole frames.
 type wire interface {
 	inject(t *testing.T, frames ...[]byte)

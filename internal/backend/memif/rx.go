@@ -15,6 +15,9 @@ import (
 // largeRoom holds the longest frame that a packet's descriptor can describe.
 const largeRoom = 1<<16 + 4096
 
+// linesToPrefetch is enough for the processor to see where a checksum is reading.
+const linesToPrefetch = 3
+
 // A receiver is a ring toward the client, and implements [backend.Queue]. It keeps
 // its own list of the buffers, and takes only lengths and flags from the server.
 type receiver struct {
@@ -27,7 +30,8 @@ type receiver struct {
 	consumed, taken uint16
 	lastKept        uint16
 	armed           bool
-	ahead           [backend.BurstSize]uintptr
+	prefetched      uint16 // frames after consumed
+	lines           [linesToPrefetch * backend.BurstSize]uintptr
 	signals         [8]byte
 
 	// A frame that came in several buffers is joined in one of large's.
@@ -76,24 +80,45 @@ func (q *receiver) Poll(b *backend.Burst) int {
 		q.armed = false
 		q.ring.AskForInterrupts(false)
 	}
-	ahead := q.ahead[:min(ready, backend.BurstSize)]
-	for i := range ahead {
-		ahead[i] = q.buffers[q.ring.Slot(q.consumed+uint16(i))]
-	}
-	mmio.Prefetch(ahead)
+	n := int(min(ready, backend.BurstSize))
+	q.prefetch(q.consumed+q.prefetched, uint16(n)-min(q.prefetched, uint16(n)))
 	rules := b.Rules.Load()
-	for i, buffer := range ahead {
-		d := q.ring.At(q.consumed + uint16(i))
+	for i := range n {
+		index := q.consumed + uint16(i)
+		if i%prefetchStep == 0 && i+backend.BurstSize+prefetchStep <= int(ready) {
+			q.prefetch(index+backend.BurstSize, prefetchStep)
+		}
+		d, buffer := q.ring.At(index), q.buffers[q.ring.Slot(index)]
 		if length := d.Length; d.Flags&shm.FlagNext == 0 && length <= bufferSize {
 			b.AddUnverified(rules, mem.Slice[byte](buffer, int(length)), q.trust)
 			continue
 		}
-		q.taken = uint16(i)
+		q.taken, q.prefetched = uint16(i), 0
 		q.takeChain(b, rules, ready)
 		return i + 1 // there is room for one joined frame in a burst
 	}
-	q.taken = uint16(len(ahead))
-	return len(ahead)
+	q.taken = uint16(n)
+	q.prefetched = min(ready-q.taken, backend.BurstSize) / prefetchStep * prefetchStep
+	return n
+}
+
+// prefetchStep spreads the fetching of the next burst over the work on this one.
+const prefetchStep = 8
+
+// prefetch asks for the first lines of n frames, which are in the server's cache.
+func (q *receiver) prefetch(first, n uint16) {
+	const line = 64
+	lines := 0
+	for index := first; index != first+n; index++ {
+		buffer, length := q.buffers[q.ring.Slot(index)], q.ring.At(index).Length
+		for at := range uint32(linesToPrefetch) {
+			q.lines[lines] = buffer + uintptr(at*line)
+			if at*line < length {
+				lines++
+			}
+		}
+	}
+	mmio.Prefetch(q.lines[:lines])
 }
 
 func (q *receiver) takeChain(b *backend.Burst, rules *classify.Table, ready uint16) {
