@@ -44,6 +44,7 @@ func TestDatagramsCrossAHopWithASmallMTU(t *testing.T) {
 	far.Sh(`ip address add 198.18.1.2/24 dev far && ip address add fd00:1::2/64 dev far nodad && ip link set far up &&
 		ip route add default via 198.18.1.1`)
 	testutil.Sh(t, "ip route add 198.18.1.0/24 via "+testutil.PeerIP4+" && ip route add fd00:1::/64 via "+testutil.PeerIP6)
+	testutil.Sh(t, "ip address add fe80::2/64 dev eth0 nodad") // to ask for a neighbour from, at once
 	payloads := payloadsOfSizes(1440, 1440, 10, 1352, 1353, 1452, 1453, 9000, 1440)
 	for _, c := range []struct {
 		address, options string
