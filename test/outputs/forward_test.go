@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -99,4 +101,20 @@ func TestKeepSourceNamesItsCapability(t *testing.T) {
 	if err == nil || !strings.Contains(string(out), "keep-source needs CAP_NET_RAW") {
 		t.Errorf("%v: %s", err, out)
 	}
+}
+
+func TestDSCPIsKeptFromSockets(t *testing.T) {
+	r := newRig(t)
+	if r == nil {
+		return
+	}
+	collector, exporter := r.listenInPeer("198.18.0.1:2055"), r.dial(host4)
+	d := r.run("--flow udp:9000 --output udp:198.18.0.1:2055,dscp=keep,bypass")
+	r.setOption(exporter, unix.SOL_IP, unix.IP_TOS, 46<<2)
+	send(exporter, []byte("marked"))
+	if got := r.nextArrival(collector); got.dscp != 46 {
+		t.Errorf("%+v", got)
+	}
+	d.awaitLog("bypass has no effect", 1)
+	d.stop(1)
 }

@@ -10,11 +10,12 @@ import (
 
 	"go.uber.org/zap"
 
-"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -66,6 +67,13 @@ func (p *pool) prepare(env kind.Env) error {
 	}
 	if c.bypass && env.Engine != nil && env.Engine.Info().Backend == engine.Socket {
 		env.Log.Warn("bypass has no effect on the socket back end, so packets go by the kernel; it needs mlx5 or AF_XDP")
+	}
+	if c.dscp == dscpKeep && env.Engine != nil {
+		if sockets := seam.PartsOf(env.Engine).Sockets; sockets != nil {
+			if err := sockets.AskForTrafficClass(); err != nil {
+				return fmt.Errorf("dscp=keep: %w", err)
+			}
+		}
 	}
 	lanes := (writersFor(env) + len(c.destinations) - 1) / len(c.destinations)
 	for _, to := range c.destinations {
