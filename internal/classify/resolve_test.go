@@ -19,12 +19,18 @@ import (
 func TestResolveInACrowd(t *testing.T) {
 	const size, frameSize = 3000, 64
 	random := rand.New(rand.NewPCG(5, 6))
-	table, memory := New(crowdOf(crowds["sources"], size)), testutil.Mapped(t, 2*size*frameSize+HeadSize)
+	// Consecutive addresses would each get a bucket of their own.
+	source := func(n int) netip.Addr {
+		scattered := mix(uint64(n*n), root3)
+		return netip.AddrFrom4([4]byte{byte(scattered), byte(scattered >> 8), byte(n >> 8), byte(n)})
+	}
+	ruleFor := func(n int) flow.Rule { return flow.Rule{Port: 9, Src: netip.PrefixFrom(source(n), 32)} }
+	table, memory := New(crowdOf(ruleFor, size)), testutil.Mapped(t, 2*size*frameSize+HeadSize)
 	frame := testframe.Spec{Dst: netip.AddrPortFrom(host(1), 9)}.Build()
 	l, g := layoutOf(frame, testframe.None), table.overIP[flow.NoTunnel].ports[0].groupsAt(9)
 	var descs []packet.Desc
 	for i, n := range append(random.Perm(size), size, 0) { // no rule has the last but one
-		copy(frame[l.IPAt+src4At:], host(n).AsSlice())
+		copy(frame[l.IPAt+src4At:], source(n).AsSlice())
 		copy(memory[i*frameSize:], frame)
 		descs = append(descs, packet.Desc{Frame: mem.Addr(memory[i*frameSize:]), Flow: searchGroups})
 	}
