@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
 )
 
 // A rule for one address needs no sockets of its own while another rule takes
@@ -41,17 +42,23 @@ func (d *Device) hosted(r flow.Rule, coming map[binding]int) bool {
 
 // admitGuests decides which new rules are guests.
 func (d *Device) admitGuests(rules []flow.Rule) {
+	if !slices.ContainsFunc(rules, canBeGuest) {
+		return
+	}
 	coming := map[binding]int{}
 	for _, r := range rules {
 		d.countHosts(coming, r, 1)
 	}
 	for _, r := range rules {
-		unicast := r.Addr.IsValid() && !r.Addr.IsMulticast() && !needsZone(r.Addr)
-		plain := r.Tunnel == flow.NoTunnel && !r.AnyPort && !r.HasTile
-		if unicast && plain && d.guests[r] == nil && d.bound[r] == 0 && d.hosted(r, coming) && !isBroadcast(r.Addr) {
+		if canBeGuest(r) && d.guests[r] == nil && d.bound[r] == 0 && d.hosted(r, coming) && !isBroadcast(r.Addr) {
 			d.guests[r] = new(guest)
 		}
 	}
+}
+
+func canBeGuest(r flow.Rule) bool {
+	unicast := backend.Specific(r.Addr).IsValid() && !r.Addr.IsMulticast() && !needsZone(r.Addr)
+	return unicast && r.Tunnel == flow.NoTunnel && !r.AnyPort && !r.HasTile
 }
 
 // countGuestsBound returns the rules as the sockets know them.
