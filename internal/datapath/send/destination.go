@@ -49,8 +49,8 @@ type path struct {
 	generation uint64
 	epochs     uint64
 	state      route.State
-	port       int
 	ring       *sendring.Ring // nil unless the state is Ready
+	maxBare    int            // the longest payload for a bare, offloaded frame; -1 if there are none
 	headers    header.Forwarder
 
 	taken     uint64
@@ -61,11 +61,10 @@ type path struct {
 
 // pathTo returns the sender's path to d, for a flow that sends from source.
 func (s *Sender) pathTo(d *Destination, source *netip.AddrPort) *path {
-	p := s.lastPath
-	if p == nil || p.destination != d {
-		p = d.pathOf(s)
-		s.lastPath = p
+	if s.recent.is(d, source) {
+		return s.recent.path
 	}
+	p := d.pathOf(s)
 	if p.generation != s.generation || p.epochs != s.epochs() || p.source != *source {
 		s.resolve(p, *source)
 	}
@@ -73,8 +72,27 @@ func (s *Sender) pathTo(d *Destination, source *netip.AddrPort) *path {
 		p.listed = true
 		s.unpublished = append(s.unpublished, p)
 	}
+	s.busy = true
+	s.recent = recentPath{d, source, p}
+	if p.state == route.Confirming {
+		s.recent.forget()
+	}
 	return p
 }
+
+// A recentPath is one that has been checked since the last Flush, so that a handler's
+// calls for one destination look at the routers once.
+type recentPath struct {
+	destination *Destination
+	source      *netip.AddrPort
+	path        *path
+}
+
+func (r *recentPath) is(d *Destination, source *netip.AddrPort) bool {
+	return r.destination == d && r.source == source
+}
+
+func (r *recentPath) forget() { r.destination = nil }
 
 func (d *Destination) pathOf(s *Sender) *path {
 	if paths := d.paths.Load(); paths != nil {
@@ -120,6 +138,7 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 	p.epochs = s.epochs()
 	p.state = route.Unknown
 	p.ring = nil
+	p.maxBare = -1
 	d, src := p.destination, p.from()
 	if src.Port() == 0 && d.Keep&header.KeepSource == 0 {
 		return // only a socket can choose a port
@@ -144,9 +163,11 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 				maxPayload = min(maxPayload, spec.MaxPayload(d.MTU))
 			}
 			p.headers.Set(&spec)
-			p.port = i
 			p.ring = port.ring
 			p.headers.MaxPayload = min(maxPayload, port.ring.Room-p.headers.Size())
+			if p.headers.Size() == header.BareSize && p.ring.Offloads != sendring.NoOffload {
+				p.maxBare = p.headers.MaxPayload
+			}
 		}
 		return
 	}
@@ -154,6 +175,7 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 
 // publishDestinations adds what is new in each path's counts to its destination's.
 func (s *Sender) publishDestinations() {
+	s.recent.forget()
 	s.settleKernel()
 	s.unpublished = slices.DeleteFunc(s.unpublished, func(p *path) bool {
 		now := DestinationCounts{p.account.Sent, p.account.Failed, p.taken - p.account.Sent - p.account.Failed}

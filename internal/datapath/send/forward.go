@@ -7,6 +7,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host/route"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -38,7 +39,6 @@ func (u *Unsent) add(bit uint64, err error) {
 
 // Forward sends the payloads of received packets to a destination.
 func (s *Sender) Forward(d *Destination, source *netip.AddrPort, in *Received) (u Unsent) {
-	s.busy = true
 	p := s.pathTo(d, source)
 	if p.ring != nil {
 		u = s.forwardByRing(p, in)
@@ -139,16 +139,29 @@ func (s *Sender) forwardByKernel(p *path, in *Received, byRing Unsent) (u Unsent
 	return u
 }
 
-// SendTo is Send for a destination.
-func (s *Sender) SendTo(d *Destination, source *netip.AddrPort, payloads [][]byte) (first error) {
-	s.busy = true
-	p := s.pathTo(d, source)
-	if r := p.ring; len(payloads) == 1 && r != nil && len(payloads[0]) <= p.headers.MaxPayload && !r.Full() {
-		r.Charge(&p.account)
-		r.Post(p.headers.Write(r.Next(), payloads[0], r.Offloads))
-		p.taken++
-		return nil
+// SendTo is Send for a destination. One more payload for the last destination takes a
+// short way, on which nothing is live across a call, so that nothing is spilled.
+func (s *Sender) SendTo(d *Destination, source *netip.AddrPort, payloads [][]byte) error {
+	if len(payloads) != 1 || !s.recent.is(d, source) {
+		return s.sendAllTo(d, source, payloads)
 	}
+	p, payload := s.recent.path, payloads[0]
+	r := p.ring
+	if len(payload) > p.maxBare || !r.Charges(&p.account) || r.Full() {
+		return s.sendAllTo(d, source, payloads)
+	}
+	p.taken++
+	frame := mem.At[header.BareFrame](r.PostBlank(header.BareSize+len(payload), sendring.OffloadPlain))
+	frame.PutHeaders(&p.headers.Template)
+	frame.PutLengths(&p.headers.Template, uint16(len(payload)))
+	if !frame.PutShort(payload) {
+		copy(frame[header.BareSize:], payload)
+	}
+	return nil
+}
+
+func (s *Sender) sendAllTo(d *Destination, source *netip.AddrPort, payloads [][]byte) (first error) {
+	p := s.pathTo(d, source)
 	for len(payloads) > 0 {
 		n, r := 1, p.ring
 		switch {

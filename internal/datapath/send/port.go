@@ -47,6 +47,7 @@ func (s *Sender) SetRing(port int, ring *sendring.Ring, routes Routes) {
 	if routes != nil {
 		p.router = routes.Router()
 	}
+	s.recent.forget()
 	s.generation++
 	s.routers = nil
 	for i := range s.ports {

@@ -33,7 +33,7 @@ type Sender struct {
 
 	routers       []*route.Router
 	generation    uint64 // rises when a port's ring changes; never 0
-	lastPath      *path
+	recent        recentPath
 	unpublished   []*path
 	kernelAccount *sendring.Account
 	kernelSettled sendring.Account // the kernel's counts when they were last charged
@@ -73,6 +73,7 @@ func (s *Sender) Busy() bool { return s.busy || s.Inbox.filled.Load() }
 
 // Flush sends what has been queued, and collects completions.
 func (s *Sender) Flush() {
+	s.recent.forget()
 	s.busy = s.takeInbox()
 	for i := range s.ports {
 		if r := s.ports[i].ring; r != nil && r.Done != r.Posted {

@@ -18,6 +18,9 @@ func (r *Ring) Charge(a *Account) {
 	}
 }
 
+// Charges reports whether a is the account that is being charged.
+func (r *Ring) Charges(a *Account) bool { return a == r.charged }
+
 func (r *Ring) startRun(a *Account) {
 	if r.runs == nil {
 		// Each run but the first and the last has a frame in flight.

@@ -99,3 +99,12 @@ func (r *Ring) Post(n int, offload Offload) {
 	r.Frames[r.Slot(r.Posted)] = Outgoing{Len: uint32(n), Offload: offload}
 	r.Posted++
 }
+
+// PostBlank is Post for a frame that the caller fills afterwards, at the address
+// that it returns.
+func (r *Ring) PostBlank(n int, offload Offload) uintptr {
+	slot := r.Slot(r.Posted)
+	r.Posted++
+	mem.As[[]uint64](&r.Frames)[slot] = uint64(n) | uint64(offload)<<32
+	return r.Buffers[slot]
+}

@@ -124,3 +124,25 @@ func copyShort(dst, src []byte) bool {
 //
 //go:noinline
 func copyLong(body, payload []byte) int { return bareSize + copy(body, payload) }
+
+// BareSize is the size of a bare frame's headers.
+const BareSize = bareSize
+
+// A BareFrame is Write in steps that are small enough to be inlined, for a bare
+// template and offloaded checksums. Its real length is that of its buffer.
+type BareFrame [bareSize + maxPacket]byte
+
+// PutHeaders writes all but the lengths and the payload.
+func (f *BareFrame) PutHeaders(t *Template) {
+	t.putBare((*[bareSize]byte)(f[:]))
+}
+
+// PutLengths writes the lengths, and the sum of the pseudo-header.
+func (f *BareFrame) PutLengths(t *Template, payloadLen uint16) {
+	length := packet.UDPSize + payloadLen
+	be.PutUint16(f[bareIPAt+2:], packet.IPv4Size+length)
+	be.PutUint32(f[bareUDPAt+4:], uint32(length)<<16|uint32(add(t.layout.pseudoSum, length)))
+}
+
+// PutShort writes a payload if it can do so without a call.
+func (f *BareFrame) PutShort(payload []byte) bool { return copyShort(f[bareSize:], payload) }

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package header
+
+func rewriteFrames(*rewrite, *rewriteJob) int { return 0 }
