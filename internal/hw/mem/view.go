@@ -37,3 +37,8 @@ func As[To, From any](p *From) To { return *(*To)(unsafe.Pointer(p)) }
 
 // RoundUp rounds n up to a multiple of unit.
 func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
+// Offset returns the T that lies n bytes into b, without a bounds check.
+func Offset[T any](b []byte, n uintptr) *T {
+	return (*T)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(b)), n))
+}

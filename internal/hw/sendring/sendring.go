@@ -103,8 +103,8 @@ func (r *Ring) Post(n int, offload Offload) {
 // PostBlank is Post for a frame that the caller fills afterwards, at the address
 // that it returns.
 func (r *Ring) PostBlank(n int, offload Offload) uintptr {
-	slot := r.Slot(r.Posted)
+	at := uintptr(r.Slot(r.Posted)) * 8 // the size of an element of either slice
 	r.Posted++
-	mem.As[[]uint64](&r.Frames)[slot] = uint64(n) | uint64(offload)<<32
-	return r.Buffers[slot]
+	*mem.At[uint64](mem.Addr(r.Frames) + at) = uint64(n) | uint64(offload)<<32
+	return *mem.At[uintptr](mem.Addr(r.Buffers) + at)
 }

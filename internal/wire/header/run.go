@@ -6,7 +6,6 @@ import (
 
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
-	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -142,7 +141,7 @@ func (j *rewriteJob) start(run *Run, r *sendring.Ring) bool {
 	j.run = run
 	j.described = &r.Frames[slot]
 	j.frames = min(len(r.Frames)-slot, r.Free())
-	return simd.AVX2 && r.Offloads != sendring.NoOffload && j.frames > 0
+	return canRewrite && r.Offloads != sendring.NoOffload && j.frames > 0
 }
 
 // ReplyInPlace answers the next packets, for as long as they are bare and ordinary.

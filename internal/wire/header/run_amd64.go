@@ -3,9 +3,14 @@ package header
 import (
 	"unsafe"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/millrace-io/millrace/internal/hw/sendring"
+	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
+
+var canRewrite = simd.AVX2 && cpu.X86.HasBMI1 && cpu.X86.HasBMI2
 
 // rewriteFrames writes the headers of the run's next packets, of which there must be
 // one, until one does not suit. It returns how many it wrote, and updates Left.

@@ -2,4 +2,6 @@
 
 package header
 
+const canRewrite = false
+
 func rewriteFrames(*rewrite, *rewriteJob) int { return 0 }

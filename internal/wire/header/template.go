@@ -3,6 +3,7 @@ package header
 import (
 	"cmp"
 
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -145,4 +146,12 @@ func (f *BareFrame) PutLengths(t *Template, payloadLen uint16) {
 }
 
 // PutShort writes a payload if it can do so without a call.
-func (f *BareFrame) PutShort(payload []byte) bool { return copyShort(f[bareSize:], payload) }
+func (f *BareFrame) PutShort(payload []byte) bool {
+	tail := uintptr(len(payload) - 16)
+	if tail > 16 {
+		return false
+	}
+	*(*[16]byte)(f[bareSize:]) = [16]byte(payload)
+	*(*[16]byte)(f[bareSize+tail:]) = *mem.Offset[[16]byte](payload, tail)
+	return true
+}
