@@ -6,7 +6,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/softnic"
-	"github.com/millrace-io/millrace/internal/host/route"
+	hostroute "github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/testutil"
 	"github.com/millrace-io/millrace/mlx5"
@@ -15,7 +15,7 @@ import (
 
 // route gives an engine on the software NIC, which has no router, the routes of eth0.
 func (r *rig) route() {
-	router := testutil.Must(route.New(testutil.Monitor(r.t), "eth0", "eth0", func(err error) { r.t.Error(err) }))
+	router := testutil.Must(hostroute.New(testutil.Monitor(r.t), "eth0", "eth0", func(err error) { r.t.Error(err) }))
 	r.t.Cleanup(func() { testutil.Check(r.t, router.Close()) })
 	for _, t := range seam.Tiles(r.Engine) {
 		<-t.Do(func() { t.Sender().SetRing(0, t.Sender().Ring(), router.NewCache()) })

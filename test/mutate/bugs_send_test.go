@@ -2,7 +2,7 @@ package mutate_test
 
 var (
 	inPlace   = []string{"test/conformance InPlaceOnTheSoftwareNIC|TwiceInABatch"}
-	onAFXDP   = []string{"test/conformance TestAFXDPOneQueue/(ReplyInPlace|Forward)"}
+	onAFXDP   = []string{"test/conformance TestAFXDPOneQueue"}
 	rewriting = []string{"internal/wire/header Runs"}
 )
 
