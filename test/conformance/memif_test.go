@@ -93,6 +93,7 @@ var notOnMemif = map[string]string{
 	"Overload":    "the server counts what finds a ring full; test/memif has that",
 	"Promiscuous": "the server chooses the frames",
 	"LinkFlap":    "there is no link",
+	"Placement":   "the server chooses the ring",
 	"DeviceLoss":  "testServerRestart has it",
 }
 
