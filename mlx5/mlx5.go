@@ -26,7 +26,7 @@ type Options struct {
 
 	// InlineSend copies frames of up to 220 bytes into their send entries. That
 	// costs CPU time and saves the card a read for each, which helps once many
-	// tiles reach its limit.
+	// tiles reach its limit. So from four tiles it is on anyway, except on BlueField-3.
 	InlineSend bool
 	// CQECompression lets the card shrink its completions when PCIe is busy.
 	// Packets then get the host's time rather than the card's.
@@ -37,6 +37,17 @@ type Options struct {
 
 	// NoFlowCounters keeps the card from counting the packets that meet each rule.
 	NoFlowCounters bool
+	// NoInlineSend turns InlineSend off, whatever the number of tiles.
+	NoInlineSend bool
+	// NoEndPadding has the card write only a packet's own bytes, rather than all
+	// of its last cache line.
+	NoEndPadding bool
+	// RawClock gives packets the time of the card's own clock, which is TAI under
+	// ptp4l and otherwise drifts. By default that is converted to the host's.
+	RawClock bool
+	// ReceiveQueues is the number for each tile, up to 8; 0 means 1. Each has a
+	// ring of the full size. More help if one queue limits the card.
+	ReceiveQueues int
 }
 
 // A Device is one port of a ConnectX card.

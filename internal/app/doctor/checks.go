@@ -67,15 +67,17 @@ func (x *exam) checkModules() Check {
 
 func (x *exam) checkHugePages() Check {
 	const switchFile = "kernel/mm/transparent_hugepage/enabled"
+	// The pool is named by its size, since vm.nr_hugepages counts pages of 512 MiB on some arm64 kernels.
+	const pool = "kernel/mm/hugepages/hugepages-2048kB/"
 	const enough = 8 // for one tile's frames
-	free, _ := readNumber(x.kernel.Sysfs(), "kernel/mm/hugepages/hugepages-2048kB/free_hugepages")
+	free, _ := readNumber(x.kernel.Sysfs(), pool+"free_hugepages")
 	switch transparent := readText(x.kernel.Sysfs(), switchFile); {
 	case free >= enough:
 		return Check{"huge_pages", OK, fmt.Sprintf("%d reserved pages of 2 MiB are free", free), ""}
 	case strings.Contains(transparent, "[never]"):
 		return Check{"huge_pages", Warn, "transparent ones are off and too few are reserved, so frames get small pages", "echo madvise > /sys/" + switchFile}
 	case transparent == "":
-		return Check{"huge_pages", Warn, "there are no transparent ones and too few are reserved, so frames get small pages", "sysctl -w vm.nr_hugepages=64"}
+		return Check{"huge_pages", Warn, "there are no transparent ones and too few are reserved, so frames get small pages", "echo 64 > /sys/" + pool + "nr_hugepages"}
 	}
 	return Check{"huge_pages", OK, "transparent ones are on", ""}
 }

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/mlx5"
@@ -27,6 +28,8 @@ type Card struct {
 	Firmware     string            `json:"firmware,omitempty"`
 	Capabilities map[string]bool   `json:"capabilities,omitempty"`
 	Counters     map[string]uint64 `json:"counters,omitempty"`
+	// ClockOffset is how far the card's own clock is ahead of the host's.
+	ClockOffset *time.Duration `json:"clock_offset_ns,omitempty"`
 }
 
 // examine tries the back ends in the engine's order.
@@ -77,12 +80,47 @@ func (x *exam) tryMLX5(i *Interface, link host.Link) string {
 	if i.Card.Firmware = caps.Firmware; caps.Firmware != "" {
 		i.Card.Capabilities = map[string]bool{
 			"rss": caps.Toeplitz, "gre_offload": caps.GRE, "checksum_offload": caps.Checksums, "multi_packet": caps.MultiPacket, "timestamps": caps.Clock,
+			"vxlan_offload": caps.VXLAN, "geneve_offload": caps.Geneve, "end_padding": caps.EndPadding,
 		}
 	}
 	if err != nil {
 		return card.Port.Device + ": " + err.Error()
 	}
+	if caps.Clock {
+		i.Checks = append(i.Checks, x.checkClock(i.Card, card))
+	}
+	if card.Virtual {
+		i.Checks = append(i.Checks, Check{"trust", Unknown, mlx5.ErrUntrusted.Error() + "; only promiscuous mode needs that", ""})
+	}
+	i.Checks = append(i.Checks, x.checkPort(card)...)
 	return cmp.Or(x.lacks(mlx5Capabilities), obstacleIn(memlock))
+}
+
+func (x *exam) checkClock(report *Card, card *discover.Card) Check {
+	offset, err := mlx5.ClockOffset(x.kernel, card)
+	if err != nil {
+		return Check{"clock", Warn, "packets get the host's time rather than the card's: " + err.Error(), ""}
+	}
+	report.ClockOffset = &offset
+	side := "ahead of"
+	if offset < 0 {
+		side = "behind"
+	}
+	detail := fmt.Sprintf("the card's is %v %s the host's; packets' times are corrected for that, unless mlx5.raw_clock is set", offset.Abs().Round(time.Microsecond), side)
+	return Check{"clock", OK, detail, ""}
+}
+
+// checkPort returns nothing for a port that has no counters of its own.
+func (x *exam) checkPort(card *discover.Card) []Check {
+	counts, ok, err := mlx5.ReadPort(x.kernel, card.Physical.Name)
+	switch {
+	case err != nil:
+		return []Check{{"port", Unknown, err.Error(), ""}}
+	case !ok:
+		return nil
+	}
+	detail := fmt.Sprintf("since the card started, it has discarded %d frames, sent %d pause frames and received %d", counts.Discards, counts.PauseSent, counts.PauseReceived)
+	return []Check{{"port", OK, detail, ""}}
 }
 
 func obstacleIn(c Check) string {

@@ -97,7 +97,7 @@ func checkBadSums(r *rig, s frameSpec) error {
 
 func checkSendSums(r *rig, s frameSpec) error {
 	for _, size := range []int{payloadSize, payloadSize + 1, 400} {
-		frame, finished := r.engineFrame(s, size, r.SendRing(0).Offloads)
+		frame, finished := r.engineFrame(s, size, r.sender.SendRing(0).Offloads)
 		if frame.offload == sendring.NoOffload {
 			return errNoChecksums
 		}
@@ -151,7 +151,7 @@ func observeOuterSum(s frameSpec, fieldAt int) func(*rig) (string, error) {
 }
 
 func observePseudoHeader(r *rig) (string, error) {
-	frame, finished := r.engineFrame(plain4, payloadSize, r.SendRing(0).Offloads)
+	frame, finished := r.engineFrame(plain4, payloadSize, r.sender.SendRing(0).Offloads)
 	if frame.offload == sendring.NoOffload {
 		return "", errNoChecksums
 	}

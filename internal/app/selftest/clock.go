@@ -12,10 +12,9 @@ func clockChecks() []check {
 	return []check{{name: "timestamps", setup: oneTile, run: checkTimestamps}, {name: "wake_up", setup: oneTile, run: checkWakeUp}}
 }
 
-// checkTimestamps compares intervals, as the card's clock need not be set.
 func checkTimestamps(r *rig) (string, error) {
 	if !r.has("timestamps") {
-		return "", untried("the kernel offers no clock page")
+		return "", untried("the kernel does not offer the card's clock")
 	}
 	var sent, seen [2]time.Time
 	var stamps [2]int64
@@ -28,12 +27,16 @@ func checkTimestamps(r *rig) (string, error) {
 		if err := r.delivered(a, frame); err != nil {
 			return "", err
 		}
+		const slack = time.Millisecond
+		if stamp := time.Unix(0, stamps[i]); stamp.Before(sent[i].Add(-slack)) || stamp.After(seen[i].Add(slack)) {
+			return "", fmt.Errorf("a frame's stamp is %v from the host's clock", stamp.Sub(sent[i]))
+		}
 	}
 	least, most := sent[1].Sub(seen[0])*9/10, seen[1].Sub(sent[0])*11/10
 	if apart := time.Duration(stamps[1] - stamps[0]); apart < least || apart > most {
 		return "", fmt.Errorf("two frames are stamped %v apart, but came between %v and %v apart", apart, least, most)
 	}
-	return "the time between two frames' stamps agrees with the host's clock", nil
+	return "two frames' stamps, and the time between them, agree with the host's clock", nil
 }
 
 func checkWakeUp(r *rig) (string, error) {

@@ -23,10 +23,12 @@ func fastPathChecks() (checks []check) {
 		{"compression", "cqe_compression", func(o *mlx5.Options) { o.CQECompression = true }},
 		{"striding", "striding_rq", func(o *mlx5.Options) { o.StridingRQ = true }},
 		{"relaxed_ordering", "relaxed_ordering", func(o *mlx5.Options) { o.NoRelaxedOrdering = false }},
+		{"end_padding", "end_padding", func(o *mlx5.Options) { o.NoEndPadding = false }},
+		{"two_queues", "", func(o *mlx5.Options) { o.ReceiveQueues = 2 }},
 		{"vector", "vector", func(o *mlx5.Options) { o.NoVector = false }},
 		{"together", "", func(o *mlx5.Options) { *o = mlx5.Options{InlineSend: true, CQECompression: true, StridingRQ: true} }},
 	} {
-		s := setup{1, mlx5.Options{NoMultiPacket: true, NoRelaxedOrdering: true, NoVector: true}}
+		s := setup{1, mlx5.Options{NoMultiPacket: true, NoRelaxedOrdering: true, NoVector: true, NoEndPadding: true}}
 		f.turnOn(&s.Options)
 		checks = append(checks, check{name: "path_" + f.name, setup: s, run: func(r *rig) (string, error) { return r.checkPath(f.feature) }})
 	}
@@ -61,6 +63,7 @@ func (r *rig) stream(frames int) error {
 		for i := range batch {
 			s, size := plain4, payloadSize
 			if n := first + i; first/batchSize%2 == 1 {
+				s.srcPort = srcPort + uint16(i) // which spreads them over the queues
 				s.v6, size = n%5 == 0, payloadSize+n*53%max(1, largest-payloadSize+1)
 			}
 			batch[i], _ = r.engineFrame(s, size, sendring.NoOffload)

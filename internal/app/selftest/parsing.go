@@ -28,8 +28,6 @@ func parsingChecks() (checks []check) {
 		{"ipv6_extensions_inner", "gre/udp:9000", frameSpec{tunnel: gre, v6: true, options: true}, nil},
 		{"vlan_802.1ad", "udp:9000,vlan=7", frameSpec{vlans: []uint16{7}}, serviceTag},
 		{"vlan_two_tags", "udp:9000,vlan=7", frameSpec{vlans: []uint16{7, 8}}, nil},
-		{"first_fragment", "udp:9000", plain4, ipv4(ipFragmentAt, moreFragments)},
-		{"later_fragment", "udp:9000", plain4, ipv4(ipFragmentAt+1, 100)},
 		{"first_fragment_inner", "gre", gre4, ipv4(ipFragmentAt, moreFragments)},
 		{"tcp", "udp:9000", plain4, ipv4(ipProtocolAt, unix.IPPROTO_TCP)},
 		{"other_protocol", "udp:9000", plain4, ipv4(ipProtocolAt, experimental)},

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
@@ -35,18 +37,19 @@ const (
 	payloadSize = 24           // no frame needs padding, and a first fragment ends on 8 bytes
 )
 
-// probes makes a run's frames. Each goes from the port's address to itself.
+// probes makes a run's frames. Each goes to the port's address, from that or from the peer's.
 type probes struct {
-	mac    [6]byte
-	net4   [4]byte
-	net6   [16]byte
-	mark   [markSize]byte
-	serial uint32
+	mac     [6]byte
+	fromMAC [6]byte
+	net4    [4]byte
+	net6    [16]byte
+	mark    [markSize]byte
+	serial  uint32
 }
 
 // newProbes draws networks in 198.18.0.0/15 and fd00::/8 that hold no address of the host's.
-func newProbes(mac [6]byte, links []host.Link) probes {
-	p := probes{mac: mac}
+func newProbes(mac, fromMAC [6]byte, links []host.Link) probes {
+	p := probes{mac: mac, fromMAC: fromMAC}
 	rand.Read(p.mark[:])
 	isDrawn := func(own netip.Prefix) bool {
 		return own.Addr() == p.addr(own.Addr().Is6(), role(own.Addr().As16()[15]))
@@ -83,6 +86,7 @@ type frameSpec struct {
 	tunnel                   reference.Tunnel
 	key                      uint32
 	greChecksum, greSequence bool
+	outerPort                uint16
 }
 
 var (
@@ -97,7 +101,7 @@ func (s frameSpec) String() string {
 	if s.tunnel == reference.None {
 		return family[s.v6]
 	}
-	return family[s.v6] + " in GRE over " + family[s.outerV6]
+	return family[s.v6] + " in a tunnel over " + family[s.outerV6]
 }
 
 // A probe is a frame to send.
@@ -136,9 +140,9 @@ func (p *probes) serialOf(frame []byte) uint32 {
 func (p *probes) frame(s frameSpec) probe {
 	f := p.start(s, payloadSize)
 	f.bytes = reference.Spec{
-		Src: f.src, Dst: f.dst, Payload: f.payload, Options: s.options, SrcMAC: p.mac[:], DstMAC: p.mac[:], VLANs: s.vlans,
+		Src: f.src, Dst: f.dst, Payload: f.payload, Options: s.options, SrcMAC: p.fromMAC[:], DstMAC: p.mac[:], VLANs: s.vlans,
 		Tunnel: s.tunnel, OuterSrc: p.addr(s.outerV6, otherSender), OuterDst: p.addr(s.outerV6, cmp.Or(s.outerTo, target)),
-		Key: s.key, Checksum: s.greChecksum, Sequence: s.greSequence,
+		Key: s.key, OuterPort: s.outerPort, Checksum: s.greChecksum, Sequence: s.greSequence,
 	}.Build()
 	return f
 }
@@ -147,7 +151,7 @@ func (p *probes) frame(s frameSpec) probe {
 // bytes that the card should make of it. It knows no VLAN, option or GRE field.
 func (p *probes) engineFrame(s frameSpec, size int, can sendring.Offload) (f probe, finished []byte) {
 	f = p.start(s, size)
-	spec := header.Spec{SrcMAC: p.mac, DstMAC: p.mac, Src: f.src, Dst: f.dst}
+	spec := header.Spec{SrcMAC: p.fromMAC, DstMAC: p.mac, Src: f.src, Dst: f.dst}
 	if s.tunnel != reference.None {
 		spec.Tunnel = header.Tunnel{Local: p.addr(s.outerV6, otherSender), Remote: p.addr(s.outerV6, target)}
 	}
@@ -161,6 +165,28 @@ func (p *probes) engineFrame(s frameSpec, size int, can sendring.Offload) (f pro
 
 // udp returns the UDP header and what follows.
 func (f probe) udp() []byte { return f.bytes[len(f.bytes)-len(f.payload)-packet.UDPSize:] }
+
+// fragmented marks the outermost header of an untagged frame as a fragment's.
+func (f probe) fragmented(offset uint16, more bool) probe {
+	ip := f.bytes[packet.EthernetSize:]
+	var flag uint16
+	if more {
+		flag = 1
+	}
+	if ip[0]>>4 == 4 {
+		be.PutUint16(ip[ipFragmentAt:], flag<<13|offset)
+		be.PutUint16(ip[ipChecksumAt:], 0)
+		be.PutUint16(ip[ipChecksumAt:], ^packet.Fold(packet.Sum(ip[:packet.IPv4Size], 0)))
+		return f
+	}
+	const lengthAt, nextAt = 4, 6
+	extension := []byte{ip[nextAt], 0, 0, 0, 0, 0, 0, 1}
+	be.PutUint16(extension[2:], offset<<3|flag)
+	ip[nextAt] = unix.IPPROTO_FRAGMENT
+	be.PutUint16(ip[lengthAt:], be.Uint16(ip[lengthAt:])+uint16(len(extension)))
+	f.bytes = slices.Insert(f.bytes, packet.EthernetSize+packet.IPv6Size, extension...)
+	return f
+}
 
 // ipv4 returns the innermost header of an IPv4 datagram without options.
 func (f probe) ipv4() []byte {

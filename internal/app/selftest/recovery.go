@@ -35,7 +35,7 @@ func (r *rig) breakReceiver() error {
 }
 
 func (r *rig) breakSender() error {
-	r.TX(0).Spoil()
+	r.sender.TX(0).Spoil()
 	const beyondAnyInlining = 300
 	frame, _ := r.engineFrame(plain4, beyondAnyInlining, sendring.NoOffload)
 	switch finished := r.send(frame); {
@@ -43,8 +43,8 @@ func (r *rig) breakSender() error {
 		return errors.New("a send with a wrong memory key got no completion")
 	case r.failure.Load() == nil:
 		return untried("the card accepted a wrong memory key")
-	case r.SendRing(0).Failed != 1:
-		return fmt.Errorf("one send failed, and %d were counted", r.SendRing(0).Failed)
+	case r.sender.SendRing(0).Failed != 1:
+		return fmt.Errorf("one send failed, and %d were counted", r.sender.SendRing(0).Failed)
 	}
 	return nil
 }
@@ -58,7 +58,7 @@ func (r *rig) breakAndRepair(breakQueue func() error) (reported string, err erro
 	err = r.Halt(0)
 	if err == nil {
 		r.poll()
-		err = r.Restart(0)
+		err = errors.Join(r.Restart(0), r.sender.Restart(0)) // a healthy device needs nothing
 	}
 	if err != nil {
 		return "", fmt.Errorf("%s; the repair: %w", reported, err)
@@ -83,7 +83,7 @@ func observeStaleState(r *rig) (string, error) {
 	if err := r.breakSender(); err != nil {
 		return "", untried(err.Error())
 	}
-	if err := r.ResetSenderUnqueried(0); err != nil {
+	if err := r.sender.ResetSenderUnqueried(0); err != nil {
 		return "a failed send queue must be queried before its reset: " + err.Error(), nil
 	}
 	return "a failed send queue can be reset without a query", nil

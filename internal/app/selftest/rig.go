@@ -32,9 +32,10 @@ const (
 type rig struct {
 	*tester
 	mlx5.Inspector
-	setup setup
-	key   rss.Key
-	heard bool // its first frame came back
+	sender mlx5.Inspector // the same device, unless there is a peer
+	setup  setup
+	key    rss.Key
+	heard  bool // its first frame came back
 
 	rule     flow.Rule
 	scope    backend.Scope
@@ -57,21 +58,38 @@ type arrival struct {
 
 func (t *tester) open(s setup) (*rig, error) {
 	r := &rig{tester: t, setup: s, key: rss.RandomKey(), arrivals: map[uint32]arrival{}}
-	var err error
-	r.Device, err = mlx5.Open(t.kernel, backend.Config{
-		Interface: t.Interface, Tiles: s.tiles, RingSize: ringSize, SendSize: sendSize, Key: r.key, Loopback: true,
+	cfg := backend.Config{
+		Interface: t.Interface, Tiles: s.tiles, RingSize: ringSize, SendSize: sendSize, Key: r.key, Loopback: t.Peer == "",
 		Report: func(e backend.Event) { r.failure.CompareAndSwap(nil, &e) },
-	}, s.Options)
+	}
+	var err error
+	r.Device, err = mlx5.Open(t.kernel, cfg, s.Options)
 	if err != nil {
 		return nil, err
 	}
-	r.scope = backend.Scope{MAC: t.mac, Addrs: []netip.Addr{t.addr(false, target), t.addr(true, target)}}
-	for _, dst := range append([]netip.Addr{t.addr(false, otherTarget), t.addr(true, otherTarget)}, r.scope.Addrs...) {
-		if err := r.CatchOwn(dst); err != nil {
+	r.sender = r.Inspector
+	if t.Peer != "" {
+		cfg.Interface = t.Peer
+		cfg.Tiles = 1
+		r.sender.Device, err = mlx5.Open(t.peerKernel, cfg, s.Options)
+		if err != nil {
 			return nil, errors.Join(err, r.Close())
 		}
 	}
+	r.scope = backend.Scope{MAC: t.mac, Addrs: []netip.Addr{t.addr(false, target), t.addr(true, target)}}
+	for _, dst := range append([]netip.Addr{t.addr(false, otherTarget), t.addr(true, otherTarget)}, r.scope.Addrs...) {
+		if err := r.CatchOwn(dst, t.fromMAC); err != nil {
+			return nil, errors.Join(err, r.closeDevices())
+		}
+	}
 	return r, nil
+}
+
+func (r *rig) closeDevices() error {
+	if r.sender == r.Inspector {
+		return r.Close()
+	}
+	return errors.Join(r.sender.Close(), r.Close())
 }
 
 func (r *rig) has(feature string) bool { return r.Info().Features[feature] == "true" }
@@ -87,7 +105,7 @@ func (r *rig) steer(text string) (err error) {
 		return err
 	}
 	r.table.Store(classify.New([]classify.Entry{{Rule: r.rule}}))
-	return r.SteerOwn(r.rule, &r.scope)
+	return r.SteerOwn(r.rule, &r.scope, r.fromMAC)
 }
 
 // await reports whether done came true in time.
@@ -104,7 +122,7 @@ func (r *rig) await(done func() bool) bool {
 
 // send hands the card a batch, and reports whether it has finished with it.
 func (r *rig) send(batch ...probe) bool {
-	out := r.SendRing(0)
+	out := r.sender.SendRing(0)
 	if out.Done != out.Posted || r.ctx.Err() != nil { // a stuck queue gets no more
 		return false
 	}
@@ -120,18 +138,18 @@ func (r *rig) send(batch ...probe) bool {
 
 // poll empties every receive queue into arrivals.
 func (r *rig) poll() {
-	for tile := range r.setup.tiles {
-		for laps := ringSize; laps > 0 && r.pollOnce(tile); laps-- {
+	for queue := range r.setup.tiles * max(1, r.setup.ReceiveQueues) {
+		for laps := ringSize; laps > 0 && r.pollOnce(queue); laps-- {
 		}
 	}
 }
 
-func (r *rig) pollOnce(tile int) (took bool) {
-	q, burst := r.RX(tile), backend.Burst{Rules: &r.table, Drops: new(drop.Counts)}
+func (r *rig) pollOnce(queue int) (took bool) {
+	q, burst := r.RX(queue), backend.Burst{Rules: &r.table, Drops: new(drop.Counts)}
 	taken, completions := q.PollRaw(&burst)
 	for _, c := range completions {
 		serial := r.serialOf(c.Frame)
-		a := arrival{Completion: c, came: true, copies: r.arrivals[serial].copies + 1, tile: tile, steered: c.Tag == r.Tag()}
+		a := arrival{Completion: c, came: true, copies: r.arrivals[serial].copies + 1, tile: queue % r.setup.tiles, steered: c.Tag == r.Tag()}
 		a.Frame = slices.Clone(c.Frame)
 		for _, d := range burst.Descs[:burst.N] {
 			if d.Frame == mem.Addr(c.Frame) {

@@ -1,5 +1,5 @@
 // Package selftest checks the mlx5 driver against a card, with frames that the
-// port sends to itself.
+// port sends to itself, or that a second port sends to it.
 package selftest
 
 import (
@@ -33,8 +33,13 @@ type Config struct {
 	// Simulation, if set, is the software NIC that stands in for Linux and the card.
 	Simulation sys.Kernel
 	Interface  string
-	Version    string        // of the program, for the report
-	Timeout    time.Duration // how long to wait for a frame; 0 for the default
+	// Peer, if set, is a ConnectX port of this host that is cabled to Interface. It
+	// sends the frames, for a port that cannot hear its own.
+	Peer string
+	// PeerSimulation is the software NIC behind Peer, if there is a Simulation.
+	PeerSimulation sys.Kernel
+	Version        string        // of the program, for the report
+	Timeout        time.Duration // how long to wait for a frame; 0 for the default
 }
 
 // A check returns what it found. Its error is a failure, unless it is untried.
@@ -66,15 +71,19 @@ type untried string
 func (u untried) Error() string { return string(u) }
 
 var errNoLoopback = errors.New("a frame sent to the port's own address did not come back; " +
-	"see that the link is up, and that the card's firmware and any virtual switch allow local loopback")
+	"see that the link is up, and that the card's firmware and any virtual switch allow local loopback; " +
+	"a port in switchdev mode has none, so cable it to another and name that with --peer")
+
+var errNoCable = errors.New("a frame from the peer did not arrive; see that both links are up, and that the ports are cabled to each other")
 
 // A tester is one run.
 type tester struct {
 	Config
-	ctx    context.Context
-	kernel sys.Kernel
-	card   *discover.Card
-	report *Report
+	ctx        context.Context
+	kernel     sys.Kernel
+	peerKernel sys.Kernel
+	card       *discover.Card
+	report     *Report
 	probes
 	rig *rig // the open device, or nil
 }
@@ -97,19 +106,48 @@ func Run(ctx context.Context, cfg Config) (*Report, error) {
 	if t.card, err = host.Find(cfg.Interface); err != nil {
 		return nil, err
 	}
-	t.probes = newProbes(t.card.Physical.MAC, host.Links)
+	sender, err := t.findSender()
+	if err != nil {
+		return nil, err
+	}
+	t.probes = newProbes(t.card.Physical.MAC, sender.Physical.MAC, host.Links)
 	if t.rig, err = t.open(threeTiles); err != nil {
 		return nil, err
 	}
 	t.describe()
 	t.runAll(slices.Concat(
 		[]check{{name: "loopback", setup: threeTiles, run: checkLoopback}},
-		steeringChecks(), rssChecks(), checksumChecks(), parsingChecks(), clockChecks(), fastPathChecks(), recoveryChecks(), overrunChecks(),
+		steeringChecks(), fragmentChecks(), counterChecks(), rssChecks(), checksumChecks(), parsingChecks(), clockChecks(), fastPathChecks(), recoveryChecks(), overrunChecks(),
 	))
 	return t.report, nil
 }
 
-func checkLoopback(*rig) (string, error) { return "the port hears its own frames", nil } // prepare has shown it
+func (t *tester) findSender() (*discover.Card, error) {
+	if t.Peer == "" {
+		return t.card, nil
+	}
+	t.peerKernel = cmp.Or(t.PeerSimulation, t.kernel)
+	host, err := discover.Scan(t.peerKernel)
+	if err != nil {
+		return nil, err
+	}
+	peer, err := host.Find(t.Peer)
+	if err != nil {
+		return nil, fmt.Errorf("the peer: %w", err)
+	}
+	if peer.Physical.MAC == t.card.Physical.MAC {
+		return nil, fmt.Errorf("%s and %s are the same port; name another as the peer, or none", t.Interface, t.Peer)
+	}
+	return peer, nil
+}
+
+// checkLoopback has nothing to do, as prepare has shown it.
+func checkLoopback(r *rig) (string, error) {
+	if r.Peer != "" {
+		return "the port hears its peer's frames", nil
+	}
+	return "the port hears its own frames", nil
+}
 
 func (t *tester) describe() {
 	var uname unix.Utsname
@@ -145,6 +183,10 @@ func (t *tester) runAll(checks []check) {
 			t.report.Stopped = "without loopback, more frames could leave on the wire"
 			break
 		}
+		if errors.Is(err, errNoCable) {
+			t.report.Stopped = "the peer's frames may be going elsewhere"
+			break
+		}
 		if c.spends || result.Status == Fail {
 			t.close()
 		}
@@ -178,17 +220,20 @@ func (t *tester) prepare(s setup) (err error) {
 		return err
 	}
 	t.rig.heard = t.rig.one(t.frame(plain4)).came
-	if !t.rig.heard {
-		return errNoLoopback
+	switch {
+	case t.rig.heard:
+		return nil
+	case t.Peer != "":
+		return errNoCable
 	}
-	return nil
+	return errNoLoopback
 }
 
 func (t *tester) close() {
 	if t.rig == nil {
 		return
 	}
-	if err := t.rig.Close(); err != nil {
+	if err := t.rig.closeDevices(); err != nil {
 		t.report.Results = append(t.report.Results, Result{"close", Fail, err.Error()})
 	}
 	t.rig = nil

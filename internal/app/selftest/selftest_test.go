@@ -69,13 +69,14 @@ func expect(t *testing.T, r *Report, status Status, pattern string) {
 }
 
 func TestSoundCards(t *testing.T) {
-	const devx = "devx_on_verbs_queue|overrun_devx"
+	const devx = "devx_on_verbs_queue|overrun_devx|flow_counter"
 	for name, c := range map[string]struct {
 		card    softnic.Config
 		untried string
 	}{
-		"full":   {softnic.Config{DEVX: true}, ""},
-		"no GRE": {softnic.Config{NoGRE: true}, devx + "|.*_inner|gre_.*|checksum_(outer_ip|gre)"},
+		"full":        {softnic.Config{DEVX: true}, ""},
+		"no GRE":      {softnic.Config{NoGRE: true}, devx + "|.*_inner|gre_.*|checksum_(outer_ip|gre)"},
+		"no matchers": {softnic.Config{NoMatchers: true, Part: 0x101e}, devx + "|port_counters"},
 		"old": {
 			softnic.Config{InlineL2: true, NoClock: true, NoCompression: true, NoStriding: true, NoNetlink: true},
 			devx + "|timestamps|path_(multi_packet|inline|compression|striding)",
@@ -100,6 +101,29 @@ func TestStopsWithoutLoopback(t *testing.T) {
 	report := run(t, card.Kernel(), 200*time.Millisecond)
 	if len(report.Results) != 1 || report.Stopped == "" || report.Err() == nil || card.Stats().SentFrames > 1 {
 		t.Fatalf("%d frames were sent:\n%s", card.Stats().SentFrames, report)
+	}
+}
+
+func TestACardThatTakesFirstFragments(t *testing.T) {
+	t.Parallel()
+	card := newCard(t, softnic.Config{FirstFragments: true, NoMatchers: true})
+	expect(t, run(t, card.Kernel(), neverExpires), Fail, "fragments_(port|any_port|vxlan)")
+}
+
+func TestBetweenTwoPorts(t *testing.T) {
+	t.Parallel()
+	port := newCard(t, softnic.Config{NoLoopback: true, DEVX: true, Transmit: func([]byte) { t.Error("the port under test sent a frame") }})
+	port.SetClockOffset(37 * time.Second)
+	peer := newCard(t, softnic.Config{NoLoopback: true, MAC: [6]byte{2, 0, 0, 0, 1, 2}, Transmit: func(frame []byte) { port.Receive(frame) }})
+	cfg := Config{Interface: port.Interface(), Simulation: port.Kernel(), Peer: peer.Interface(), PeerSimulation: peer.Kernel(), Timeout: neverExpires}
+	report := testutil.Must(Run(t.Context(), cfg))
+	expect(t, report, Fail, "")
+	expect(t, report, Untried, "")
+
+	port.SetLink(false)
+	cfg.Timeout = 100 * time.Millisecond
+	if report := testutil.Must(Run(t.Context(), cfg)); len(report.Results) != 1 || !strings.Contains(report.String(), "cabled") {
+		t.Errorf("with no cable:\n%s", report)
 	}
 }
 
@@ -150,7 +174,7 @@ func TestFaultyCommands(t *testing.T) {
 				slices.Reverse(mem.Cast[uint32](core[8:]))
 			}
 		},
-		"steer_port": func(command uint8, core, _ []byte) {
+		"steer_(port|range|vxlan_port|vxlan_udp|geneve_udp)|fragments_(port|any_port|vxlan)": func(command uint8, core, _ []byte) {
 			if at := strings.Index(string(core), udpSpec); command == createFlow && at >= 0 {
 				clear(core[at+len(udpSpec):][:8])
 			}
@@ -158,7 +182,7 @@ func TestFaultyCommands(t *testing.T) {
 	} {
 		t.Run(fails, func(t *testing.T) {
 			t.Parallel()
-			card := newCard(t, softnic.Config{NoMatchers: fails == "steer_port"})
+			card := newCard(t, softnic.Config{NoMatchers: strings.HasPrefix(fails, "steer")})
 			expect(t, run(t, tamperer{card.Kernel(), change}, neverExpires), Fail, fails)
 		})
 	}

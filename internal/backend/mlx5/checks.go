@@ -3,6 +3,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -12,6 +13,9 @@ import (
 	"github.com/millrace-io/millrace/internal/backend/mlx5/uverbs"
 	"github.com/millrace-io/millrace/internal/host"
 )
+
+// ErrUntrusted says what limits a virtual function, which cannot ask whether it is trusted.
+var ErrUntrusted = errors.New("this is a virtual function, which gets other addresses' frames only if its host trusts it (there: ip link set PF vf N trust on)")
 
 // Probe reads a card's capabilities without changing anything. The error, if
 // any, says why the driver could not run on it.
@@ -44,6 +48,8 @@ func (d *Device) checkCaps() error {
 	}
 	o := &d.opts
 	o.NoMultiPacket = o.NoMultiPacket || !c.MultiPacket
+	o.NoEndPadding = o.NoEndPadding || !c.EndPadding
+	o.InlineSend = !o.NoInlineSend && (o.InlineSend || d.inliningPays())
 	d.offered(&o.InlineSend, !o.NoMultiPacket, "inline sends, which need multi-packet sends")
 	d.offered(&o.CQECompression, c.Compression, "CQE compression")
 	d.offered(&o.StridingRQ, c.Striding && d.card.Physical.MTU < ring.StridingBuffer/4, "striding receive queues")
@@ -54,6 +60,36 @@ func (d *Device) checkCaps() error {
 		return fmt.Errorf("a send ring of %d frames is more than the card's %d; use a smaller one", d.cfg.SendSize, most)
 	}
 	return nil
+}
+
+// inliningPays reports whether the tiles could send more than the 70 million packets
+// a second that a card fetches by pointer. On BlueField-3 inlining is reported slower.
+func (d *Device) inliningPays() bool {
+	const fewestTiles, blueField3 = 4, 0xa2dc
+	c := &d.verbs.Caps
+	fits := d.cfg.SendSize*ring.BlocksPerFrame(c.MinInline, true) <= c.MaxSendBlocks
+	return d.cfg.Tiles >= fewestTiles && c.Part != blueField3 && !d.opts.NoMultiPacket && fits
+}
+
+// ClockOffset returns how far a card's own clock is ahead of the host's.
+func ClockOffset(k sys.Kernel, card *discover.Card) (offset time.Duration, err error) {
+	verbs, err := openVerbs(k, card, false)
+	if err != nil {
+		return 0, withFix(err)
+	}
+	defer func() { err = errors.Join(err, unix.Close(verbs.AsyncFD), verbs.Close()) }()
+	if !verbs.Clock {
+		return 0, errors.New("the kernel offers no clock page")
+	}
+	clock, err := verbs.MapClock()
+	if err != nil {
+		return 0, err
+	}
+	err = verbs.FollowHost(clock)
+	if err == nil {
+		offset = clock.Offset()
+	}
+	return offset, errors.Join(err, verbs.UnmapClock(clock))
 }
 
 // offered turns off an option that the card lacks.

@@ -207,9 +207,11 @@ func (d *Device) Drops(total *drop.Counts) {
 
 // TileDrops implements [backend.TileCounter].
 func (d *Device) TileDrops(tile int, total *drop.Counts) {
-	total[drop.ReceiveError] += d.tiles[tile].discarded
-	if c := d.tiles[tile].counter; c != nil {
-		total[drop.OutOfBuffer] += c.total
+	for _, t := range d.queuesOf(tile) {
+		total[drop.ReceiveError] += t.discarded
+		if t.counter != nil {
+			total[drop.OutOfBuffer] += t.counter.total
+		}
 	}
 }
 

@@ -34,7 +34,13 @@ type Options struct {
 	CQECompression    bool
 	StridingRQ        bool
 	NoFlowCounters    bool
+	NoInlineSend      bool
+	NoEndPadding      bool
+	RawClock          bool
+	ReceiveQueues     int
 }
+
+const maxReceiveQueues = 8
 
 // A Device is an open port.
 type Device struct {
@@ -48,7 +54,7 @@ type Device struct {
 	clock  *uverbs.Clock
 	tiles  []*tileQueues
 
-	health       [][2]queueHealth // by tile and direction
+	health       [][2]queueHealth // by place in tiles, and direction
 	rssTable     rssTable
 	can          abilities
 	matchers     *uverbs.Matchers
@@ -60,17 +66,26 @@ type Device struct {
 	steering     *backend.Steering[rule]
 	tag          uint32
 	port         portCounter
+	physical     physicalCounters
 	counterAlarm backend.CounterAlarm
 
 	// The card may write to memory until its objects are gone, so it goes last.
 	objects, memory undo.Stack
 }
 
-var _ backend.Repairer = (*Device)(nil)
+var (
+	_ backend.Repairer     = (*Device)(nil)
+	_ backend.PortCounter  = (*Device)(nil)
+	_ backend.MatchCounter = (*Device)(nil)
+)
 
 // Open sets up the port behind cfg.Interface. It takes no traffic until Add.
 // After an error nothing is left behind.
 func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) {
+	if opts.ReceiveQueues < 0 || opts.ReceiveQueues > maxReceiveQueues {
+		return nil, fmt.Errorf("a tile can have from 1 to %d receive queues, not %d", maxReceiveQueues, opts.ReceiveQueues)
+	}
+	opts.ReceiveQueues = max(opts.ReceiveQueues, 1)
 	host, err := discover.Scan(kernel)
 	if err != nil {
 		return nil, err
@@ -83,13 +98,16 @@ func Open(kernel sys.Kernel, cfg backend.Config, opts Options) (*Device, error) 
 		kernel: kernel, cfg: cfg, opts: opts, card: card,
 		info:  backend.Info{Device: card.Port.Device, Netdev: card.Physical.Name, Features: map[string]string{}},
 		slots: map[slot][]rule{}, standIns: map[slot]rule{},
-		health: make([][2]queueHealth, cfg.Tiles),
+		health: make([][2]queueHealth, cfg.Tiles*opts.ReceiveQueues),
 		// With a tag of our own, the kernel refuses another process's equal
 		// rule, where it would otherwise deliver to both.
 		tag: 1 + rand.Uint32N(1<<24-1),
 	}
 	d.steering = backend.NewSteering(flowTable{d})
-	for _, step := range []func() error{d.openContext, d.checkCaps, d.openShared, d.openPortCounter, d.openTiles, d.openRSS, d.openSteering} {
+	for _, step := range []func() error{
+		d.openContext, d.checkCaps, d.openShared, d.openClock, d.openPortCounter, d.openPhysicalCounters,
+		d.openTiles, d.openRSS, d.openSteering,
+	} {
 		if err := step(); err != nil {
 			return nil, errors.Join(fmt.Errorf("%s: %w", card.Port.Device, withFix(err)), d.Close())
 		}
@@ -118,15 +136,30 @@ func (d *Device) openShared() (err error) {
 		return err
 	}
 	d.objects.Push(func() error { return d.verbs.DeallocPD(d.pd) })
-	if d.verbs.Clock {
-		if d.clock, err = d.verbs.MapClock(); err != nil {
-			d.warn("packets get the host's time rather than the card's: %v", err)
-		} else {
-			d.objects.Push(func() error { return d.verbs.UnmapClock(d.clock) })
-		}
-	}
+	d.info.Features["receive_queues"] = strconv.Itoa(d.opts.ReceiveQueues)
 	d.info.Features["firmware"] = d.verbs.Firmware
 	d.info.Features["min_inline"] = strconv.Itoa(d.verbs.MinInline)
+	return nil
+}
+
+// openClock leaves packets to get the host's time after any error.
+func (d *Device) openClock() error {
+	if !d.verbs.Clock {
+		return nil
+	}
+	clock, err := d.verbs.MapClock()
+	if err == nil {
+		d.objects.Push(func() error { return d.verbs.UnmapClock(clock) })
+		if !d.opts.RawClock {
+			err = d.verbs.FollowHost(clock)
+		}
+	}
+	if err != nil {
+		d.warn("packets get the host's time rather than the card's: %v", err)
+		return nil
+	}
+	d.clock = clock
+	d.feature("raw_clock", d.opts.RawClock)
 	return nil
 }
 
@@ -147,7 +180,12 @@ func (d *Device) Info() backend.Info {
 }
 
 // Queues implements [backend.Device].
-func (d *Device) Queues(tile int) []backend.Queue { return []backend.Queue{d.tiles[tile].rx} }
+func (d *Device) Queues(tile int) (queues []backend.Queue) {
+	for _, t := range d.queuesOf(tile) {
+		queues = append(queues, t.rx)
+	}
+	return queues
+}
 
 // SendRing implements [backend.Device].
 func (d *Device) SendRing(tile int) *sendring.Ring { return d.tiles[tile].send }

@@ -20,7 +20,7 @@ const (
 func (d direction) String() string { return [...]string{"receive", "send"}[d] }
 
 // eventID is how the kernel names a queue in its events.
-func eventID(tile int, of direction) uint64 { return uint64(tile)<<1 | uint64(of) }
+func eventID(id int, of direction) uint64 { return uint64(id)<<1 | uint64(of) }
 
 // watchEvents reports the device's events until stop closes the file. Unread
 // ones would pile up in the kernel.
@@ -55,20 +55,20 @@ func (d *Device) watchEvents(file *os.File) (stop func() error) {
 // handleEvent ignores link events: the engine hears of those from rtnetlink,
 // for every back end and for the interface that the user named.
 func (d *Device) handleEvent(e uverbs.Event) {
-	tile, of := e.Element>>1, direction(e.Element&1)
-	if tile >= uint64(len(d.health)) {
+	id, of := e.Element>>1, direction(e.Element&1)
+	if id >= uint64(len(d.health)) {
 		return
 	}
 	switch e.Type {
 	case uverbs.EventCQError:
-		d.health[tile][of].overran.Store(true)
-		d.reportFailure(int(tile), of, fmt.Errorf("the %v completion queue overran", of))
+		d.health[id][of].overran.Store(true)
+		d.reportFailure(int(id), of, fmt.Errorf("the %v completion queue overran", of))
 	case uverbs.EventQPFatal, uverbs.EventQPRequest, uverbs.EventQPAccess, uverbs.EventWorkQueueDead:
-		d.reportFailure(int(tile), of, fmt.Errorf("the card stopped the %v queue", of))
+		d.reportFailure(int(id), of, fmt.Errorf("the card stopped the %v queue", of))
 	}
 }
 
-func (d *Device) reportFailure(tile int, of direction, err error) {
-	d.health[tile][of].failed.Store(true)
-	d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: tile, Err: err})
+func (d *Device) reportFailure(id int, of direction, err error) {
+	d.health[id][of].failed.Store(true)
+	d.cfg.Report(backend.Event{Kind: backend.QueueFailed, Tile: id % d.cfg.Tiles, Err: err})
 }

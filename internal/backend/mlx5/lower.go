@@ -36,11 +36,12 @@ type lowering struct {
 	abilities
 	flow   flow.Rule
 	target backend.Target
+	ownMAC [6]byte
 	rules  []rule
 }
 
 func (a abilities) lower(f flow.Rule, scope *backend.Scope) []rule {
-	l := lowering{abilities: a, flow: f}
+	l := lowering{abilities: a, flow: f, ownMAC: scope.MAC}
 	for _, l.target = range scope.Targets(f) {
 		ethernet := uverbs.Match{}.Ethernet(l.target.MAC, l.target.VLAN)
 		l.addFrames(ethernet)
@@ -73,10 +74,16 @@ func (l *lowering) add(m uverbs.Match, hash uint64, priority uint16) {
 	r := rule{slot: slot{m.Canonical(), priority}, to: destination{hash, everyTile}}
 	if l.flow.HasTile {
 		r.match = r.match.Ranked()
-		r.priority -= priorityUnplaced
+		r.priority -= placedLead
 		r.to.tile = l.flow.Tile
 	}
 	l.rules = append(l.rules, r)
+	// Once a second program uses the card, the port loops the host's own multicast
+	// back. The kernel has already given that to the flow's socket.
+	if l.target.Dst.IsMulticast() && l.matchers {
+		own := slot{m.From(l.ownMAC).Ranked(), priorityExemption}
+		l.rules = append(l.rules, rule{slot: own, to: destination{tile: noTile}, common: true})
+	}
 }
 
 // addPorts covers the rule's ports with aligned blocks, of which a range needs at

@@ -61,7 +61,7 @@ func (d *Device) findMatchers() error {
 	}
 	if refusal != nil {
 		d.can.matchers = false
-		d.warn("rules cannot ask for whole datagrams, so a card from ConnectX-8 on, or one without GRE offload, may take fragments from the kernel; run millrace selftest: %v", refusal)
+		d.warn("rules cannot ask for whole datagrams, so a card from ConnectX-8 on, or one without GRE offload, may take fragments from the kernel, and the host's own multicast may arrive twice; run millrace selftest: %v", refusal)
 	}
 	return err
 }

@@ -48,8 +48,16 @@ func (h *queueHealth) repaired(kind repairKind) {
 // Halt implements [backend.Repairer]. It stops a tile's failed receive queue,
 // whose last packets the tile can then poll. After an error the device must be closed.
 func (d *Device) Halt(tile int) error {
-	t := d.tiles[tile]
-	kind := d.health[tile][receiving].needs()
+	for _, t := range d.queuesOf(tile) {
+		if err := t.halt(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *tileQueues) halt() error {
+	kind := t.health[t.id][receiving].needs()
 	if kind == noRepair || t.halted != noRepair {
 		return nil
 	}
@@ -68,7 +76,15 @@ func (d *Device) Halt(tile int) error {
 // stopped, and repairs a failed send queue. Packets that the tile has not polled
 // are counted as receive errors. After an error the device must be closed.
 func (d *Device) Restart(tile int) error {
-	t := d.tiles[tile]
+	for _, t := range d.queuesOf(tile) {
+		if err := t.restart(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *tileQueues) restart() error {
 	var rxErr, txErr error
 	switch t.halted {
 	case reset:
@@ -76,17 +92,17 @@ func (d *Device) Restart(tile int) error {
 	case rebuild:
 		rxErr = t.rebuildRX()
 	}
-	d.health[tile][receiving].repaired(t.halted)
+	t.health[t.id][receiving].repaired(t.halted)
 	t.halted = noRepair
 
-	kind := d.health[tile][sending].needs()
+	kind := t.health[t.id][sending].needs()
 	switch kind {
 	case reset:
 		txErr = t.resetTX()
 	case rebuild:
 		txErr = t.rebuildTX()
 	}
-	d.health[tile][sending].repaired(kind)
+	t.health[t.id][sending].repaired(kind)
 	return withFix(errors.Join(rxErr, txErr))
 }
 

@@ -111,9 +111,11 @@ func (r *rig) steerIn(scope backend.Scope, texts ...string) error {
 	return r.Remove(old)
 }
 
-func (r *rig) poll(tile int) (taken int) {
+func (r *rig) poll(tile int) (taken int) { return r.pollQueue(r.Queues(tile)[0]) }
+
+func (r *rig) pollQueue(q backend.Queue) (taken int) {
 	r.burst = backend.Burst{Rules: &r.table, Drops: &r.drops}
-	return r.Queues(tile)[0].Poll(&r.burst)
+	return q.Poll(&r.burst)
 }
 
 // A delivery is a copy of a delivered packet.
@@ -128,12 +130,13 @@ type delivery struct {
 
 func (r *rig) drain() (all []delivery) {
 	for tile := range r.tiles {
-		q := r.Queues(tile)[0]
-		for r.poll(tile) > 0 {
-			for _, d := range r.burst.Descs[:r.burst.N] {
-				all = append(all, delivery{tile, d.Flow, d.Src(), d.Dst(), d.Encap, string(d.Payload()), q.UnixNano(d.Stamp)})
+		for _, q := range r.Queues(tile) {
+			for r.pollQueue(q) > 0 {
+				for _, d := range r.burst.Descs[:r.burst.N] {
+					all = append(all, delivery{tile, d.Flow, d.Src(), d.Dst(), d.Encap, string(d.Payload()), q.UnixNano(d.Stamp)})
+				}
+				q.Recycle()
 			}
-			q.Recycle()
 		}
 	}
 	return all

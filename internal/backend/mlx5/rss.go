@@ -13,13 +13,14 @@ const (
 	maxTableSize = 2048
 	innerHash    = uverbs.HashInner | uverbs.HashUDP
 	everyTile    = -1
+	noTile       = -2 // the kernel
 )
 
 // A destination names an RSS queue pair. One of those can hash only one family,
 // at one depth.
 type destination struct {
 	hash uint64
-	tile int // or everyTile
+	tile int // or everyTile, or noTile
 }
 
 func familyHash(v6 bool) uint64 {
@@ -113,13 +114,16 @@ func (d *Device) indirectionTable(s *rssTable, tile int) (uverbs.Handle, error) 
 }
 
 func (d *Device) tableEntries(tile int) ([]uverbs.Handle, error) {
-	if tile != everyTile {
+	if tile != everyTile { // one queue keeps all of a placed rule's packets in order
 		return []uverbs.Handle{d.tiles[tile].receiver.Handle}, nil
 	}
 	tiles, err := rss.NewTable(d.cfg.Tiles, d.TableSize())
 	wqs := make([]uverbs.Handle, len(tiles))
+	turns := make([]int, d.cfg.Tiles)
 	for i, tile := range tiles {
-		wqs[i] = d.tiles[tile].receiver.Handle
+		queues := d.queuesOf(int(tile))
+		wqs[i] = queues[turns[tile]%len(queues)].receiver.Handle
+		turns[tile]++
 	}
 	return wqs, err
 }

@@ -11,12 +11,13 @@ import (
 )
 
 // Rules of one priority that overlap have no order, so catch-alls come second. A
-// rule with tile= has its priority lowered by priorityUnplaced, which puts it
-// before all others. The priority after each is for its stand-ins.
+// rule with tile= is ahead of its like by placedLead, and so before all that have
+// none. The priority after each is for its stand-ins.
 const (
-	priorityUnplaced = 4
-	priorityExact    = priorityUnplaced
-	priorityCatchAll = priorityUnplaced + 2
+	priorityExemption = 0
+	placedLead        = 4
+	priorityExact     = 6
+	priorityCatchAll  = 8
 )
 
 // A slot is an entry of the card's flow table. The card stops at the first that
@@ -43,7 +44,12 @@ func (r rule) standIn() rule {
 }
 
 // SetScope implements [backend.Device].
-func (d *Device) SetScope(scope *backend.Scope) error { return d.steering.SetScope(scope) }
+func (d *Device) SetScope(scope *backend.Scope) error {
+	if scope.Promiscuous && d.card.Virtual {
+		d.warn("promiscuous mode may do nothing: %v", ErrUntrusted)
+	}
+	return d.steering.SetScope(scope)
+}
 
 // Add implements [backend.Device].
 func (d *Device) Add(rules []flow.Rule) error {
@@ -159,21 +165,26 @@ func (d *Device) noteLeftover(err error) {
 }
 
 func (d *Device) createRule(s *rssTable, r rule) error {
-	qp, err := d.queuePair(s, r.to)
-	if err != nil {
-		return withFix(err)
-	}
-	var handle uverbs.Handle
-	if d.can.matchers {
-		handle, err = d.matchers.CreateFlow(qp, r.match, r.priority, d.tag, r.counter.onCard())
-	} else {
-		handle, err = d.verbs.CreateFlow(qp, r.match, r.priority, d.tag)
-	}
+	handle, err := d.createFlow(s, r)
 	if err != nil {
 		return withFix(err)
 	}
 	s.rules[r] = handle
 	return nil
+}
+
+func (d *Device) createFlow(s *rssTable, r rule) (uverbs.Handle, error) {
+	if r.to.tile == noTile {
+		return d.matchers.CreateExemption(r.match, r.priority)
+	}
+	qp, err := d.queuePair(s, r.to)
+	if err != nil {
+		return 0, err
+	}
+	if d.can.matchers {
+		return d.matchers.CreateFlow(qp, r.match, r.priority, d.tag, r.counter.onCard())
+	}
+	return d.verbs.CreateFlow(qp, r.match, r.priority, d.tag)
 }
 
 func (d *Device) destroyRule(s *rssTable, r rule) error {

@@ -2,8 +2,6 @@ package mlx5
 
 import (
 	"errors"
-	"math/bits"
-	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -15,15 +13,18 @@ import (
 	"github.com/millrace-io/millrace/internal/undo"
 )
 
-// tileQueues is everything on the card that belongs to one tile.
+// tileQueues is everything on the card that belongs to one tile, or to one of a
+// tile's further receive queues, which come after all the tiles and do not send.
 type tileQueues struct {
 	*Device
-	id      int
-	uar     *uverbs.UAR
-	pool    *mem.Pool
-	lkey    uint32
-	room    int
-	channel int
+	id          int // in Device.tiles
+	frames      int
+	unusedRings []byte
+	uar         *uverbs.UAR
+	pool        *mem.Pool
+	lkey        uint32
+	room        int
+	channel     int
 
 	receiver, sender workQueue
 	rx               *ring.RX
@@ -55,7 +56,7 @@ func (t *tileQueues) closeQueue(p *workQueue) error {
 }
 
 func (d *Device) openTiles() error {
-	for id := range d.cfg.Tiles {
+	for id := range d.health {
 		t := &tileQueues{Device: d, id: id, room: backend.FrameRoom(d.card.Physical.MTU)}
 		d.tiles = append(d.tiles, t)
 		for _, step := range []func() error{t.openUAR, t.openFrames, t.openChannel, t.openCounter, t.openRX, t.openTX} {
@@ -67,48 +68,21 @@ func (d *Device) openTiles() error {
 	return nil
 }
 
+func (t *tileQueues) sends() bool { return t.id < t.cfg.Tiles }
+
+// queuesOf returns a tile's own, and then its further receive queues.
+func (d *Device) queuesOf(tile int) (queues []*tileQueues) {
+	for id := tile; id < len(d.tiles); id += d.cfg.Tiles {
+		queues = append(queues, d.tiles[id])
+	}
+	return queues
+}
+
 func (t *tileQueues) openUAR() (err error) {
 	if t.uar, err = t.verbs.AllocUAR(); err == nil {
 		t.objects.Push(func() error { return t.verbs.FreeUAR(t.uar) })
 	}
 	return err
-}
-
-// stridingEntries fills the ring's usual memory as nearly as a power of two can.
-func (t *tileQueues) stridingEntries() int {
-	fit := min(t.cfg.RingSize*backend.FrameStride(t.room)/ring.StridingBuffer, t.verbs.MaxCQ/ring.Strides)
-	return 1 << (bits.Len(uint(max(fit, 2))) - 1)
-}
-
-// openFrames lays out one region as receive frames, spares, then send frames.
-func (t *tileQueues) openFrames() error {
-	stride, queued := backend.FrameStride(t.room), t.cfg.RingSize
-	if t.opts.StridingRQ {
-		queued = max(queued, t.stridingEntries()*ring.StridingBuffer/stride+1)
-	}
-	region, err := mem.MapHuge(t.kernel, stride*(queued+t.cfg.Spares+t.cfg.SendSize))
-	if err != nil {
-		return err
-	}
-	t.pool = mem.NewPool(region, stride, queued, t.cfg.Spares)
-	t.memory.Push(t.pool.Close)
-	t.info.Features["pages"] = string(region.Pages)
-	t.send = &sendring.Ring{
-		Base: t.pool.Frame(queued + t.cfg.Spares), Stride: uintptr(stride), Room: t.room, Frames: make([]sendring.Outgoing, t.cfg.SendSize),
-	}
-
-	mr, lkey, err := t.verbs.Register(t.pd, region.Bytes, !t.opts.NoRelaxedOrdering)
-	if err != nil && !t.opts.NoRelaxedOrdering {
-		t.opts.NoRelaxedOrdering = true
-		mr, lkey, err = t.verbs.Register(t.pd, region.Bytes, false)
-	}
-	if err != nil {
-		return err
-	}
-	t.lkey = lkey
-	t.objects.Push(func() error { return t.verbs.Deregister(mr) })
-	t.feature("relaxed_ordering", !t.opts.NoRelaxedOrdering)
-	return nil
 }
 
 func (t *tileQueues) openChannel() (err error) {
@@ -118,17 +92,6 @@ func (t *tileQueues) openChannel() (err error) {
 		t.objects.Push(func() error { return unix.Close(t.channel) })
 	}
 	return nil
-}
-
-// mapRing maps a queue's entries, and after them a page for its doorbell record.
-func (t *tileQueues) mapRing(p *workQueue, size, entrySize int) (ring.Memory, error) {
-	bytes := mem.RoundUp(size*entrySize, os.Getpagesize())
-	region, err := mem.Map(t.kernel, bytes+os.Getpagesize())
-	if err != nil {
-		return ring.Memory{}, err
-	}
-	p.mappings.Push(region.Close)
-	return ring.Memory{Entries: mem.Addr(region.Bytes), Size: size, Record: mem.Addr(region.Bytes[bytes:])}, nil
 }
 
 func (t *tileQueues) describe(m ring.Memory, of direction) uverbs.Ring {
@@ -156,10 +119,7 @@ func (t *tileQueues) newReceiver() (p workQueue, err error) {
 			err = errors.Join(err, t.closeQueue(&p))
 		}
 	}()
-	entries, completions := t.cfg.RingSize, t.cfg.RingSize
-	if t.opts.StridingRQ {
-		entries, completions = t.stridingEntries(), t.stridingEntries()*ring.Strides
-	}
+	entries, completions := t.receiverSize()
 	cq, err := t.openCQ(&p, completions, t.channel, receiving)
 	if err != nil {
 		return p, err
@@ -167,7 +127,9 @@ func (t *tileQueues) newReceiver() (p workQueue, err error) {
 	if p.memory, err = t.mapRing(&p, entries, ring.EntrySize(t.opts.StridingRQ)); err != nil {
 		return p, err
 	}
-	wq, err := t.verbs.CreateWQ(t.describe(p.memory, receiving), t.pd, cq, t.opts.StridingRQ)
+	entriesRing := t.describe(p.memory, receiving)
+	entriesRing.EndPadding = !t.opts.NoEndPadding
+	wq, err := t.verbs.CreateWQ(entriesRing, t.pd, cq, t.opts.StridingRQ)
 	if err == nil {
 		p.Queue = wq
 		p.objects.Push(func() error { return t.verbs.DestroyWQ(wq) })
@@ -216,8 +178,9 @@ func (t *tileQueues) openRX() (err error) {
 	if !cfg.Compressed { // which leaves out the packets' times
 		cfg.Clock = t.clock
 	}
-	t.rx = ring.NewRX(cfg, t.pool.Index(t.send.Base))
+	t.rx = ring.NewRX(cfg, t.frames)
 	t.feature("timestamps", cfg.Clock != nil)
+	t.feature("end_padding", !t.opts.NoEndPadding)
 	t.feature("striding_rq", cfg.Striding)
 	t.feature("cqe_compression", cfg.Compressed)
 	t.feature("vector", t.rx.UsesVector())
@@ -225,6 +188,9 @@ func (t *tileQueues) openRX() (err error) {
 }
 
 func (t *tileQueues) openTX() error {
+	if !t.sends() {
+		return nil
+	}
 	t.objects.Push(func() error { return t.closeQueue(&t.sender) })
 	if t.verbs.Checksums && !t.opts.NoChecksumOffload {
 		t.send.Offloads = sendring.OffloadPlain
@@ -247,7 +213,7 @@ func (t *tileQueues) openSender() error {
 	if err != nil {
 		return err
 	}
-	if p.memory, err = t.mapRing(p, t.cfg.SendSize*ring.BlocksPerFrame(t.verbs.MinInline, t.opts.InlineSend), ring.BlockSize); err != nil {
+	if p.memory, err = t.mapRing(p, t.sendBlocks(), ring.BlockSize); err != nil {
 		return err
 	}
 	if p.Queue, err = t.verbs.CreateSendQP(t.describe(p.memory, sending), t.pd, cq, t.uar); err != nil {

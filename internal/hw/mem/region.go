@@ -3,6 +3,7 @@ package mem
 import (
 	"fmt"
 	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -38,6 +39,8 @@ const (
 type Region struct {
 	Bytes []byte
 	Pages Pages
+	// Unbound says why MapHugeNear could not choose the node.
+	Unbound error
 
 	mapping []byte
 	mapper  Mapper
@@ -54,10 +57,19 @@ func Map(m Mapper, size int) (*Region, error) {
 
 // MapHuge returns a region of reserved huge pages if there are enough, or else
 // of transparent ones where the kernel will give them.
-func MapHuge(m Mapper, size int) (*Region, error) {
+func MapHuge(m Mapper, size int) (*Region, error) { return MapHugeNear(m, size, -1) }
+
+// MapHugeNear is MapHuge with the pages taken from a NUMA node, as by Bind.
+func MapHugeNear(m Mapper, size, node int) (*Region, error) {
 	if r, err := mapRegion(m, RoundUp(size, hugePage), unix.MAP_HUGETLB|unix.MAP_HUGE_2MB); err == nil {
 		r.Pages = HugePages
-		return r, nil
+		r.Unbound = r.Bind(node)
+		if r.populate() {
+			return r, nil
+		}
+		if err := r.Close(); err != nil {
+			return nil, err
+		}
 	}
 	size = RoundUp(size, os.Getpagesize())
 	r, err := mapRegion(m, size+hugePage, 0)
@@ -68,7 +80,40 @@ func MapHuge(m Mapper, size int) (*Region, error) {
 	if unix.Madvise(r.Bytes, unix.MADV_HUGEPAGE) == nil {
 		r.Pages = TransparentPages
 	}
+	r.Unbound = r.Bind(node)
 	return r, nil
+}
+
+// populate reports whether the huge pages are really there. A cgroup's limit
+// applies only at the first touch, which would be a SIGBUS if we made it. Made
+// by a system call it is an error, and any call that writes will do.
+func (r *Region) populate() bool {
+	for at := 0; at < len(r.Bytes); at += hugePage {
+		first := At[unix.Rlimit](Addr(r.Bytes[at:]))
+		if unix.Getrlimit(unix.RLIMIT_CORE, first) != nil {
+			return false
+		}
+		*first = unix.Rlimit{}
+	}
+	return true
+}
+
+// Bind has the pages that are not yet touched come from a NUMA node, while that
+// has any free. It does nothing for a node of -1.
+func (r *Region) Bind(node int) error {
+	if node < 0 {
+		return nil
+	}
+	const preferred = 1 // MPOL_PREFERRED
+	nodes := make([]uint64, node/64+1)
+	nodes[node/64] = 1 << (node % 64)
+	// The kernel reads one bit fewer than it is told.
+	_, _, errno := unix.Syscall6(unix.SYS_MBIND, Addr(r.mapping), uintptr(len(r.mapping)), preferred,
+		uintptr(unsafe.Pointer(&nodes[0])), uintptr(64*len(nodes)+1), 0)
+	if errno != 0 {
+		return fmt.Errorf("binding memory to node %d: %w; in a container, grant CAP_SYS_NICE and that node's memory", node, errno)
+	}
+	return nil
 }
 
 func mapRegion(m Mapper, size, flags int) (*Region, error) {

@@ -1,5 +1,7 @@
 package nic
 
+import "bytes"
+
 // An arrival is a packet with what steering found out about it.
 type arrival struct {
 	*packet
@@ -68,7 +70,11 @@ func (d *Device) placeWhole(q *rq, frame []byte, e *cqe) *fault {
 		}
 		p := pointerAt(q.segment(i))
 		n := min(p.size, len(rest))
-		if f := d.scatter(q.pd, p.key, p.addr, rest[:n]); f != nil {
+		part := rest[:n:n]
+		if q.endPadding && n == len(rest) { // up to the end of the cache line, or of the buffer
+			part = append(part, bytes.Repeat([]byte{0xee}, min(p.size-n, int(-(p.addr+uint64(n))%64)))...)
+		}
+		if f := d.scatter(q.pd, p.key, p.addr, part); f != nil {
 			return f
 		}
 		rest = rest[n:]

@@ -14,6 +14,7 @@ type rq struct {
 	layout     uint32
 	head       uint16 // index of the WQE that is next in line
 	stripVLAN  bool
+	endPadding bool
 	counterSet uint32
 	striding
 }
@@ -21,7 +22,7 @@ type rq struct {
 func (d *Device) createRQ(in, out ifc.View) {
 	ctx := in.Sub("ctx")
 	w, uses := d.newWorkQueue(ctx, typeRQ)
-	q := &rq{workQueue: w, layout: ctx.Get("wq.wq_type"), stripVLAN: !ctx.Is("vsd")}
+	q := &rq{workQueue: w, layout: ctx.Get("wq.wq_type"), stripVLAN: !ctx.Is("vsd"), endPadding: ctx.Is("wq.end_padding_mode")}
 	if ctx.Is("mem_rq_type") || ctx.Is("wq.wq_signature") {
 		refuse(badParameter, "shared and signed receive queues are not modelled")
 	}

@@ -4,7 +4,6 @@ package discover
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/millrace-io/millrace/internal/backend/mlx5/rdmanl"
 	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
@@ -20,6 +19,12 @@ type Card struct {
 	ByNetlink bool
 	// Physical is the port's own interface, under any VLAN, bond or Hyper-V one.
 	Physical host.Link
+	// Ports holds Physical, and the other members of a hardware bond.
+	Ports []host.Link
+	// NUMANode is where the card's memory should be, or -1 for anywhere.
+	NUMANode int
+	// Virtual is set for an SR-IOV virtual function.
+	Virtual bool
 }
 
 // A Host is a snapshot of a host's interfaces and RDMA ports.
@@ -71,14 +76,16 @@ func (h *Host) Find(name string) (*Card, error) {
 		return nil, fmt.Errorf("%s has no port under it", name)
 	case len(cards) == 0:
 		return nil, errs[0]
-	case len(members) > 1 && !isBond(cards[0].Port.Device):
-		return nil, fmt.Errorf("%s bonds ports that are not one mlx5 device; bond all the ports of one card and no others "+
-			"(the device is then named mlx5_bond_N), or run one engine on each member", name)
+	case len(members) > 1 && !h.isHardwareBond(members):
+		return nil, fmt.Errorf("%s bonds ports that are not one mlx5 device; bond all the ports of one card and no others, "+
+			"in active-backup or a hashing mode, or run one engine on each member", name)
 	}
-	return cards[0], nil
+	card := cards[0]
+	card.Ports = members
+	card.NUMANode = h.sysfs.nodeToBind(card.Physical.Name)
+	card.Virtual = h.sysfs.isVirtual(card.Physical.Name)
+	return card, nil
 }
-
-func isBond(device string) bool { return strings.Contains(device, "bond") }
 
 // Physical walks down from a VLAN, bond or Hyper-V interface to its ports.
 func (h *Host) Physical(link host.Link) []host.Link {
@@ -144,7 +151,7 @@ func (h *Host) cardOf(link host.Link) (*Card, error) {
 		return nil, fmt.Errorf("%s is not a ConnectX port", link.Name)
 	case provider.Unusable != "":
 		return nil, fmt.Errorf("%s is a port of %s: %s", link.Name, provider.Name, provider.Unusable)
-	case !found && link.Master != 0 && slices.ContainsFunc(h.ports, func(p rdmanl.Port) bool { return isBond(p.Device) }):
+	case !found && h.inHardwareBond(link):
 		return nil, fmt.Errorf("%s has no RDMA device of its own, as is usual for the member of a hardware bond: name the bond instead", link.Name)
 	case !found:
 		return nil, fmt.Errorf("%s is a ConnectX port with no RDMA device: run modprobe mlx5_ib, "+

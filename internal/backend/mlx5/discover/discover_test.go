@@ -122,6 +122,14 @@ func hardwareBond(m *machine) int {
 	return bond
 }
 
+func bondOfSlots(m *machine, first, second string) {
+	bond := m.link(host.Link{Name: "it", Kind: "bond"})
+	m.connectX("eth0", bond, "rocep65s0f0")
+	m.connectX("eth1", bond, "")
+	m.write("class/net/eth0/device/uevent", "DRIVER=mlx5_core\nPCI_SLOT_NAME="+first)
+	m.write("class/net/eth1/device/uevent", "DRIVER=mlx5_core\nPCI_SLOT_NAME="+second)
+}
+
 func card(vendor, part int, d device) func(*machine) {
 	return func(m *machine) { m.port(host.Link{Name: "it"}, vendor, part, d) }
 }
@@ -150,6 +158,13 @@ func TestFind(t *testing.T) {
 			bond := m.link(host.Link{Name: "it", Kind: "bond"})
 			m.connectX("eth0", bond, "mlx5_0")
 			m.connectX("eth1", bond, "mlx5_1")
+		}, want: "one engine on each member"},
+		"renamed bond":                        {build: func(m *machine) { bondOfSlots(m, "0000:41:00.0", "0000:41:00.1") }, want: "rocep65s0f0 uverbs0 231:192 eth0"},
+		"bond of two cards, one without RDMA": {build: func(m *machine) { bondOfSlots(m, "0000:41:00.0", "0000:42:00.0") }, want: "one engine on each member"},
+		"bond with another maker's port": {build: func(m *machine) {
+			bond := m.link(host.Link{Name: "it", Kind: "bond"})
+			m.connectX("eth0", bond, "mlx5_bond_0")
+			m.port(host.Link{Name: "eth1", Master: bond}, 0x8086, 0x1572, device{})
 		}, want: "one engine on each member"},
 		"empty bond": {build: func(m *machine) { m.link(host.Link{Name: "it", Kind: "bond"}) }, want: "no port under it"},
 		"bridge":     {build: func(m *machine) { m.connectX("eth0", m.link(host.Link{Name: "it", Kind: "bridge"}), "mlx5_0") }, want: "not a ConnectX port"},

@@ -3,6 +3,7 @@ package discover
 import (
 	"io/fs"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -73,4 +74,19 @@ func Locality(root fs.FS, netdev string) (node int, cpuList string) {
 		node = -1
 	}
 	return node, s.text("class/net", netdev, "device/local_cpulist")
+}
+
+// isVirtual goes by the PCI ID, as a guest does not see the physical function.
+func (s sysfs) isVirtual(netdev string) bool {
+	virtualFunctions := []uint64{0x1012, 0x1014, 0x1016, 0x1018, 0x101a, 0x101c, 0x101e, 0xa2d3}
+	return slices.Contains(virtualFunctions, s.number("class/net", netdev, "device/device"))
+}
+
+// nodeToBind returns -1 on a host with one NUMA node, where there is no choice.
+func (s sysfs) nodeToBind(netdev string) int {
+	if !strings.ContainsAny(s.text("devices/system/node/online"), ",-") {
+		return -1
+	}
+	node, _ := Locality(s, netdev)
+	return node
 }

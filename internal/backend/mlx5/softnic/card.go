@@ -33,6 +33,11 @@ type Config struct {
 	Addrs     []netip.Prefix
 	LinkIndex int
 
+	// Part is the PCI device ID; that of a ConnectX-6 Dx by default.
+	Part uint32
+	// NUMANode, if not 0, is the card's on a host that has several.
+	NUMANode int
+
 	InlineL2     bool // sends must carry their Ethernet header in the entry
 	NoGRE        bool // it parses no tunnel
 	NoUDPTunnels bool // it parses GRE, but neither VXLAN nor Geneve
@@ -87,10 +92,11 @@ type Stats struct {
 
 // A Card is one port and the kernel above it. It is safe for concurrent use.
 type Card struct {
-	cfg        Config
-	name       string
-	wake       chan struct{}
-	stop, done chan struct{}
+	cfg         Config
+	name        string
+	wake        chan struct{}
+	stop, done  chan struct{}
+	clockOffset atomic.Int64
 
 	mu      sync.Mutex
 	closed  bool
@@ -102,6 +108,8 @@ type Card struct {
 	carrier  bool
 	addrs    []netip.Prefix
 	watchers []*watcher
+
+	discards, pauseSent, pauseReceived uint64
 
 	deviceIndex uint32
 	removed     bool
@@ -129,6 +137,7 @@ var cards atomic.Int64
 func New(cfg Config) *Card {
 	cfg.MTU = cmp.Or(cfg.MTU, 1500)
 	cfg.MAC = cmp.Or(cfg.MAC, [6]byte{2, 0, 0, 0, 0, 2})
+	cfg.Part = cmp.Or(cfg.Part, partID)
 	cfg.LinkIndex = cmp.Or(cfg.LinkIndex, 2)
 	if cfg.Addrs == nil {
 		cfg.Addrs = []netip.Prefix{netip.MustParsePrefix("198.18.0.2/24"), netip.MustParsePrefix("fd00::2/64")}

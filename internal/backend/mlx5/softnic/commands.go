@@ -120,6 +120,9 @@ func (ctx *context) invokeWrite(attrs map[uint16]attribute) error {
 		default:
 			err = ctx.destroy(r.in.u32(cmd.handleAt), cmd.destroys)
 		}
+		if err == nil && number&extended != 0 && cmd.call == CreateQP {
+			r.out.put32(36, uint32(len(r.out)))
+		}
 		if err == nil {
 			attrs[attrCoreOut].write(r.out)
 			copy(attrs[attrDriverOut].output(), r.driverOut)
@@ -129,7 +132,7 @@ func (ctx *context) invokeWrite(attrs map[uint16]attribute) error {
 }
 
 func (r *request) getContext() (err error) {
-	const devx, dynamicUAR, inlineNone, inlineL2 = 1, 2, 1, 2
+	const devx, dynamicUAR, inlineNone, inlineL2, hasTimer = 1, 2, 1, 2, 1
 	in, out := r.driverIn, r.driverOut
 	switch {
 	case in.u32(8)&^devx != 0 || in.u32(12) != 0 || !zero(in[17:24]):
@@ -149,7 +152,7 @@ func (r *request) getContext() (err error) {
 	}
 	r.cqeVersion, r.devx = min(in[16], 1), in.u32(8) == devx
 	r.out.put32(0, uint32(r.async.reader), vectors)
-	out.put32(0, 1<<18, 512, 0, 64, 512<<16|maxSendEntry, maxQueue, maxQueue, maxQueue, portNumber, 0, uint32(min(r.driverOutSize, len(out))))
+	out.put32(0, 1<<18, 512, 0, 64, 512<<16|maxSendEntry, maxQueue, maxQueue, maxQueue, portNumber, hasTimer, uint32(min(r.driverOutSize, len(out))))
 	out[44], out[46] = r.cqeVersion, inlineNone
 	if r.card.cfg.InlineL2 {
 		out[46] = inlineL2
@@ -172,10 +175,12 @@ func (r *request) queryDevice() error {
 	}
 	cfg, out, caps := &r.card.cfg, r.out, r.driverOut
 	native.PutUint64(out, 22<<32|39<<16|1002) // firmware
-	out.put32(40, vendorID, partID, 0, 1<<18, maxQueue)
+	out.put32(40, vendorID, cfg.Part, 0, 1<<18, maxQueue)
 	out.put32(76, maxCQ-1)
 	out[171] = portNumber
 	out.put32(180, uint32(len(out)))
+	const endPadding = 1 << 36
+	native.PutUint64(out[224:], endPadding)
 	out.put32(232, rawPacket, 1<<16, 1<<maxTableLog)
 	out.put32(248, 1<<23, uint32(1|bit(!cfg.NoChecksums, 4)))
 	caps.put32(4, uint32(min(r.driverOutSize, len(caps))))

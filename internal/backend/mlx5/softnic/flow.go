@@ -8,7 +8,7 @@ import (
 
 type flowRule struct {
 	object
-	qp      *rssQP
+	qp      *rssQP       // nil for a rule that leads to the kernel
 	counter *flowCounter // or nil
 }
 
@@ -68,6 +68,7 @@ func (c *Card) install(rule *flowRule, s *specs, priority uint16) error {
 		c.fault("%s: an equal rule has another counter", CreateFlow)
 	}
 	e.counter = rule.counter
+	e.exempt = rule.qp == nil
 	e.setRules(append(e.rules, rule))
 	if len(e.destinations) > 1 {
 		c.fault("%s: an equal rule exists, so its packets are delivered twice", CreateFlow)

@@ -26,6 +26,7 @@ type flowEntry struct {
 	tag          uint32
 	rules        []*flowRule
 	destinations []*rssQP
+	exempt       bool         // its frames go to the kernel
 	counter      *flowCounter // or nil
 }
 

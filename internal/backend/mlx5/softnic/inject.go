@@ -21,6 +21,8 @@ const (
 	MapMemory        Call = "mmap memory"
 	MapUAR           Call = "mmap UAR"
 	MapClock         Call = "mmap clock"
+	MapTimer         Call = "mmap timer"
+	ReadStatistics   Call = "ethtool statistics"
 	GetContext       Call = "GET_CONTEXT"
 	QueryDevice      Call = "QUERY_DEVICE"
 	QueryPort        Call = "QUERY_PORT"
@@ -135,6 +137,16 @@ func (c *Card) FailReceiveQueue(tile int) {
 	q := queueOf[*workQueue](c, tile)
 	q.fail()
 	q.flush()
+}
+
+// SkipReceiveEntry uses up a tile's next receive entry with no completion, as only
+// a faulty card would.
+func (c *Card) SkipReceiveEntry(tile int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if q := queueOf[*workQueue](c, tile); q.hasRoom(0) {
+		q.advance()
+	}
 }
 
 // FailSendQueue stops a tile's send queue, with an event. Its next entry gets

@@ -120,7 +120,7 @@ var methods = map[[2]uint16]method{
 	}, (*context).createMatcher},
 	{objectMatcher, 0x1001}: {map[uint16]attrSpec{attrMatcherHandle: {mandatory: true}}, (*context).destroyMatcher},
 	{objectFlow, 0x1000}: {map[uint16]attrSpec{
-		attrFlowHandle: {mandatory: true}, attrFlowValue: {1, matchParamsSize, true, false}, attrFlowQP: {mandatory: true},
+		attrFlowHandle: {mandatory: true}, attrFlowValue: {1, matchParamsSize, true, false}, attrFlowQP: {}, attrFlowFlags: {min: 4, max: 8},
 		attrFlowMatcher: {mandatory: true}, attrFlowTag: {min: 4, max: 4}, attrFlowCounters: {min: 4, max: 4},
 	}, (*context).createMatchedFlow},
 

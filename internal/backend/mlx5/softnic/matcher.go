@@ -15,6 +15,8 @@ const (
 	attrFlowHandle, attrFlowValue, attrFlowQP      = 0x1000, 0x1001, 0x1002
 	attrFlowMatcher, attrFlowTag, attrFlowCounters = 0x1004, 0x1006, 0x1007
 
+	attrFlowFlags, defaultMiss = 0x1009, 1
+
 	matchParamsSize, sectionSize = 640, 64
 )
 
@@ -51,11 +53,17 @@ func (ctx *context) createMatchedFlow(attrs map[uint16]attribute) error {
 			return err
 		}
 		rule := new(flowRule)
-		rule.qp, err = lookup[*rssQP](ctx, uint32(attrs[attrFlowQP].data()))
-		if err != nil {
-			return err
+		uses := []resource{m}
+		switch qp, flags := attrs[attrFlowQP], attrs[attrFlowFlags]; {
+		case qp != nil && flags == nil:
+			rule.qp, err = lookup[*rssQP](ctx, uint32(qp.data()))
+			if err != nil {
+				return err
+			}
+			uses = append(uses, rule.qp)
+		case qp != nil || flags == nil || flags.data() != defaultMiss:
+			return refuse(unix.EINVAL, "a rule leads either to a queue pair or to the kernel")
 		}
-		uses := []resource{rule.qp, m}
 		if counters := attrs[attrFlowCounters]; counters != nil {
 			rule.counter, err = lookup[*flowCounter](ctx, uint32(counters.data()))
 			if err != nil {

@@ -14,7 +14,8 @@ import (
 
 var pageSize = os.Getpagesize()
 
-const clockPage = 7 << 8 // MLX5_IB_MMAP_CLOCK_INFO, in pages
+// MLX5_IB_MMAP_CORE_CLOCK and MLX5_IB_MMAP_CLOCK_INFO, in pages.
+const timerPage, clockPage = 5 << 8, 7 << 8
 
 // A mapping is memory that the process has mapped through the card.
 type mapping struct {
@@ -34,6 +35,8 @@ func (c *Card) Mmap(fd int, offset int64, length, prot, flags int) ([]byte, erro
 		call = MapMemory
 	} else if offset == int64(clockPage*pageSize) {
 		call = MapClock
+	} else if offset == int64(timerPage*pageSize) {
+		call = MapTimer
 	}
 	m := new(mapping)
 	err := c.enter(call)
@@ -59,7 +62,7 @@ func (c *Card) mapDevice(m *mapping, fd int, offset int64, length, prot, flags i
 	case ctx.async == nil || length != pageSize || flags&unix.MAP_SHARED == 0:
 		return refuse(unix.EINVAL, "needs a context, and one shared page")
 	}
-	if offset != int64(clockPage*pageSize) {
+	if offset != int64(clockPage*pageSize) && offset != int64(timerPage*pageSize) {
 		i := slices.IndexFunc(ctx.uars, func(u *uar) bool { return u.offset == offset })
 		if i < 0 || ctx.uars[i].registers != 0 || prot&unix.PROT_WRITE == 0 {
 			return refuse(unix.EINVAL, "no unmapped UAR to write at offset %#x", offset)

@@ -1,6 +1,10 @@
 package softnic
 
-import "time"
+import (
+	"time"
+
+	"github.com/millrace-io/millrace/internal/hw/mem"
+)
 
 // A Fate is what became of a frame.
 type Fate uint8
@@ -36,7 +40,7 @@ func (c *Card) receive(frame []byte, at time.Time, lossless bool, sender *contex
 		carrier = true
 	}
 	if carrier {
-		fate = c.steer(frame, &p, uint64(at.UnixNano()), lossless, sender)
+		fate = c.steer(frame, &p, c.ticksAt(at), lossless, sender)
 	}
 	c.mu.Unlock()
 	if fate == Unsteered && carrier && c.cfg.ToKernel != nil {
@@ -49,7 +53,7 @@ func (c *Card) receive(frame []byte, at time.Time, lossless bool, sender *contex
 // fate is that of the first copy.
 func (c *Card) steer(frame []byte, p *parsed, stamp uint64, lossless bool, sender *context) (first Fate) {
 	entry := c.flows.match(&p.key)
-	if entry == nil {
+	if entry == nil || entry.exempt {
 		return Unsteered
 	}
 	for i, h := range entry.destinations {
@@ -110,9 +114,21 @@ func (q *workQueue) scatter(frame []byte) *[cqeSize]byte {
 		q.reject(syndromeLength)
 	default:
 		copy(buffer, frame)
+		if q.endPadding {
+			padToLine(buffer, len(frame))
+		}
 		return q.cq.nextReceived()
 	}
 	return nil
+}
+
+// padToLine spoils what follows a frame, up to the end of its cache line or its buffer.
+func padToLine(buffer []byte, size int) {
+	const line = 64
+	padding := buffer[size:]
+	for i := range min(len(padding), int(-(mem.Addr(buffer)+uintptr(size))%line)) {
+		padding[i] = 0xee
+	}
 }
 
 func (q *workQueue) complete(e *[cqeSize]byte, size int) {

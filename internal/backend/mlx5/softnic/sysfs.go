@@ -18,6 +18,7 @@ const (
 	nodeMajor, nodeMinor = 231, 192
 	portNumber           = 1
 	vendorID, partID     = 0x15b3, 0x101d
+	virtualPartID        = 0x101e
 	providerABI          = 1
 	driverID             = 1
 )
@@ -32,9 +33,13 @@ func (c *Card) sysfsFiles() map[string]string {
 	files := map[string]string{
 		"class/net/" + c.name + "/dev_port":  "0",
 		device + "vendor":                    fmt.Sprintf("%#x", vendorID),
-		device + "device":                    fmt.Sprintf("%#x", partID),
+		device + "device":                    fmt.Sprintf("%#x", c.cfg.Part),
 		device + "numa_node":                 "-1",
 		"class/infiniband_verbs/abi_version": "6",
+	}
+	if c.cfg.NUMANode != 0 {
+		files[device+"numa_node"] = fmt.Sprint(c.cfg.NUMANode)
+		files["devices/system/node/online"] = fmt.Sprint("0-", c.cfg.NUMANode)
 	}
 	if c.removed {
 		return files

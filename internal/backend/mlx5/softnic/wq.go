@@ -25,6 +25,7 @@ type workQueue struct {
 	cq                *completionQueue
 	userHandle        uint64
 	number, userIndex uint32
+	endPadding        bool
 
 	state       uint32
 	kernelState uint32 // the last that a command set
@@ -35,18 +36,18 @@ type workQueue struct {
 func (q *workQueue) page() *uar { return q.cq.uar }
 
 func (r *request) createWQ() (err error) {
-	const knownFlags, signature = 0xf, 1
+	const knownFlags, endPadding, signature = 0xf, 8, 1
 	in, count := r.driverIn, r.driverIn.u32(16)
 	r.tolerate(r.in.u32(32)&^knownFlags != 0 || in.u32(28)&^signature != 0 || in.u32(32) == 0 && !zero(in[36:]), "unknown flags or unused fields are set")
 	switch {
 	case in.u32(28)&signature != 0 || r.driverOutSize > 0 && r.driverOutSize < len(r.driverOut):
 		return refuse(unix.EINVAL, "signed entries, or too short a response")
-	case r.in.u32(0) != 0 || r.in.u32(32)&knownFlags != 0:
-		return refuse(unix.EOPNOTSUPP, "this card has none of the core's optional receive queue features")
+	case r.in.u32(0) != 0 || r.in.u32(32)&knownFlags&^endPadding != 0:
+		return refuse(unix.EOPNOTSUPP, "this card has only end padding of the core's optional receive queue features")
 	case r.in.u32(4) != 0 || r.in.u32(24) > maxQueue || count == 0 || count > maxQueue:
 		return refuse(unix.EINVAL, "wrong type or size")
 	}
-	q := &workQueue{userHandle: r.in.u64(8), number: r.card.nextNumber(), userIndex: in.u32(24)}
+	q := &workQueue{userHandle: r.in.u64(8), number: r.card.nextNumber(), userIndex: in.u32(24), endPadding: r.in.u32(32)&endPadding != 0}
 	if q.striding, err = r.striding(); err != nil {
 		return err
 	} else if 1<<in.u32(20) != q.entrySize() {

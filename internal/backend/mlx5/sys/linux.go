@@ -2,7 +2,9 @@ package sys
 
 import (
 	"io/fs"
+	"math/bits"
 	"os"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/mdlayher/netlink"
@@ -41,6 +43,19 @@ func (Linux) Ioctl(fd int, request uint, arg []byte) error {
 			return errno
 		}
 	}
+}
+
+// ReadTimer reads two big-endian words, the high one first (mlx5_read_time).
+func (Linux) ReadTimer(registers uintptr) uint64 {
+	word := func(at uintptr) uint64 {
+		return uint64(bits.ReverseBytes32(atomic.LoadUint32(mem.At[uint32](registers + at))))
+	}
+	high := word(0)
+	low := word(4)
+	if again := word(0); again != high {
+		return again<<32 | word(4)
+	}
+	return high<<32 | low
 }
 
 func (Linux) Close(fd int) error { return unix.Close(fd) }

@@ -18,6 +18,11 @@ type Kernel interface {
 	Ioctl(fd int, request uint, arg []byte) error
 	Close(fd int) error
 
+	// ReadTimer reads the card's free-running timer, from its mapped registers.
+	ReadTimer(registers uintptr) uint64
+	// Statistics returns what ethtool -S shows.
+	Statistics(netdev string) (map[string]uint64, error)
+
 	// DialRDMA opens a NETLINK_RDMA socket.
 	DialRDMA() (host.Netlink, error)
 	// Sysfs returns the tree at /sys.

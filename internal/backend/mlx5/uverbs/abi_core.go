@@ -46,8 +46,9 @@ const (
 	accessLocalWrite      = 1       // IB_UVERBS_ACCESS_LOCAL_WRITE
 	accessRelaxedOrdering = 1 << 20 // IB_UVERBS_ACCESS_RELAXED_ORDERING
 
-	linkLayerEthernet = 2 // IBV_LINK_LAYER_ETHERNET
-	rawPacketChecksum = 4 // IBV_RAW_PACKET_CAP_IP_CSUM
+	linkLayerEthernet = 2       // IBV_LINK_LAYER_ETHERNET
+	endPadding        = 1 << 36 // IB_UVERBS_DEVICE_PCI_WRITE_END_PADDING
+	rawPacketChecksum = 4       // IBV_RAW_PACKET_CAP_IP_CSUM
 
 	qpRawPacket    = 8    // IB_UVERBS_QPT_RAW_PACKET
 	qpHasTable     = 1    // IB_UVERBS_CREATE_QP_MASK_IND_TABLE
@@ -57,6 +58,7 @@ const (
 	qpInit         = 1    // IBV_QPS_INIT
 	qpReadyToRecv  = 2    // IBV_QPS_RTR
 	qpReadyToSend  = 3    // IBV_QPS_RTS
+	wqEndPadding   = 8    // IB_UVERBS_WQ_FLAGS_PCI_WRITE_END_PADDING
 	wqAttrState    = 1    // IBV_WQ_ATTR_STATE
 	wqAttrOldState = 2    // IBV_WQ_ATTR_CURR_STATE
 )
@@ -116,16 +118,18 @@ type queryDevice struct { // ib_uverbs_ex_query_device
 }
 
 type queryDeviceResp struct { // ib_uverbs_ex_query_device_resp
-	firmware      uint64 // base.fw_ver
-	_             [36]byte
-	part          uint32 // base.vendor_part_id
-	_             [28]byte
-	maxCQE        uint32 // base.max_cqe
-	_             [160]byte
-	maxTableSize  uint32 // rss_caps.max_rwq_indirection_table_size
-	_             [8]byte
-	rawPacketCaps uint32
-	_             [48]byte
+	firmware         uint64 // base.fw_ver
+	_                [36]byte
+	part             uint32 // base.vendor_part_id
+	_                [28]byte
+	maxCQE           uint32 // base.max_cqe
+	_                [144]byte
+	deviceCapFlagsEx uint64
+	_                [8]byte
+	maxTableSize     uint32 // rss_caps.max_rwq_indirection_table_size
+	_                [8]byte
+	rawPacketCaps    uint32
+	_                [48]byte
 }
 
 type queryPort struct { // ib_uverbs_query_port
@@ -215,9 +219,10 @@ type createQP struct { // ib_uverbs_ex_create_qp
 }
 
 type createQPResp struct { // ib_uverbs_ex_create_qp_resp
-	qpHandle uint32 // base.qp_handle
-	qpn      uint32 // base.qpn
-	_        [8]uint32
+	qpHandle       uint32 // base.qp_handle
+	qpn            uint32 // base.qpn
+	_              [7]uint32
+	responseLength uint32
 }
 
 type queryQP struct { // ib_uverbs_query_qp
@@ -253,11 +258,13 @@ type createWQ struct { // ib_uverbs_ex_create_wq
 	_                                 [2]uint32
 	userHandle                        uint64
 	pdHandle, cqHandle, maxWR, maxSGE uint32
-	_                                 [2]uint32
+	createFlags                       uint32
+	_                                 uint32
 }
 
 type createWQResp struct { // ib_uverbs_ex_create_wq_resp
-	_               [2]uint32
+	_               uint32
+	responseLength  uint32
 	wqHandle, maxWR uint32
 	_               uint32
 	wqn             uint32
@@ -283,9 +290,10 @@ type createTable struct { // ib_uverbs_ex_create_rwq_ind_table
 }
 
 type createTableResp struct { // ib_uverbs_ex_create_rwq_ind_table_resp
-	_            [2]uint32
-	indTblHandle uint32
-	_            uint32
+	_              uint32
+	responseLength uint32
+	indTblHandle   uint32
+	_              uint32
 }
 
 type destroyTable struct { // ib_uverbs_ex_destroy_rwq_ind_table

@@ -50,6 +50,8 @@ const (
 
 	clockVersion1 = 1     // 1 << MLX5_IB_CLOCK_INFO_V1
 	clockPage     = 0x700 // MLX5_IB_MMAP_CLOCK_INFO << 8
+	timerPage     = 0x500 // MLX5_IB_MMAP_CORE_CLOCK << 8
+	hasTimer      = 1     // MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET
 	clockUpdating = 1     // MLX5_IB_CLOCK_INFO_KERNEL_UPDATING
 )
 
@@ -73,15 +75,17 @@ type mlx5Context struct { // mlx5_ib_alloc_ucontext_req_v2
 type mlx5ContextResp struct { // mlx5_ib_alloc_ucontext_resp
 	_                               [2]uint32
 	totBfregs                       uint32
-	_                               uint32
+	cacheLineSize                   uint32
 	maxSQDescSz                     uint16
 	_                               uint16
 	maxSendWqebb, maxRecvWR         uint32
-	_                               [4]uint32
+	_                               [2]uint32
+	compMask, responseLength        uint32
 	cqeVersion                      uint8
 	_                               uint8
 	ethMinInline, clockInfoVersions uint8
-	_                               [3]uint64
+	hcaCoreClockOffset              uint64
+	_                               [2]uint64
 }
 
 type mlx5QueryDeviceResp struct { // mlx5_ib_query_device_resp

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"os"
 	"sync/atomic"
 
@@ -11,7 +12,15 @@ import (
 
 // A Clock is the page in which the kernel relates the card's ticks to the time
 // of its PTP clock.
-type Clock struct{ mapping []byte }
+type Clock struct {
+	mapping []byte
+
+	// These serve FollowHost.
+	timerPage  []byte
+	readTimer  func() uint64
+	toHost     atomic.Int64 // what to add to the card's time
+	comparedAt atomic.Int64 // in the card's time
+}
 
 // MapClock maps the clock page, which Caps.Clock promises.
 func (c *Context) MapClock() (*Clock, error) {
@@ -20,15 +29,21 @@ func (c *Context) MapClock() (*Clock, error) {
 	if err != nil {
 		return nil, &Error{Op: "mapping the clock page", Err: err}
 	}
-	return &Clock{b}, nil
+	return &Clock{mapping: b}, nil
 }
 
-// UnmapClock undoes MapClock.
-func (c *Context) UnmapClock(clock *Clock) error { return c.kernel.Munmap(clock.mapping) }
+// UnmapClock undoes MapClock and FollowHost.
+func (c *Context) UnmapClock(clock *Clock) error {
+	err := c.kernel.Munmap(clock.mapping)
+	if clock.timerPage != nil {
+		err = errors.Join(err, c.kernel.Munmap(clock.timerPage))
+	}
+	return err
+}
 
-// UnixNano converts a completion's timestamp, which may be older or newer than
+// cardTime converts a reading of the timer, which may be older or newer than
 // the page. It returns -1 if the page is blank.
-func (c *Clock) UnixNano(ticks uint64) int64 {
+func (c *Clock) cardTime(ticks uint64) int64 {
 	p := mem.At[clockInfo](mem.Addr(c.mapping))
 	for {
 		sign := atomic.LoadUint32(&p.sign)

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -29,6 +30,7 @@ type Caps struct {
 	Clock       bool
 	Compression bool // of completions
 	Striding    bool // with LogStride and LogStrides
+	EndPadding  bool // it can write a packet's last 64-byte cache line whole
 	DEVX        bool // this context may send firmware commands
 
 	// MinInline is how many leading bytes of a frame must be copied into its
@@ -46,9 +48,11 @@ type Context struct {
 	// AsyncFD yields one Event a read. The caller must close it.
 	AsyncFD int
 
-	kernel sys.Kernel
-	fd     int
-	port   uint8
+	kernel    sys.Kernel
+	fd        int
+	port      uint8
+	timerAt   int // in its page, or -1
+	cacheLine int
 }
 
 // Open opens a device node, which must have deviceNumber unless that is 0. It
@@ -58,7 +62,7 @@ func Open(k sys.Kernel, path string, deviceNumber uint64, port uint8, devx bool)
 	if err != nil {
 		return nil, &Error{Op: "opening " + path, Subject: DeviceNode, Err: err}
 	}
-	c := &Context{kernel: k, fd: fd, port: port, AsyncFD: -1}
+	c := &Context{kernel: k, fd: fd, port: port, AsyncFD: -1, timerAt: -1}
 	if deviceNumber != 0 && found != deviceNumber {
 		err = fmt.Errorf("%s is device %d:%d, but the kernel says %d:%d; pass the host's /dev/infiniband through unchanged",
 			path, unix.Major(found), unix.Minor(found), unix.Major(deviceNumber), unix.Minor(deviceNumber))
@@ -92,6 +96,14 @@ func (c *Context) getContext(devx bool) error {
 		return err
 	}
 	c.AsyncFD = int(resp.asyncFD)
+	const upToUARFields = 64
+	if err := checkResponse("a context", m.responseLength, upToUARFields); err != nil {
+		return err
+	}
+	c.cacheLine = int(m.cacheLineSize)
+	if m.compMask&hasTimer != 0 && m.hcaCoreClockOffset+8 <= uint64(os.Getpagesize()) {
+		c.timerAt = int(m.hcaCoreClockOffset)
+	}
 	c.Caps = Caps{
 		DynamicUAR: m.totBfregs == 0, CQEVersion1: m.cqeVersion == 1, Clock: m.clockInfoVersions&clockVersion1 != 0,
 		MaxSendEntry: int(m.maxSQDescSz), MaxSendBlocks: int(m.maxSendWqebb), MaxReceive: int(m.maxRecvWR),
@@ -129,6 +141,8 @@ func (c *Context) query() error {
 	c.GRE = m.tunnelOffloadsCaps&offloadsGRE != 0
 	c.VXLAN = m.tunnelOffloadsCaps&offloadsVXLAN != 0
 	c.Geneve = m.tunnelOffloadsCaps&offloadsGeneve != 0
+	// With longer lines, the padding could reach into the next frame.
+	c.EndPadding = resp.deviceCapFlagsEx&endPadding != 0 && c.cacheLine == 64
 	c.Checksums = resp.rawPacketCaps&rawPacketChecksum != 0
 	c.MultiPacket = m.multiPacket&supportsEMPW != 0 && c.MinInline == 0
 	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasSum != 0

@@ -97,7 +97,7 @@ func (c *Context) CreateFlow(qp Queue, m Match, priority uint16, tag uint32) (Ha
 	return Handle(resp.flowHandle), err
 }
 
-// DestroyFlow undoes either CreateFlow.
+// DestroyFlow destroys a rule of any kind.
 func (c *Context) DestroyFlow(rule Handle) error {
 	return c.invoke("destroying a flow rule", command{number: extended | cmdDestroyFlow, in: raw(&destroyFlow{flowHandle: uint32(rule)})})
 }

@@ -115,3 +115,11 @@ func (c *Context) invoke(op string, cmd command) error {
 }
 
 func raw[T any](p *T) []byte { return mem.BytesOf(p) }
+
+// checkResponse refuses an answer that ends before the fields that are read from it.
+func checkResponse(object string, length uint32, needed int) error {
+	if int(length) < needed {
+		return fmt.Errorf("the kernel described %s in %d bytes, and millrace needs %d; use the kernel's own mlx5_ib, from Linux 5.8 or later", object, length, needed)
+	}
+	return nil
+}

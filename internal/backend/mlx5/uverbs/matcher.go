@@ -129,6 +129,21 @@ func (ms *Matchers) matcherFor(p *pattern, priority uint16) (Handle, error) {
 
 // CreateFlow is like [Context.CreateFlow]. The counter may be nil.
 func (ms *Matchers) CreateFlow(qp Queue, m Match, priority uint16, tag uint32, counter *FlowCounter) (Handle, error) {
+	return ms.create(m, priority, func(r *request) {
+		r.handle(attrFlowQP, qp.Handle)
+		r.input(attrFlowTag, raw(&tag))
+		if counter != nil {
+			r.input(attrFlowCounters, raw(&counter.handle))
+		}
+	})
+}
+
+// CreateExemption makes a rule that gives what matches to the kernel's own driver.
+func (ms *Matchers) CreateExemption(m Match, priority uint16) (Handle, error) {
+	return ms.create(m, priority, func(r *request) { r.constant(attrFlowFlags, flowToKernel) })
+}
+
+func (ms *Matchers) create(m Match, priority uint16, addActions func(*request)) (Handle, error) {
 	p := newPattern(&m)
 	matcher, err := ms.matcherFor(p, priority)
 	if err != nil {
@@ -138,12 +153,8 @@ func (ms *Matchers) CreateFlow(qp Queue, m Match, priority uint16, tag uint32, c
 	r.subject = FlowRule
 	handle := r.handle(attrFlowHandle, 0)
 	r.input(attrFlowValue, p.value[:])
-	r.handle(attrFlowQP, qp.Handle)
 	r.handle(attrFlowMatcher, matcher)
-	r.input(attrFlowTag, raw(&tag))
-	if counter != nil {
-		r.input(attrFlowCounters, raw(&counter.handle))
-	}
+	addActions(r)
 	err = ms.context.send("creating a flow rule", r)
 	return Handle(handle.data), err
 }

@@ -26,6 +26,8 @@ type Ring struct {
 	Size    int     // in entries; a power of two
 	Record  uintptr // the doorbell record
 	EventID uint64  // the Element of the queue's events
+	// EndPadding lets a receive queue write to the end of a packet's last cache line.
+	EndPadding bool
 }
 
 // A Queue is a completion queue, work queue or queue pair.
@@ -81,11 +83,17 @@ func (c *Context) CreateWQ(r Ring, pd Handle, cq Queue, striding bool) (Queue, e
 	if striding {
 		m.rqWQEShift, m.compMask, m.logStride, m.logStrides = 5, wqStriding, LogStride, LogStrides
 	}
+	if r.EndPadding {
+		req.createFlags = wqEndPadding
+	}
 	var resp createWQResp
 	if err := c.invoke("creating a receive queue", command{extended | cmdCreateWQ, raw(&req), raw(&resp), raw(&m), raw(&mlx5CreateWQResp{})}); err != nil {
 		return Queue{}, err
 	}
 	q := Queue{Handle(resp.wqHandle), resp.wqn}
+	if err := checkResponse("a receive queue", resp.responseLength, len(raw(&resp))); err != nil {
+		return Queue{}, errors.Join(err, c.DestroyWQ(q))
+	}
 	if resp.maxWR < req.maxWR {
 		return Queue{}, errors.Join(fmt.Errorf("asked for a receive queue of %d entries and got %d", r.Size, resp.maxWR), c.DestroyWQ(q))
 	}
@@ -118,7 +126,14 @@ func (c *Context) CreateSendQP(r Ring, pd Handle, cq Queue, uar *UAR) (Queue, er
 func (c *Context) createQP(op string, req *createQP, driverIn []byte) (Queue, error) {
 	var resp createQPResp
 	err := c.invoke(op, command{extended | cmdCreateQP, raw(req), raw(&resp), driverIn, raw(&mlx5CreateQPResp{})})
-	return Queue{Handle(resp.qpHandle), resp.qpn}, err
+	if err != nil {
+		return Queue{}, err
+	}
+	q := Queue{Handle(resp.qpHandle), resp.qpn}
+	if err := checkResponse("a queue pair", resp.responseLength, len(raw(&resp))); err != nil {
+		return Queue{}, errors.Join(err, c.DestroyQP(q))
+	}
+	return q, nil
 }
 
 // StartQP takes a send queue pair from reset to ready.
@@ -161,7 +176,14 @@ func (c *Context) CreateTable(wqs []Handle) (Handle, error) {
 	in = append(in, make([]byte, len(in)%8)...)
 	var resp createTableResp
 	err := c.invoke("creating the indirection table", command{number: extended | cmdCreateTable, in: in, out: raw(&resp)})
-	return Handle(resp.indTblHandle), err
+	if err != nil {
+		return 0, err
+	}
+	table := Handle(resp.indTblHandle)
+	if err := checkResponse("an indirection table", resp.responseLength, len(raw(&resp))); err != nil {
+		return 0, errors.Join(err, c.DestroyTable(table))
+	}
+	return table, nil
 }
 
 // DestroyTable undoes CreateTable.

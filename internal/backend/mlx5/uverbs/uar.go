@@ -2,6 +2,8 @@ package uverbs
 
 import (
 	"errors"
+	"fmt"
+	"math"
 
 	"golang.org/x/sys/unix"
 
@@ -35,6 +37,11 @@ func (c *Context) AllocUAR() (*UAR, error) {
 		return nil, err
 	}
 	u := &UAR{handle: Handle(handle.data), page: out.page}
+	const doorbellsEnd = 0x808
+	if out.page > math.MaxUint16 || out.length < doorbellsEnd { // CreateCQ has 16 bits for the page
+		unusable := fmt.Errorf("the kernel gave doorbell page %d, of %d bytes, which a completion queue cannot use; close other programs that use the card", out.page, out.length)
+		return nil, errors.Join(unusable, c.destroyUAR(u))
+	}
 	var err error
 	if u.mapping, err = c.kernel.Mmap(c.fd, int64(out.offset), int(out.length), unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
 		return nil, errors.Join(&Error{Op: "mapping a doorbell page", Err: err}, c.destroyUAR(u))

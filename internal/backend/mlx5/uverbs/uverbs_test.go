@@ -25,7 +25,7 @@ func newCard(t *testing.T, cfg softnic.Config) *softnic.Card {
 func TestCaps(t *testing.T) {
 	full := Caps{
 		Firmware: "22.39.1002", Part: 0x101d, Ethernet: true, DynamicUAR: true, CQEVersion1: true, Toeplitz: true,
-		GRE: true, VXLAN: true, Geneve: true, Checksums: true, MultiPacket: true, Clock: true, Compression: true, Striding: true,
+		GRE: true, VXLAN: true, Geneve: true, Checksums: true, MultiPacket: true, Clock: true, Compression: true, Striding: true, EndPadding: true,
 		MaxSendEntry: 1024, MaxSendBlocks: 1 << 15, MaxReceive: 1 << 15, MaxCQ: 1 << 22, MaxTable: 2048, CompletionVectors: 4,
 	}
 	bare := full
