@@ -19,6 +19,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/millrace-io/millrace/internal/testutil"
 )
 
@@ -30,6 +32,7 @@ const (
 	firstSourcePort = 7000
 	sourcePorts     = 8
 	featuresMTU     = 9000
+	injectPrefix    = "send this frame: "
 )
 
 type sourceRequest struct {
@@ -87,6 +90,9 @@ var featuresAddr = netip.AddrPortFrom(netip.MustParseAddr(testutil.HostIP4), fea
 
 func serveSources(t *testing.T) {
 	output(t, "ip", "link", "set", "wire", "mtu", strconv.Itoa(featuresMTU))
+	wire := testutil.Must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
+	defer unix.Close(wire)
+	succeed(t, unix.Bind(wire, &unix.SockaddrLinklayer{Ifindex: testutil.Must(net.InterfaceByName("wire")).Index}))
 	var sound atomic.Uint32
 	var servers sync.WaitGroup
 	defer servers.Wait()
@@ -101,7 +107,10 @@ func serveSources(t *testing.T) {
 					return
 				}
 				var r sourceRequest
-				if from == featuresAddr && isNumbered(b[:n]) {
+				if frame, ok := bytes.CutPrefix(b[:n], []byte(injectPrefix)); ok && from != featuresAddr {
+					_, _ = unix.Write(wire, frame) // the guest looks for it
+					_, _ = c.WriteToUDPAddrPort(make([]byte, 4), from)
+				} else if from == featuresAddr && isNumbered(b[:n]) {
 					sound.Add(1)
 				} else if _, err := binary.Decode(b[:n], binary.BigEndian, &r); err != nil || from == featuresAddr {
 					t.Errorf("%v sent %x", from, b[:n])
@@ -130,6 +139,19 @@ func (s *sources) ask(t testing.TB, source, count, size int) (sound int) {
 	t.Helper()
 	request, _ := binary.Append(nil, binary.BigEndian, sourceRequest{s.next, uint32(count), uint32(size)})
 	s.next += uint32(count)
+	return s.exchange(t, source, request)
+}
+
+// inject has the far end send frames, and returns once they have reached the card.
+func (s *sources) inject(t testing.TB, frames ...[]byte) {
+	t.Helper()
+	for _, frame := range frames {
+		s.exchange(t, 0, append([]byte(injectPrefix), frame...))
+	}
+}
+
+func (s *sources) exchange(t testing.TB, source int, request []byte) int {
+	t.Helper()
 	_, err := s.conn.WriteToUDPAddrPort(request, sourceAddr(source))
 	succeed(t, err)
 	succeed(t, s.conn.SetReadDeadline(time.Now().Add(30*time.Second)))

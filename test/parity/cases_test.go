@@ -32,7 +32,10 @@ func wholeDriver(s *side) {
 	defer func() { s.intercept = nil }()
 	d := testutil.Must(mlx5.Open(s, backend.Config{Interface: s.link, Tiles: 2, RingSize: 256, SendSize: 128, Report: func(backend.Event) {}}, mlx5.Options{}))
 	var rules []flow.Rule
-	for _, text := range []string{"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan"} {
+	for _, text := range []string{
+		"udp:9000", "udp:9001,vlan=5,src=198.18.1.0/24", "gre/udp:9002,key=7", "gre", "erspan",
+		"udp:9003-9010,tile=1", "udp:239.1.2.3:9000", "vxlan/udp:9000,key=7", "geneve,key=7",
+	} {
 		rules = append(rules, testutil.Must(flow.Parse(text)))
 	}
 	scope := backend.Scope{MAC: hostScope.MAC, Addrs: append([]netip.Addr{netip.MustParseAddr(testutil.HostIP6)}, hostScope.Addrs...)}
@@ -117,7 +120,7 @@ func rules(x *fixture) {
 	v4 := func(m uverbs.Match, protocol uint8) uverbs.Match {
 		return m.IP(false, netip.Prefix{}, netip.Addr{}, protocol)
 	}
-	other, many := testutil.Must(x.newRSSQP()), toUs
+	other := testutil.Must(x.newRSSQP())
 	testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1))
 	try("equal", x.rssQP, udpRule, 0, 1)
 	try("equal, with another tag", x.rssQP, udpRule, 0, 2)
@@ -133,18 +136,73 @@ func rules(x *fixture) {
 	try("UDP under protocol 6", x.rssQP, v4(toUs, 6).UDP(9000), 0, 1)
 	try("GRE under protocol 17", x.rssQP, v4(toUs, 17).GRE(0, 0, false), 0, 1)
 	try("UDP and GRE", x.rssQP, v4(toUs, 0).UDP(1).GRE(0, 0, false), 0, 1)
-	try("GRE in GRE", x.rssQP, v4(v4(toUs, 0).GRE(0, 0, false), 0).GRE(0, 0, false), 0, 1)
-	try("both families", x.rssQP, v4(toUs, 0).IP(true, netip.Prefix{}, netip.Addr{}, 0), 0, 1)
+	try("a VNI", x.rssQP, v4(toUs, 0).UDP(4789).VXLAN(7, true), 0, 1)
+	try("a VNI of 25 bits", x.rssQP, v4(toUs, 0).UDP(4789).VXLAN(1<<24, true), 0, 1)
+	try("an inner EtherType", x.rssQP, v4(toUs, 0).UDP(4789).VXLAN(0, false).EtherType(0x8847), 0, 1)
+	const ipv4, ipv6, udp, gre, inner = 0x30, 0x31, 0x41, 0x51, 0x100
+	x.trySpecs("GRE in GRE", ipv4, gre, ipv4|inner, gre|inner)
+	x.trySpecs("both families", ipv4, ipv6)
 	try("bits outside the mask", x.rssQP, toUs.IP(false, netip.MustParsePrefix("198.18.1.1/24"), netip.Addr{}, 0), 0, 1)
 	try("to a send queue", testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar)), udpRule, 1, 1)
-	for n := 3; n <= 11; n++ {
-		if many = many.UDP(1); n >= 10 {
-			try(fmt.Sprint(n, " specifications"), x.rssQP, many, 0, 1)
-		}
+	for n := 10; n <= 11; n++ {
+		x.trySpecs(fmt.Sprint(n, " specifications"), slices.Repeat([]uint32{udp}, n)...)
 	}
 	x.withQueues(func(y *fixture) {
 		x.note("rule: equal, from another context", errorOf(y.CreateFlow(y.rssQP, udpRule, 0, 2)))
 	})
+}
+
+// trySpecs asks for a rule that no Match can describe, of specifications with no mask.
+func (x *fixture) trySpecs(name string, kinds ...uint32) {
+	const attrSize, port = 24, 1
+	sizes := map[uint32]int{0x30: 32, 0x31: 88, 0x41: 16, 0x51: 24}
+	words := map[int]uint32{4: uint32(x.rssQP.Handle), 16: uint32(len(kinds)) | port<<24}
+	end := attrSize
+	for _, kind := range kinds {
+		words[end] = kind
+		words[end+4] = uint32(sizes[kind&0xff])
+		end += sizes[kind&0xff]
+	}
+	words[12] = uint32(end - attrSize)
+	out, err := x.command(extended|50, end, 8, words)
+	x.note("rule: "+name, err)
+	if err == nil {
+		testutil.Check(x.t, x.DestroyFlow(uverbs.Handle(native.Uint32(out[4:]))))
+	}
+}
+
+func matchers(x *fixture) {
+	ms := x.NewMatchers()
+	try := func(name string, qp uverbs.Queue, m uverbs.Match, priority uint16, tag uint32) {
+		rule, err := ms.CreateFlow(qp, m, priority, tag, nil)
+		x.note("matched rule: "+name, err)
+		if err == nil {
+			testutil.Check(x.t, x.DestroyFlow(rule))
+		}
+	}
+	rule := testutil.Must(ms.CreateFlow(x.rssQP, udpRule, 0, 1, nil))
+	try("equal", x.rssQP, udpRule, 0, 1)
+	try("equal, with another tag", x.rssQP, udpRule, 0, 2)
+	try("equal, at another priority", x.rssQP, udpRule, 1, 2)
+	try("priority 16", x.rssQP, udpRule, 16, 1)
+	try("a tag of 25 bits", x.rssQP, udpRule, 1, 1<<24)
+	try("GRE", x.rssQP, greRule.ServiceTag(), 0, 1)
+	try("bits outside the mask", x.rssQP, toUs.UDPMasked(1, 2), 0, 1)
+	try("no such queue pair", uverbs.Queue{Handle: 1000}, udpRule, 1, 1)
+	x.note("matched rule: equal to one of specifications", errorOf(x.CreateFlow(x.rssQP, udpRule, 0, 2)))
+	x.note("matched rule: to the kernel", errorOf(ms.CreateExemption(udpRule, 2)))
+	x.note("matched rule: its queue pair destroyed", x.DestroyQP(x.rssQP))
+
+	// Rules collide where the kernel ignores their priorities.
+	group := uverbs.Match{}.Ethernet([6]byte{1, 0, 0x5e, 1, 2, 3}, 0).IP(false, netip.Prefix{}, netip.MustParseAddr("239.1.2.3"), 0).UDP(9000)
+	for name, m := range map[string]uverbs.Match{"multicast": group, "ranked multicast": group.Ranked()} {
+		testutil.Must(ms.CreateFlow(x.rssQP, m, 0, 1, nil))
+		try(name+" at another priority", x.rssQP, m, 1, 2)
+		testutil.Must(x.CreateFlow(x.rssQP, m, 0, 1))
+		x.note("rule: "+name+" at another priority", errorOf(x.CreateFlow(x.rssQP, m, 1, 2)))
+	}
+	x.note("matchers in use", ms.Close())
+	x.note("matched rule: destroyed", x.DestroyFlow(rule))
 }
 
 func sizes(x *fixture) {

@@ -21,7 +21,7 @@ func TestParity(t *testing.T) {
 			mutate(s, scene)
 		}
 		privileges(s)
-		for _, script := range []func(*fixture){capabilities, objectsInUse, states, rules, sizes, mappings, rdmaNetlink, removal} {
+		for _, script := range []func(*fixture){capabilities, objectsInUse, states, rules, matchers, sizes, mappings, rdmaNetlink, removal} {
 			s.withQueues(script)
 		}
 	}

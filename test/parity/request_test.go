@@ -47,7 +47,7 @@ func isOutput(arg []byte, id uint16) bool {
 	if native.Uint16(arg[2:]) == 0 {
 		return id == coreOut || id == driverOut
 	}
-	return id >= 0x1002 // of a UAR's allocation
+	return native.Uint16(arg[2:]) == 0x1008 && id >= 0x1002 // of a UAR's allocation
 }
 
 // live returns the data of one of an ioctl's attributes, in place.

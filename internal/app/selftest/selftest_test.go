@@ -170,11 +170,11 @@ func TestFaultyCommands(t *testing.T) {
 			}
 		},
 		"rss_table": func(command uint8, core, _ []byte) {
-			if command == createTable {
+			if command == createTable && len(core) > 16 { // more than one entry
 				slices.Reverse(mem.Cast[uint32](core[8:]))
 			}
 		},
-		"steer_(port|range|vxlan_port|vxlan_udp|geneve_udp)|fragments_(port|any_port|vxlan)": func(command uint8, core, _ []byte) {
+		"steer_(port|range|vxlan_port|geneve_udp)|fragments_(port|any_port|vxlan)": func(command uint8, core, _ []byte) {
 			if at := strings.Index(string(core), udpSpec); command == createFlow && at >= 0 {
 				clear(core[at+len(udpSpec):][:8])
 			}

@@ -155,6 +155,21 @@ func TestTheHostsOwnMulticastIsLeftToTheKernel(t *testing.T) {
 	}
 }
 
+func TestACompletionOutOfTurnStopsTheQueue(t *testing.T) {
+	r := start(t, softnic.Config{}, 1, "udp:9000")
+	r.card.SkipReceiveEntry(0)
+	r.receive(datagram("in another frame"), softnic.Queued)
+	if got := r.drain(); len(got) != 0 || r.drops.Named()["receive_error"] != 1 {
+		t.Errorf("delivered %+v, and dropped %v", got, r.drops.Named())
+	}
+	r.expectEvent(backend.QueueFailed, 0, "out of turn")
+	testutil.Check(t, r.Halt(0))
+	testutil.Check(t, r.Restart(0))
+	if !r.takes(9000) {
+		t.Error("the repair did not work")
+	}
+}
+
 // A watcher counts anonymous mappings, and can change the answer to an ioctl.
 type watcher struct {
 	sys.Kernel

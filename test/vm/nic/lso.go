@@ -3,6 +3,9 @@ package nic
 // segment cuts a large TCP or UDP send into frames with mss bytes of payload.
 func (d *Device) segment(q *sq, frame []byte, mss int, checksums byte) *fault {
 	p := d.parse(frame)
+	if checksums&(sumInnerL3|sumInnerL4) == 0 { // the sender knows of no tunnel
+		p.inner = headers{}
+	}
 	last := p.innermost(true)
 	if !last.hasPorts() || mss == 0 {
 		return faultf(operationError, "LSO needs TCP or UDP and a segment size")

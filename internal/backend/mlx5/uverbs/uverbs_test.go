@@ -60,7 +60,7 @@ func TestA41BitClock(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = unix.Munmap(mapping) })
-	clock := Clock{mapping}
+	clock := Clock{mapping: mapping}
 	if got := clock.UnixNano(12345); got != -1 {
 		t.Errorf("a blank page gave %d", got)
 	}
