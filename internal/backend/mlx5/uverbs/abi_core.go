@@ -46,9 +46,9 @@ const (
 	accessLocalWrite      = 1       // IB_UVERBS_ACCESS_LOCAL_WRITE
 	accessRelaxedOrdering = 1 << 20 // IB_UVERBS_ACCESS_RELAXED_ORDERING
 
-	linkLayerEthernet = 2       // IBV_LINK_LAYER_ETHERNET
-	endPadding        = 1 << 36 // IB_UVERBS_DEVICE_PCI_WRITE_END_PADDING
-	rawPacketChecksum = 4       // IBV_RAW_PACKET_CAP_IP_CSUM
+	linkLayerEthernet = 2    // IBV_LINK_LAYER_ETHERNET
+	offersEndPadding  = 0x10 // IB_UVERBS_DEVICE_PCI_WRITE_END_PADDING >> 32
+	rawPacketChecksum = 4    // IBV_RAW_PACKET_CAP_IP_CSUM
 
 	qpRawPacket    = 8    // IB_UVERBS_QPT_RAW_PACKET
 	qpHasTable     = 1    // IB_UVERBS_CREATE_QP_MASK_IND_TABLE

@@ -142,7 +142,7 @@ func (c *Context) query() error {
 	c.VXLAN = m.tunnelOffloadsCaps&offloadsVXLAN != 0
 	c.Geneve = m.tunnelOffloadsCaps&offloadsGeneve != 0
 	// With longer lines, the padding could reach into the next frame.
-	c.EndPadding = resp.deviceCapFlagsEx&endPadding != 0 && c.cacheLine == 64
+	c.EndPadding = resp.deviceCapFlagsEx>>32&offersEndPadding != 0 && c.cacheLine == 64
 	c.Checksums = resp.rawPacketCaps&rawPacketChecksum != 0
 	c.MultiPacket = m.multiPacket&supportsEMPW != 0 && c.MinInline == 0
 	c.Compression = m.maxCompressed > 0 && m.miniFormats&miniHasSum != 0
