@@ -30,7 +30,7 @@ func forwardAgainstKernel(options string, limit float64) func(*session) (result,
 		}
 		defer n.close()
 		// Otherwise a GSO message would cross the veth whole, as it crosses no wire.
-		if err := ip("link set %s gso_max_segs 1", n.peer.name); err != nil {
+		if err := ip("link set %s gso_max_segs 1\nlink set %s gso_max_segs 1", n.ours.name, n.peer.name); err != nil {
 			return r, err
 		}
 		var daemons []*process
@@ -113,40 +113,49 @@ type sighting struct {
 	at     time.Duration
 }
 
-// watch thaws the forwarder until it has sent so many frames. It returns the first
-// and the last sighting of it at work.
-func (f *vethForwarder) watch(frames uint64) (first, last sighting, err error) {
+// watch thaws the forwarder until it has sent so many frames. It returns sightings
+// of it at work, a few bursts apart.
+func (f *vethForwarder) watch(frames uint64) (sightings []sighting, err error) {
+	const apart = 256
 	before, err := f.veth.sent()
 	if err = errors.Join(err, f.thaw()); err != nil {
-		return first, last, err
+		return nil, err
 	}
+	next := uint64(1)
 	for began := time.Now(); ; {
 		sent, err := f.veth.sent()
 		now := sighting{sent - before, time.Since(began)}
 		switch {
 		case err != nil || now.frames >= frames:
-			return first, last, err
+			return sightings, err
 		case now.at > 20*time.Second:
-			return first, last, fmt.Errorf("%v forwarded %d of %d packets:\n%s", f.cmd.Args, now.frames, frames, f.output())
-		case first.frames == 0:
-			first = now
+			return nil, fmt.Errorf("%v forwarded %d of %d packets:\n%s", f.cmd.Args, now.frames, frames, f.output())
+		case now.frames >= next:
+			sightings = append(sightings, now)
+			next = now.frames + apart
 		}
-		last = now
 	}
 }
 
-// byTheClock suits a program that does all on one thread, and spins when it has no work.
+// byTheClock suits a program that does all on one thread, and spins when it has no
+// work. The median leaves out the stretches in which it lost its CPU.
 func byTheClock(f *vethForwarder, frames uint64) (float64, bool, error) {
-	first, last, err := f.watch(frames)
+	sightings, err := f.watch(frames)
 	time.Sleep(200 * time.Microsecond) // for it to give the frames back
-	seen := last.frames - first.frames
-	return float64(last.at-first.at) / float64(seen), seen > frames/2, errors.Join(err, f.freeze())
+	if err = errors.Join(err, f.freeze()); err != nil || len(sightings) < 6 {
+		return 0, false, err
+	}
+	var costs []float64
+	for i, s := range sightings[1:] {
+		costs = append(costs, float64(s.at-sightings[i].at)/float64(s.frames-sightings[i].frames))
+	}
+	return median(costs), true, nil
 }
 
 // byCPUTime adds up all of a program's threads.
 func byCPUTime(f *vethForwarder, frames uint64) (float64, bool, error) {
 	before := f.cpuTime()
-	_, _, err := f.watch(frames)
+	_, err := f.watch(frames)
 	err = errors.Join(err, f.freeze())
 	return float64(f.cpuTime()-before) / float64(frames), true, err
 }

@@ -45,48 +45,47 @@ func mix(x uint64) uint64 {
 	return x ^ x>>31
 }
 
-// sourceKey is keyOf for a packet's source.
-func sourceKey(d *packet.Desc) uint64 {
-	ip := d.Frame + uintptr(d.IPAt)
-	if *mem.At[byte](ip)>>4 == 4 {
-		const mapped = 0xffff << 32 // and mix(0) is 0
-		return mix(mapped | uint64(binary.BigEndian.Uint32(mem.At[[4]byte](ip + 12)[:])))
-	}
-	return keyOf(*mem.At[[16]byte](ip + 8))
-}
+const cacheBits = 12
 
-const cachedOwners = 4096
+// A cachedOwner is an exporter and its member. The zero value matches none.
+type cachedOwner struct {
+	exporter uint64 // an IPv4 address in the low half of its IPv6 form, or else keyOf with the top bit set
+	member   uint8
+}
 
 // A chooser divides one tile's batches among a pool. It remembers recent
 // exporters, as owner takes time for each member.
 type chooser struct {
 	roster *roster
-	// An entry is a key, with the member in its low byte and a set bit above that.
-	// The key's low bits are the entry's place, so none is lost.
-	cache  [cachedOwners]uint64
+	cache  [1 << cacheBits]cachedOwner
 	shares [maxPool]kind.Selection
 	chosen [maxPool]uint8
 }
 
 // divide returns the members that have a share. The caller must clear each share.
 func (c *chooser) divide(r *roster, descs []packet.Desc, which kind.Selection) []uint8 {
+	const mapped, golden = 0xffff << 32, 0x9e3779b97f4a7c15
 	if r != c.roster {
 		c.roster = r
 		clear(c.cache[:])
 	}
 	var chosen uint8
 	for ; which != 0; which = which.Rest() {
-		key := sourceKey(&descs[which.First()])
-		entry := &c.cache[key%cachedOwners]
-		if tag := key>>8 | 1; *entry>>8 != tag {
-			*entry = tag<<8 | uint64(r.members[owner(r.seeds, key)])
+		d := &descs[which.First()]
+		ip := d.Frame + uintptr(d.IPAt)
+		exporter := mapped | uint64(binary.BigEndian.Uint32(mem.At[[4]byte](ip + 12)[:]))
+		if *mem.At[byte](ip)>>4 != 4 {
+			exporter = keyOf(*mem.At[[16]byte](ip + 8)) | 1<<63
 		}
-		member := uint8(*entry)
-		c.chosen[chosen] = member
-		if c.shares[member] == 0 {
-			chosen++
+		entry := &c.cache[exporter*golden>>(64-cacheBits)]
+		if entry.exporter != exporter {
+			*entry = cachedOwner{exporter, r.members[owner(r.seeds, keyOf(d.Src().Addr().As16()))]}
 		}
-		c.shares[member] |= which & -which
+		// This has no branch, which would be mispredicted for one packet in a few.
+		share := c.shares[entry.member]
+		c.shares[entry.member] = share | which&-which
+		c.chosen[chosen] = entry.member
+		chosen += uint8((share - 1) &^ share >> 63) // 1 if the share was empty
 	}
 	return c.chosen[:chosen]
 }
