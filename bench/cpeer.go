@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -74,23 +75,34 @@ func medianLap(l lapper, n int) (nanoseconds float64, digest uint64, err error) 
 func raceC(s *session, ours lapper, packetsPerLap int, peers ...*cPeer) (result, error) {
 	laps := lapsPerTurn(packetsPerLap)
 	var want uint64
-	return alternateFor(s.raceTime(), func() (ns float64, err error) {
+	timeOurs := func() (ns float64, err error) {
 		ns, want, err = medianLap(ours, laps)
 		return ns / float64(packetsPerLap), err
-	}, func() (float64, error) {
-		var times []float64
-		for _, p := range peers {
-			ns, digest, err := p.laps(laps)
-			if err == nil && (digest != want || want == 0) {
-				err = fmt.Errorf("the two sides did different work: digests %d and %d", want, digest)
-			}
-			if err != nil {
-				return 0, err
-			}
-			times = append(times, ns)
+	}
+	timePeer := func(p *cPeer) (float64, error) {
+		ns, digest, err := p.laps(laps)
+		if err == nil && (digest != want || want == 0) {
+			err = fmt.Errorf("the two sides did different work: digests %d and %d", want, digest)
 		}
-		return slices.Min(times) / float64(packetsPerLap), nil
-	})
+		return ns / float64(packetsPerLap), err
+	}
+
+	const trials = 15
+	times := map[*cPeer][]float64{}
+	for range trials {
+		if _, err := timeOurs(); err != nil {
+			return result{}, err
+		}
+		for _, p := range peers {
+			ns, err := timePeer(p)
+			if err != nil {
+				return result{}, err
+			}
+			times[p] = append(times[p], ns)
+		}
+	}
+	fastest := slices.MinFunc(peers, func(a, b *cPeer) int { return cmp.Compare(median(times[a]), median(times[b])) })
+	return alternateFor(s.raceTime(), timeOurs, func() (float64, error) { return timePeer(fastest) })
 }
 
 // raceOurs compares two jobs of our own, which must come to the same digest.
