@@ -42,9 +42,10 @@ type Config struct {
 
 // A Tile polls queues and calls handlers.
 type Tile struct {
+	burst backend.Burst // first, so that no descriptor straddles two cache lines
+
 	cfg    Config
 	queues []queue // the rings in the order of their ports, then the sockets
-	burst  backend.Burst
 	batch  Batch
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine

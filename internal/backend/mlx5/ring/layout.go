@@ -83,8 +83,6 @@ const (
 	tunnelSource = source(unsafe.Offsetof(cqe{}.tunnel))
 	validSource  = source(unsafe.Offsetof(cqe{}.valid))
 	sizeSource   = source(unsafe.Offsetof(cqe{}.byteCnt))
-	stampSource  = source(unsafe.Offsetof(cqe{}.timestamp))
-	opcodeSource = source(unsafe.Offsetof(cqe{}.opOwn))
 )
 
 func inFrame(at int) source { return source(CQESize + at) }
@@ -156,18 +154,16 @@ const (
 	laneEncap      = 15
 )
 
-// constants returns the lanes that are the same in every packet's Desc.
-func (l layout) constants() (lanes [16]uint16) {
-	lanes[lanePayloadAt], lanes[laneIPAt], lanes[laneUDPAt] = uint16(l.udpAt+packet.UDPSize), uint16(l.ipAt), uint16(l.udpAt)
+func (l layout) encap() packet.Encap {
 	switch {
 	case l.gre > 0:
-		lanes[laneEncap] = uint16(packet.GRE)
+		return packet.GRE
 	case l.overlay == flow.VXLAN:
-		lanes[laneEncap] = uint16(packet.VXLAN)
+		return packet.VXLAN
 	case l.overlay == flow.Geneve:
-		lanes[laneEncap] = uint16(packet.Geneve)
+		return packet.Geneve
 	}
-	return lanes
+	return packet.Plain
 }
 
 const (

@@ -13,16 +13,15 @@ import (
 //	x := shuffle(words, pick)
 //	y := x - shuffle(x, minus) - bias
 //
-// and takes the packet if no lane of y is above its limit. Then y | constants is
-// its packet.Desc, but for the frame's address and the flow. So the checks use
-// those two's lanes, and lanes where they leave 0.
+// and takes the packet if no lane of y is above its limit. Then y is its
+// packet.Desc, but for the frame's address and a tunnel's Encap. So the checks
+// use those two's lanes, and one that is always 0.
 type program struct {
 	fixed pattern
 
-	gather                 [8]uint32 // from the completion's second half
-	pick, minus            [32]byte
-	bias, limit, constants [16]uint16
-	ipLenAt                uintptr
+	pick, minus        [32]byte
+	bias, limit, encap [16]uint16
+	ipLenAt            uintptr
 }
 
 // A pattern is the bits that a packet must have in windows of 32 bytes: the first
@@ -42,17 +41,25 @@ func (p *pattern) set(f fixedByte) {
 	p.want[at], p.mask[at] = f.value, f.mask
 }
 
-// Where takeVector has each word, in bytes. It fills the last four from the frame.
+// Where takeVector has each word, in bytes. It fills both halves with the 16 bytes
+// of the completion at wordsAt, and then blends in words of the frame.
 const (
-	wordStamp  = 0 // and the next
-	wordOpcode = 8
-	wordSize   = 16
+	wordsAt = int(sizeSource) - wordSize
 
-	wordUDPAgain = 12
-	wordUDP      = 20 // length and checksum
-	wordIPLen    = 24
-	wordOuterLen = 28
+	wordChecksum = 0 // UDP's length and checksum
+	wordSize     = 4
+	wordStamp    = 8 // and the next
+
+	wordIPLen     = 16
+	wordSizeAgain = 20
+	wordUDP       = 24
+	wordOuterLen  = 28
 )
+
+// setConstant gives a lane the same value in every packet.
+func (p *program) setConstant(lane int, value uint16) {
+	p.bias[lane], p.limit[lane] = -value, 0xffff
+}
 
 // set gives a lane the big-endian field at an offset in the words, less bias, up to limit.
 func (p *program) set(lane, at, bias, limit int) {
@@ -62,23 +69,24 @@ func (p *program) set(lane, at, bias, limit int) {
 
 func newProgram(l layout, room int) (p program) {
 	const (
-		laneOpcode, laneChecksum = 0, 1
-		laneIPLen, laneOuterLen  = lanePayloadAt, lanePayloadAt + 1
-		laneSize, laneSizeHigh   = laneFlow, laneIPAt
+		laneSize, laneSizeHigh, laneChecksum = 0, 1, 2
+		laneIPLen, laneOuterLen              = lanePayloadAt + 1, laneEncap
 	)
 	for _, f := range l.fixedBytes() {
 		p.fixed.set(f)
 	}
-	for at, s := range map[int]source{wordStamp: stampSource, wordStamp + 4: stampSource + 4, wordOpcode: opcodeSource, wordSize: sizeSource} {
-		p.gather[at/4] = uint32(s-32) / 4
-	}
 	p.pick = [32]byte(bytes.Repeat([]byte{noByte}, len(p.pick)))
-	p.minus, p.constants = p.pick, l.constants()
+	p.minus = p.pick
+	p.setConstant(lanePayloadAt, uint16(l.udpAt+packet.UDPSize))
+	p.setConstant(laneIPAt, uint16(l.ipAt))
+	p.setConstant(laneUDPAt, uint16(l.udpAt))
+	p.setConstant(laneFlow, 0)
+	p.encap[laneEncap] = uint16(l.encap())
 	for i := range 4 {
 		p.set(laneStamp+i, wordStamp+6-2*i, 0, 0xffff)
 	}
 	p.set(lanePayloadLen, wordUDP, packet.UDPSize, maxVectorFrame)
-	p.set(laneTrailer, wordSize+2, l.udpAt, maxVectorFrame)
+	p.set(laneTrailer, wordSizeAgain+2, l.udpAt, maxVectorFrame)
 	subtract(p.minus[:], laneTrailer, lanePayloadLen)
 
 	ipLenAt, excess := l.ipLength()
@@ -90,11 +98,9 @@ func newProgram(l layout, room int) (p program) {
 		subtract(p.minus[:], laneOuterLen, lanePayloadLen)
 	}
 	if l.v6 { // it must have a checksum
-		p.set(laneChecksum, wordUDPAgain+2, 1, 0xfffe)
+		p.set(laneChecksum, wordChecksum+2, 1, 0xfffe)
 	}
 	p.set(laneSize, wordSize+2, 0, min(room, maxVectorFrame))
 	p.set(laneSizeHigh, wordSize, 0, 0)
-	p.set(laneOpcode, wordOpcode+2, cqeReceived<<4, 0x0f)
-	p.pick[2*laneOpcode+1] = noByte
 	return p
 }

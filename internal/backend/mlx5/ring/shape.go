@@ -22,13 +22,13 @@ type shape struct {
 	decidedBy classify.Fields
 }
 
-// A vectorLoop names the assembly for a shape. Each checks more than the one before.
+// A vectorLoop names the assembly for a shape.
 type vectorLoop uint8
 
 const (
 	loopNear      vectorLoop = iota // the headers lie in the frame's first window
-	loopFar                         // or in two
-	loopGRE                         // and the outer header's sum and length are checked
+	loopIPv6                        // and in one that ends with UDP's
+	loopGRE                         // two windows, and the outer header's sum and length
 	loopUDPTunnel                   // three windows, and the outer datagram's length
 )
 
@@ -45,7 +45,7 @@ func newShape(l layout, room int) shape {
 	case l.gre > 0:
 		s.loop = loopGRE
 	case l.v6:
-		s.loop = loopFar
+		s.loop = loopIPv6
 	}
 	s.layout = l.fields()
 	s.alike = s.layout.Mask(s.decidedBy)
@@ -131,7 +131,7 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 		if taken == start || taken == len(cqes) {
 			break
 		}
-		described, bytes, anyFlows, allFlows := takeVector(kind, &s.ahead, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports, 0)
+		described, bytes, anyFlows, allFlows := takeVector(kind, &s.ahead, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports)
 		if anyFlows < classify.Search {
 			addRun(b, described, uint64(bytes), anyFlows, allFlows)
 		} else if resolved := resolve(b, rules, kind, described, bytes); resolved < described {
@@ -160,7 +160,10 @@ func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, ports *class
 		kind.decidedBy = fields
 		kind.alike = kind.layout.Mask(fields)
 	}
-	taken, bytes, _, _ := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil, id)
+	if kind.program.bias[laneFlow] != -id { // a store would delay the assembly's load
+		kind.program.setConstant(laneFlow, id)
+	}
+	taken, bytes, _, _ := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil)
 	addRun(b, taken, uint64(bytes), id, id)
 	return taken
 }

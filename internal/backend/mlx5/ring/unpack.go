@@ -138,7 +138,7 @@ func (u *unpacker) read(cq *CQ, e *cqe) (located, ok bool) {
 // readBlock follows mlx5e_decompress_cqes_start.
 func (u *unpacker) readBlock(cq *CQ) {
 	u.title = *mem.At[cqe](cq.addr(cq.consumed))
-	u.title.opOwn &= 0xf0
+	u.title.opOwn &^= cqeCompressed << 2
 	n := cq.blockSize(&u.title)
 	u.counts, u.next = u.counts[:n], 0
 	for i := uint32(0); i < n; i += minisPerSlot {

@@ -8,46 +8,52 @@
 //	DI descriptors
 //
 // DX is the frame, R10 ports, R11 and R12 the offsets of the IP length and the
-// port, R13 the flows ORed and R14 the flows ANDed.
+// port, and BX the last byte of a received packet's completion. R13 is the flows
+// ORed and R14 the flows ANDed.
 //
-// Y2 to Y7 are the program. The pattern is in Y8 and Y9 for the completion, in Y10
-// and Y11 for the frame's first window, and on the stack (BX) for the other two.
-// Y12 sums the payloads' lengths, which Y13 masks.
+// Y3 to Y7 are the program. The pattern is in Y8 and Y9 for the completion, in Y10
+// and Y11 for the frame's first window, in Y15 and Y2 for the second, and on the
+// stack for the third. Y12 sums the payloads' lengths, which Y13 masks.
 
-#define WANT(window) ((window-2)*64)(BX)
-#define MASK(window) ((window-2)*64+32)(BX)
 #define IN_FRAME(window) (const_firstWindow+(window-1)*const_windowSize)
 #define FIXED(part, window) (shape_program+program_fixed+part+window*const_windowSize)(AX)
 #define BLEND_AT(at) (1<<(at/4))
 
+// From the port, the window that ends with UDP's header.
+#define LAST_WINDOW (6-const_windowSize)
+
 // Y0 gets the words, and Y14 the bits that are not as they should be.
 #define GATHER \
-	MOVQ         (R9)(R8*1), DX;                                                      \
-	MOVQ         (R15)(R8*1), AX;                                                     \
-	PREFETCHT0   (AX);                                                                \
-	PREFETCHT0   (CX)(R8*8);                                                          \
-	VPERMD       32(SI)(R8*8), Y2, Y0;                                                \
-	VPBROADCASTD 2(DX)(R12*1), Y1;                                                    \
-	VPBLENDD     $(BLEND_AT(const_wordUDP)|BLEND_AT(const_wordUDPAgain)), Y1, Y0, Y0; \
-	VPBROADCASTD (DX)(R11*1), Y1;                                                     \
-	VPBLENDD     $BLEND_AT(const_wordIPLen), Y1, Y0, Y0;                              \
-	VPXOR        (SI)(R8*8), Y8, Y14;                                                 \
-	VPAND        Y9, Y14, Y14;                                                        \
-	VPXOR        IN_FRAME(1)(DX), Y10, Y1;                                            \
-	VPAND        Y11, Y1, Y1;                                                         \
-	VPOR         Y1, Y14, Y14
+	MOVQ           (R9)(R8*1), DX;                                                   \
+	MOVQ           (R15)(R8*1), AX;                                                  \
+	PREFETCHT0     (AX);                                                             \
+	PREFETCHT0     (CX)(R8*8);                                                       \
+	CMPB           BX, cqe_opOwn(SI)(R8*8);                                          \
+	JNE            done;                                                             \
+	VBROADCASTI128 const_wordsAt(SI)(R8*8), Y0;                                      \
+	VPBLENDD       $BLEND_AT(const_wordIPLen), -const_wordIPLen(DX)(R11*1), Y0, Y0;  \
+	VPXOR          (SI)(R8*8), Y8, Y14;                                              \
+	VPAND          Y9, Y14, Y14;                                                     \
+	VPXOR          IN_FRAME(1)(DX), Y10, Y1;                                         \
+	VPAND          Y11, Y1, Y1;                                                      \
+	VPOR           Y1, Y14, Y14
 
-// The second window reaches into the frame's second cache line.
-#define SECOND_WINDOW \
-	PREFETCHT0 64(AX);                    \
-	VPXOR      IN_FRAME(2)(DX), Y15, Y1;  \
-	VPAND      MASK(2), Y1, Y1;           \
-	VPOR       Y1, Y14, Y14
+#define UDP_LENGTH \
+	VPBLENDD $BLEND_AT(const_wordUDP), (2-const_wordUDP)(DX)(R12*1), Y0, Y0
+
+// Longer headers may reach into the frame's second cache line.
+#define SECOND_WINDOW(window) \
+	PREFETCHT0   5(AX)(R12*1);                                                        \
+	VPBROADCASTD 2(DX)(R12*1), Y1;                                                    \
+	VPBLENDD     $(BLEND_AT(const_wordUDP)|BLEND_AT(const_wordChecksum)), Y1, Y0, Y0; \
+	VPXOR        window, Y15, Y1;                                                     \
+	VPAND        Y2, Y1, Y1;                                                          \
+	VPOR         Y1, Y14, Y14
 
 #define THIRD_WINDOW \
 	VMOVDQU IN_FRAME(3)(DX), Y1; \
-	VPXOR   WANT(3), Y1, Y1;     \
-	VPAND   MASK(3), Y1, Y1;     \
+	VPXOR   0(SP), Y1, Y1;     \
+	VPAND   32(SP), Y1, Y1;     \
 	VPOR    Y1, Y14, Y14
 
 // A ones' complement sum is all ones if it divides by 0xffff, which one
@@ -77,26 +83,29 @@ GLOBL quotient<>(SB), RODATA|NOPTR, $8
 	CMPW    AX, 16(DX); \
 	JNE     done
 
+#define COMPARE \
+	VPSHUFB  Y3, Y0, Y0;   \
+	VPSHUFB  Y4, Y0, Y1;   \
+	VPSUBW   Y5, Y0, Y0;   \
+	VPSUBW   Y1, Y0, Y0;   \
+	VPSUBUSW Y6, Y0, Y1;   \
+	VPOR     Y1, Y14, Y14; \
+	VPTEST   Y14, Y14;     \
+	JNE      done
+
+#define TUNNEL GATHER; SECOND_WINDOW(IN_FRAME(2)(DX)); OUTER_HEADER
+
+#define CHECK_NEAR GATHER; UDP_LENGTH; COMPARE
+#define CHECK_IPV6 GATHER; SECOND_WINDOW(LAST_WINDOW(DX)(R12*1)); COMPARE
+#define CHECK_GRE TUNNEL; COMPARE; VPOR Y7, Y0, Y0
+#define CHECK_UDP_TUNNEL TUNNEL; THIRD_WINDOW; OUTER_DATAGRAM; COMPARE; VPOR Y7, Y0, Y0
+
 // The word that holds the payload's length and the trailer's is masked and summed.
 #define DESCRIBE \
-	VPSHUFB  Y3, Y0, Y0;     \
-	VPSHUFB  Y4, Y0, Y1;     \
-	VPSUBW   Y5, Y0, Y0;     \
-	VPSUBW   Y1, Y0, Y0;     \
-	VPSUBUSW Y6, Y0, Y1;     \
-	VPOR     Y1, Y14, Y14;   \
-	VPTEST   Y14, Y14;       \
-	JNE      done;           \
-	VPOR     Y7, Y0, Y0;     \
-	VMOVDQU  Y0, (DI)(R8*4); \
-	VPAND    Y13, Y0, Y0;    \
-	VPADDD   Y0, Y12, Y12;   \
-	MOVQ     DX, (DI)(R8*4)
-
-#define CHECK_NEAR GATHER
-#define CHECK_FAR GATHER; SECOND_WINDOW
-#define CHECK_GRE CHECK_FAR; OUTER_HEADER
-#define CHECK_UDP_TUNNEL CHECK_GRE; THIRD_WINDOW; OUTER_DATAGRAM
+	VMOVDQU Y0, (DI)(R8*4); \
+	VPAND   Y13, Y0, Y0;    \
+	VPADDD  Y0, Y12, Y12;   \
+	MOVQ    DX, (DI)(R8*4)
 
 // The last two arguments name labels. No jump may lead straight to a PCALIGN, or
 // Go's assembler never finishes.
@@ -107,7 +116,6 @@ GLOBL quotient<>(SB), RODATA|NOPTR, $8
 alike:                          \
 	CHECK;                      \
 	DESCRIBE;                   \
-	MOVW    R13, 28(DI)(R8*4);  \
 	ADDQ    $8, R8;             \
 	JNE     alike;              \
 	JMP     done;               \
@@ -127,13 +135,15 @@ anyPort:                        \
 
 // ALIKE adds to a window's pattern the first frame's bits under the mask s.alike.
 // No fixed bit is among those.
-#define ALIKE(window, want, mask) \
-	VMOVDQU (shape_alike+IN_FRAME(window))(AX), Y0; \
-	VPOR    Y0, mask, mask;                         \
-	VPAND   IN_FRAME(window)(DX), Y0, Y0;           \
+#define ALIKE(alike, frame, want, mask) \
+	VMOVDQU alike, Y0;      \
+	VPOR    Y0, mask, mask; \
+	VPAND   frame, Y0, Y0;  \
 	VPOR    Y0, want, want
 
-TEXT ·takeVector(SB), NOSPLIT, $160-80
+#define ALIKE_IN(window, want, mask) ALIKE((shape_alike+IN_FRAME(window))(AX), IN_FRAME(window)(DX), want, mask)
+
+TEXT ·takeVector(SB), NOSPLIT, $64-72
 	MOVQ s+0(FP), AX
 	MOVQ ahead+8(FP), DX
 	MOVQ cqes+16(FP), SI
@@ -154,6 +164,9 @@ TEXT ·takeVector(SB), NOSPLIT, $160-80
 	MOVQ shape_portAt(AX), R12
 	XORL R13, R13
 	MOVL $0xffff, R14
+	MOVB cqe_opOwn(SI)(R8*8), BX
+	ANDL $0x0f, BX
+	ORL  $(const_cqeReceived<<4), BX
 
 	VMOVDQU FIXED(pattern_want, 0), Y8
 	VMOVDQU FIXED(pattern_mask, 0), Y9
@@ -165,40 +178,39 @@ TEXT ·takeVector(SB), NOSPLIT, $160-80
 	VMOVDQU FIXED(pattern_mask, 3), Y4
 	TESTQ   R10, R10
 	JNE     start
-	MOVWLZX id+56(FP), R13
-	MOVL    R13, R14
 	MOVQ    (R9)(R8*1), DX
-	ALIKE(1, Y10, Y11)
-	CMPB    shape_loop(AX), $const_loopNear
-	JEQ     start
-	ALIKE(2, Y15, Y2)
-	ALIKE(3, Y3, Y4)
+	ALIKE_IN(1, Y10, Y11)
+	CMPB    shape_loop(AX), $const_loopIPv6
+	JB      start
+	JA      tunnelled
+	ALIKE((shape_alike+LAST_WINDOW)(AX)(R12*1), LAST_WINDOW(DX)(R12*1), Y15, Y2)
+	JMP     start
+
+tunnelled:
+	ALIKE_IN(2, Y15, Y2)
+	ALIKE_IN(3, Y3, Y4)
 
 start:
-	LEAQ     31(SP), BX
-	ANDQ     $-32, BX
-	VMOVDQU  Y2, MASK(2)
-	VMOVDQU  Y3, WANT(3)
-	VMOVDQU  Y4, MASK(3)
-	VMOVDQU  (shape_program+program_gather)(AX), Y2
+	VMOVDQU  Y3, 0(SP)
+	VMOVDQU  Y4, 32(SP)
 	VMOVDQU  (shape_program+program_pick)(AX), Y3
 	VMOVDQU  (shape_program+program_minus)(AX), Y4
 	VMOVDQU  (shape_program+program_bias)(AX), Y5
 	VMOVDQU  (shape_program+program_limit)(AX), Y6
-	VMOVDQU  (shape_program+program_constants)(AX), Y7
+	VMOVDQU  (shape_program+program_encap)(AX), Y7
 	VPXOR    Y12, Y12, Y12
 	VPCMPEQD Y13, Y13, Y13
 	VPSRLD   $16, Y13, Y13
 	MOVBLZX  shape_loop(AX), AX
-	CMPL     AX, $const_loopFar
-	JEQ      far
+	CMPL     AX, $const_loopIPv6
+	JEQ      ipv6
 	CMPL     AX, $const_loopGRE
 	JEQ      gre
 	JA       udpTunnel
 	LOOPS(CHECK_NEAR, nearAlike, nearAnyPort)
 
-far:
-	LOOPS(CHECK_FAR, farAlike, farAnyPort)
+ipv6:
+	LOOPS(CHECK_IPV6, ipv6Alike, ipv6AnyPort)
 
 gre:
 	LOOPS(CHECK_GRE, greAlike, greAnyPort)
@@ -209,11 +221,11 @@ udpTunnel:
 done:
 	SARQ         $3, R8
 	ADDQ         n+40(FP), R8
-	MOVQ         R8, taken+64(FP)
+	MOVQ         R8, taken+56(FP)
 	VEXTRACTI128 $1, Y12, X12
 	VPEXTRD      $1, X12, AX
-	MOVL         AX, bytes+72(FP)
-	MOVW         R13, anyFlows+76(FP)
-	MOVW         R14, allFlows+78(FP)
+	MOVL         AX, bytes+64(FP)
+	MOVW         R13, anyFlows+68(FP)
+	MOVW         R14, allFlows+70(FP)
 	VZEROUPPER
 	RET
