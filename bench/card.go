@@ -183,12 +183,13 @@ func (c *receiveCard) fill() {
 // over a small burst's owner bytes has to be inside the timing.
 func (c *receiveCard) lap(poll func() int) time.Duration {
 	c.fill()
-	burst, end := c.script.Burst, c.produced+c.script.Packets
+	burst, size, end := c.script.Burst, c.script.Ring, c.produced+c.script.Packets
+	slots := mem.Slice[[ring.CQESize]byte](c.cq.Entries, int(size))
 	start := time.Now()
 	for n := c.produced; n != end; n += burst {
 		if burst < backend.BurstSize {
 			for i := n; i != n+burst; i++ {
-				c.slot(i)[cqeOwnerAt] = cqeReceived | c.owner(i)
+				slots[i&(size-1)][cqeOwnerAt] = cqeReceived | byte(min(i&size, 1))
 			}
 		}
 		poll()

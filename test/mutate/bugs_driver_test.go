@@ -80,7 +80,7 @@ var _ = plant(
 	bug{"lone packet keeps an old table's flow", "backend/mlx5/ring/lone.go", "port != l.port || rules != l.rules", "port != l.port", ring},
 	bug{"lone packet ignores the owner bit", "backend/mlx5/ring/cq.go", " && last&1 == q.owner(n)", "", ring},
 	bug{"compressed packets keep the title's size", "backend/mlx5/ring/unpack.go", "cqes[i].byteCnt = count", "_ = count", ring},
-	bug{"lone packet taken out of turn", "backend/mlx5/ring/lone.go", "!e.completes(q.finished) || ", "", ring},
+	bug{"lone packet taken out of turn", "backend/mlx5/ring/rx.go", "!e.completes(q.finished) || ", "", ring},
 	bug{"burst taken out of turn", "backend/mlx5/ring/rx.go", "!last.completes(q.finished-1)", "false", ring},
 	bug{"vector takes a failed completion", "backend/mlx5/ring/vector_amd64.s", "ANDL $0x0f, BX", "NOP", ring},
 	bug{"short turns never timed", "datapath/loop/clock.go", " && w.untimed < fewestTimed", "", loop},

@@ -36,19 +36,20 @@ func (t *Tile) SetQueues(port int, queues []backend.Queue) {
 	t.sleeper.fds = make([]unix.PollFd, len(t.queues)+1)
 }
 
-func (t *Tile) poll() (taken int) {
-	for i := range t.queues {
-		taken += t.pollQueue(&t.queues[i])
-	}
-	return taken
-}
+func (t *Tile) poll() int { return t.pollQueues(t.queues) }
 
-func (t *Tile) pollQueue(q *queue) (taken int) {
+func (t *Tile) pollQueues(queues []queue) (taken int) {
 	b := &t.burst
-	b.N, b.Bytes, b.Mixed = 0, 0, 0
-	b.Rules = q.rules
-	if taken = q.Poll(b); taken > 0 {
-		t.counters.countBurst(q.port, taken)
+	for i := range queues {
+		q := &queues[i]
+		b.N, b.Bytes, b.Mixed = 0, 0, 0
+		b.Rules = q.rules
+		n := q.Poll(b)
+		if n == 0 {
+			continue
+		}
+		taken += n
+		t.counters.countBurst(q.port, n)
 		t.batch.port = q.port
 		t.deliver(q.Queue)
 		q.Recycle()
@@ -83,7 +84,7 @@ func (t *Tile) Drain() {
 	for more := true; more; {
 		more = false
 		for i := range t.queues {
-			if taken := t.pollQueue(&t.queues[i]); taken > 0 && taken < owed[i] {
+			if taken := t.pollQueues(t.queues[i : i+1]); taken > 0 && taken < owed[i] {
 				owed[i], more = owed[i]-taken, true
 			} else {
 				owed[i] = 0

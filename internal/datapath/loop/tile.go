@@ -49,8 +49,7 @@ type Tile struct {
 	batch  Batch
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
-	sorter   sorter
-	warmed   uintptr // keeps the compiler from dropping the loads in warm
+	warmed   uintptr                                  // keeps the compiler from dropping the loads in warm
 	flushing []*Sink
 	changed  []*Sink // since the last publication
 
@@ -70,6 +69,8 @@ type Tile struct {
 	thread  atomic.Int64
 	stopped bool
 	done    chan struct{}
+
+	sorter sorter // last, as it would spread the rest over many pages
 }
 
 type mailbox struct {

@@ -17,20 +17,9 @@ type loneFlow struct {
 	port, id uint16
 }
 
-// takeLone adds the next packet to an empty burst, if it is one for plainRun. A tile
-// that keeps up gets most packets this way.
-func (q *RX) takeLone(b *backend.Burst) bool {
-	e, frame := mem.At[cqe](q.CQ.addr(q.CQ.consumed)), q.frames[q.nextSlot()]
-	if !e.completes(q.finished) || !q.lone.describe(b, b.Rules.Load(), e, frame, q.Room) {
-		return false
-	}
-	q.CQ.consumed++
-	q.finished++
-	q.backlog = false
-	return true
-}
-
-func (l *loneFlow) describe(b *backend.Burst, rules *classify.Table, e *cqe, frame uintptr, room int) bool {
+// take adds a packet to an empty burst, if it is one for plainRun.
+func (l *loneFlow) take(b *backend.Burst, e *cqe, frame uintptr, room int) bool {
+	rules := b.Rules.Load()
 	f := mem.At[[64]byte](frame)
 	if !isPlain(e, f) {
 		return false

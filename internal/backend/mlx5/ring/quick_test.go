@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/millrace-io/millrace/flow"
@@ -36,7 +37,9 @@ func newJudges(t testing.TB) []*judge {
 		return quick(b, rules, cqes, frames, testRoom)
 	}), newJudge(t, func(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) int {
 		n := 0
-		if b.N == 0 && lone.describe(b, rules, &cqes[0], frames[0], testRoom) {
+		b.Rules = new(atomic.Pointer[classify.Table])
+		b.Rules.Store(rules)
+		if b.N == 0 && lone.take(b, &cqes[0], frames[0], testRoom) {
 			if n = 1; len(cqes) == 1 {
 				return 1
 			}

@@ -126,16 +126,23 @@ func (q *RX) place(slot int, frame uintptr) {
 
 // Poll implements [backend.Queue].
 func (q *RX) Poll(b *backend.Burst) int {
-	if cq := q.CQ; q.unpacker == nil {
-		if !cq.written(cq.consumed) {
-			q.backlog = false
-			return 0
-		}
-		if !cq.written(cq.consumed+1) && b.N == 0 && q.takeLone(b) {
-			return 1
-		}
+	if q.unpacker != nil {
+		return q.pollBurst(b)
 	}
-	return q.pollBurst(b)
+	cq, n := q.CQ, q.CQ.consumed
+	if !cq.written(n) {
+		q.backlog = false
+		return 0
+	}
+	// A tile that keeps up gets most packets alone.
+	e := mem.At[cqe](cq.addr(n))
+	if cq.written(n+1) || b.N != 0 || !e.completes(q.finished) || !q.lone.take(b, e, q.frames[q.nextSlot()], q.Room) {
+		return q.pollBurst(b)
+	}
+	cq.consumed++
+	q.finished++
+	q.backlog = false
+	return 1
 }
 
 func (q *RX) pollBurst(b *backend.Burst) int {
