@@ -59,11 +59,15 @@ type RX struct {
 // NewRX posts every frame. The work queue must be ready.
 func NewRX(cfg RXConfig, poolSize int) *RX {
 	q := &RX{RXConfig: cfg, slots: make([]uint16, poolSize)}
-	q.frames = make([]uintptr, cfg.WQ.Size, cfg.WQ.Size+backend.BurstSize) // a lookahead reads past the end
+	q.frames = make([]uintptr, cfg.WQ.Size, cfg.WQ.Size+len(idleFrames))
 	for slot := range q.frames {
 		if q.frames[slot] = q.Pool.Frame(0) + uintptr(slot)*StridingBuffer; !q.Striding {
 			q.frames[slot] = q.Pool.Frame(slot)
 		}
+	}
+	beyond := q.frames[len(q.frames):cap(q.frames)] // only for a lookahead, so it may go stale
+	for i := range beyond {
+		beyond[i] = q.frames[i%len(q.frames)]
 	}
 	if simd.AVX2 && !cfg.NoVector {
 		q.shapes = newShapes(cfg.Room)
@@ -204,10 +208,10 @@ func (q *RX) prefetch(cqes []cqe, frames []uintptr, full bool) {
 		mmio.Prefetch(frames)
 	}
 	q.backlog = full
-	q.shapes.ahead = lookahead{}
 	if full {
-		q.shapes.ahead.cqes = q.CQ.addr(q.CQ.consumed) - mem.Addr(cqes)
-		q.shapes.ahead.frames = mem.AddrOf(&q.frames[q.nextSlot()]) - mem.Addr(frames)
+		q.shapes.ahead = lookahead{q.CQ.addr(q.CQ.consumed), (*[len(idleFrames)]uintptr)(frames[:len(idleFrames)])}
+	} else {
+		q.shapes.ahead = lookahead{mem.Addr(cqes), &idleFrames}
 	}
 }
 

@@ -32,10 +32,24 @@ const (
 	loopUDPTunnel                   // three windows, and the outer datagram's length
 )
 
-// A lookahead has the vector path prefetch, for each packet, the completion and the
-// frame of a later one. It holds the bytes from the one's place in each array to
-// the other's. The zero value prefetches nothing new.
-type lookahead struct{ cqes, frames uintptr }
+// A lookahead has the vector path prefetch as it goes. With packet i it fetches
+// completion i from cqes on, and frames i+farAhead and i+nearAhead. A frame is asked
+// for twice because a processor with many misses in flight drops some prefetches.
+type lookahead struct {
+	cqes   uintptr
+	frames *[backend.BurstSize + farAhead]uintptr
+}
+
+const nearAhead, farAhead = 12, 40
+
+// idleFrames stand in when there is nothing to prefetch. They all point at one line.
+var idleFrames [backend.BurstSize + farAhead]uintptr
+
+func init() {
+	for i := range idleFrames {
+		idleFrames[i] = mem.AddrOf(&idleFrames)
+	}
+}
 
 func newShape(l layout, room int) shape {
 	s := shape{program: newProgram(l, room), portAt: uintptr(l.udpAt + 2)}
@@ -62,6 +76,7 @@ type shapes struct {
 func newShapes(room int) *shapes {
 	of := func(tags, gre int, v6 bool) shape { return newShape(newLayout(tags, gre, v6), room) }
 	return &shapes{
+		ahead: lookahead{frames: &idleFrames},
 		plain: of(0, 0, false), tagged: of(packet.TagSize, 0, false),
 		plain6: of(0, 0, true), tagged6: of(packet.TagSize, 0, true),
 		gre: of(0, packet.GRESize, false), keyedGRE: of(0, packet.GRESize+greKeySize, false),
@@ -127,11 +142,11 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 		start := taken
 		kind := s.guess(rules, &cqes[taken], mem.At[[64]byte](frames[taken]))
 		ports := rules.PortsOf(&kind.layout)
-		taken += s.takeAlike(b, rules, ports, kind, cqes[taken:], frames[taken:])
+		taken += s.takeAlike(b, rules, ports, kind, cqes, frames, taken)
 		if taken == start || taken == len(cqes) {
 			break
 		}
-		described, bytes, anyFlows, allFlows := takeVector(kind, &s.ahead, &cqes[taken], &frames[taken], &b.Descs[b.N], len(cqes)-taken, ports)
+		described, bytes, anyFlows, allFlows := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], taken, len(cqes), ports)
 		if anyFlows < classify.Search {
 			addRun(b, described, uint64(bytes), anyFlows, allFlows)
 		} else if resolved := resolve(b, rules, kind, described, bytes); resolved < described {
@@ -146,8 +161,8 @@ func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frame
 }
 
 // takeAlike takes packets for as long as the first one's rule is sure to be theirs.
-func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, ports *classify.Ports, kind *shape, cqes []cqe, frames []uintptr) int {
-	first := mem.At[[classify.HeadSize]byte](frames[0])
+func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, ports *classify.Ports, kind *shape, cqes []cqe, frames []uintptr, from int) int {
+	first := mem.At[[classify.HeadSize]byte](frames[from])
 	id := ports.At(binary.BigEndian.Uint16(first[kind.portAt:]))
 	var fields classify.Fields
 	if id >= classify.Search {
@@ -163,7 +178,7 @@ func (s *shapes) takeAlike(b *backend.Burst, rules *classify.Table, ports *class
 	if kind.program.bias[laneFlow] != -id { // a store would delay the assembly's load
 		kind.program.setConstant(laneFlow, id)
 	}
-	taken, bytes, _, _ := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], len(cqes), nil)
+	taken, bytes, _, _ := takeVector(kind, &s.ahead, &cqes[0], &frames[0], &b.Descs[b.N], from, len(cqes), nil)
 	addRun(b, taken, uint64(bytes), id, id)
 	return taken
 }

@@ -25,7 +25,9 @@
 // Y0 gets the words, and Y14 the bits that are not as they should be.
 #define GATHER \
 	MOVQ           (R9)(R8*1), DX;                                                   \
-	MOVQ           (R15)(R8*1), AX;                                                  \
+	MOVQ           (8*const_nearAhead)(R15)(R8*1), AX;                               \
+	PREFETCHT0     (AX);                                                             \
+	MOVQ           (8*const_farAhead)(R15)(R8*1), AX;                                \
 	PREFETCHT0     (AX);                                                             \
 	PREFETCHT0     (CX)(R8*8);                                                       \
 	CMPB           BX, cqe_opOwn(SI)(R8*8);                                          \
@@ -143,23 +145,27 @@ anyPort:                        \
 
 #define ALIKE_IN(window, want, mask) ALIKE((shape_alike+IN_FRAME(window))(AX), IN_FRAME(window)(DX), want, mask)
 
-TEXT ·takeVector(SB), NOSPLIT, $64-72
+TEXT ·takeVector(SB), NOSPLIT, $64-80
 	MOVQ s+0(FP), AX
 	MOVQ ahead+8(FP), DX
 	MOVQ cqes+16(FP), SI
 	MOVQ frames+24(FP), R9
 	MOVQ descs+32(FP), DI
-	MOVQ n+40(FP), R8
-	MOVQ ports+48(FP), R10
-	SHLQ $3, R8
-	ADDQ R8, R9
-	LEAQ (SI)(R8*8), SI
-	LEAQ (DI)(R8*4), DI
-	NEGQ R8
+	MOVQ from+40(FP), R8
+	MOVQ to+48(FP), BX
+	MOVQ ports+56(FP), R10
 	MOVQ lookahead_cqes(DX), CX
-	ADDQ SI, CX
 	MOVQ lookahead_frames(DX), R15
-	ADDQ R9, R15
+	SHLQ $3, R8
+	SHLQ $3, BX
+	ADDQ BX, R9
+	ADDQ BX, R15
+	LEAQ (SI)(BX*8), SI
+	LEAQ (CX)(BX*8), CX
+	SUBQ R8, BX
+	LEAQ (DI)(BX*4), DI
+	NEGQ BX
+	MOVQ BX, R8
 	MOVQ (shape_program+program_ipLenAt)(AX), R11
 	MOVQ shape_portAt(AX), R12
 	XORL R13, R13
@@ -220,12 +226,13 @@ udpTunnel:
 
 done:
 	SARQ         $3, R8
-	ADDQ         n+40(FP), R8
-	MOVQ         R8, taken+56(FP)
+	ADDQ         to+48(FP), R8
+	SUBQ         from+40(FP), R8
+	MOVQ         R8, taken+64(FP)
 	VEXTRACTI128 $1, Y12, X12
 	VPEXTRD      $1, X12, AX
-	MOVL         AX, bytes+64(FP)
-	MOVW         R13, anyFlows+68(FP)
-	MOVW         R14, allFlows+70(FP)
+	MOVL         AX, bytes+72(FP)
+	MOVW         R13, anyFlows+76(FP)
+	MOVW         R14, allFlows+78(FP)
 	VZEROUPPER
 	RET
