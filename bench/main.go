@@ -17,6 +17,7 @@ var benchmarks = slices.Concat(
 	receiveBenchmarks,
 	ruleBenchmarks,
 	sendBenchmarks,
+	forwardBenchmarks,
 	crossCoreBenchmarks,
 	[]benchmark{{"memory", false, memory}},
 	networkBenchmarks,

@@ -67,3 +67,24 @@ func TestEveryPacketOfABurstIsCountedOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestASinkThatAHandlerReplacesGetsNoMoreOfTheBurst(t *testing.T) {
+	tile := newTile(t, Config{InOrder: true})
+	removed := Sink{Handler: func(*Batch) { t.Error("a removed sink was called") }}
+	replaced, replacement := removed, Sink{Handler: func(*Batch) {}}
+	tile.SetSink(0, &Sink{Handler: func(*Batch) {
+		tile.SetSink(1, nil)
+		tile.SetSink(2, &replacement)
+	}})
+	tile.SetSink(1, &removed)
+	tile.SetSink(2, &replaced)
+	for i, id := range []uint16{0, 1, 1, 2} {
+		tile.burst.Descs[i] = packet.Desc{Flow: id, PayloadLen: 10}
+		tile.burst.Commit()
+	}
+	tile.deliver(noQueue{})
+	got := []FlowCounters{removed.total, replaced.total, replacement.total}
+	if !slices.Equal(got, []FlowCounters{{}, {}, {1, 10}}) || tile.counters.Drops != (drop.Counts{drop.NoFlow: 2}) {
+		t.Errorf("counted %v, and dropped %v", got, tile.counters.Drops.Named())
+	}
+}

@@ -29,6 +29,9 @@ type Completion struct {
 
 // PollRaw is Poll, and also returns the completions that brought a frame.
 func (q *RX) PollRaw(b *backend.Burst) (taken int, raw []Completion) {
+	if q.unpacker != nil {
+		q.unpacker.inspected = true
+	}
 	consumed, slot := q.CQ.consumed, q.nextSlot()
 	if taken = q.Poll(b); taken == 0 {
 		return 0, nil

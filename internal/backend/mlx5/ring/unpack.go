@@ -40,6 +40,8 @@ type unpacker struct {
 	title  cqe
 	counts []uint32
 	next   int
+	// inspected says that PollRaw wants the fields that the data path does not read.
+	inspected bool
 
 	stride uint32 // the first unused one of the current entry
 	lost   bool   // the card disagrees about that
@@ -86,9 +88,18 @@ func (u *unpacker) expand(cqes []cqe) int {
 	counts := u.counts[u.next:]
 	counts = counts[:min(len(counts), len(cqes))]
 	cqes = cqes[:len(counts)]
+	if u.inspected {
+		for i := range cqes {
+			cqes[i] = u.title
+		}
+	}
+	tunnel, valid, stamp, opOwn := u.title.tunnel, u.title.valid, u.title.timestamp, u.title.opOwn
 	for i, count := range counts {
-		cqes[i] = u.title
+		cqes[i].tunnel = tunnel
+		cqes[i].valid = valid
 		cqes[i].byteCnt = count
+		cqes[i].timestamp = stamp
+		cqes[i].opOwn = opOwn
 	}
 	u.next += len(counts)
 	cqes[len(cqes)-1].wqeCounter = be16(be16(u.title.wqeCounter) + uint16(u.next-1)) // Poll checks only the last
