@@ -47,24 +47,20 @@ func mix(x uint64) uint64 {
 
 const cacheBits = 12
 
-// A cachedOwner is an exporter and its member. The zero value matches none.
-type cachedOwner struct {
-	exporter uint64 // an IPv4 address in the low half of its IPv6 form, or else keyOf with the top bit set
-	member   uint8
-}
-
 // A chooser divides one tile's batches among a pool. It remembers recent
 // exporters, as owner takes time for each member.
 type chooser struct {
 	roster *roster
-	cache  [1 << cacheBits]cachedOwner
+	// An entry has a member in its low byte. Above that is an IPv4 address and a set
+	// bit, or 55 bits of an IPv6 address's key and a higher set bit.
+	cache  [1 << cacheBits]uint64
 	shares [maxPool]kind.Selection
 	chosen [maxPool]uint8
 }
 
 // divide returns the members that have a share. The caller must clear each share.
 func (c *chooser) divide(r *roster, descs []packet.Desc, which kind.Selection) []uint8 {
-	const mapped, golden = 0xffff << 32, 0x9e3779b97f4a7c15
+	const golden = 0x9e3779b97f4a7c15 // for Fibonacci hashing
 	if r != c.roster {
 		c.roster = r
 		clear(c.cache[:])
@@ -73,18 +69,19 @@ func (c *chooser) divide(r *roster, descs []packet.Desc, which kind.Selection) [
 	for ; which != 0; which = which.Rest() {
 		d := &descs[which.First()]
 		ip := d.Frame + uintptr(d.IPAt)
-		exporter := mapped | uint64(binary.BigEndian.Uint32(mem.At[[4]byte](ip + 12)[:]))
+		exporter := 1<<32 | uint64(binary.BigEndian.Uint32(mem.At[[4]byte](ip + 12)[:]))
 		if *mem.At[byte](ip)>>4 != 4 {
-			exporter = keyOf(*mem.At[[16]byte](ip + 8)) | 1<<63
+			exporter = keyOf(*mem.At[[16]byte](ip + 8))>>8 | 1<<55
 		}
 		entry := &c.cache[exporter*golden>>(64-cacheBits)]
-		if entry.exporter != exporter {
-			*entry = cachedOwner{exporter, r.members[owner(r.seeds, keyOf(d.Src().Addr().As16()))]}
+		if *entry>>8 != exporter {
+			*entry = exporter<<8 | uint64(r.members[owner(r.seeds, keyOf(d.Src().Addr().As16()))])
 		}
+		member := uint8(*entry)
 		// This has no branch, which would be mispredicted for one packet in a few.
-		share := c.shares[entry.member]
-		c.shares[entry.member] = share | which&-which
-		c.chosen[chosen] = entry.member
+		share := c.shares[member]
+		c.shares[member] = share | which&-which
+		c.chosen[chosen] = member
 		chosen += uint8((share - 1) &^ share >> 63) // 1 if the share was empty
 	}
 	return c.chosen[:chosen]

@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-"golang.org/x/sys/unix"
+	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
-"github.com/millrace-io/millrace/internal/app/output/probe"
+	"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
@@ -42,11 +42,11 @@ var (
 type destination struct {
 	config *config
 	env    kind.Env
-	name string
+	name   string
 	port   uint16
 	guard  *loop.Sender
-	queue *queue.Queue[note]
-	late lateLosses
+	queue  *queue.Queue[note]
+	late   lateLosses
 	health health
 	bypass bypass
 
@@ -58,9 +58,9 @@ type destination struct {
 
 	// These belong to the writer's goroutine.
 	laneCount int
-	lanes []*lane  // nil while there is no socket
+	lanes     []*lane     // nil while there is no socket
 	links     []host.Link // the reading that the lanes were checked against
-	hop nextHop
+	hop       nextHop
 }
 
 func (p *pool) prepareDestination(to kind.Destination, env kind.Env, lanes int) (*destination, error) {
@@ -68,7 +68,7 @@ func (p *pool) prepareDestination(to kind.Destination, env kind.Env, lanes int) 
 	d := &destination{
 		config: c, env: env, name: textOf(to), port: to.Port, laneCount: lanes,
 		answered: make(chan struct{}), unfollow: func() {}, preparedAt: time.Now(),
-		hop: nextHop{log: env.Log, monitor: env.Host, splitters: &p.splitters, changed: make(chan struct{}, 1)},
+		hop:    nextHop{log: env.Log, monitor: env.Host, splitters: &p.splitters, changed: make(chan struct{}, 1)},
 		health: health{env: env, target: probe.Target{Method: c.probe, Host: to.Host, Link: c.link}, changed: p.updateRoster},
 	}
 	reasons := []queue.Reason{notUDP, tooLarge, refused, unreachable, unresolved, looped}
@@ -104,8 +104,8 @@ func (d *destination) setAddress(r resolve.Result) {
 	d.address.Store(&r)
 	d.endWait()
 	if d.config.probed() {
-d.health.follow(r)
-}
+		d.health.follow(r)
+	}
 }
 
 func (d *destination) nameChanged(now resolve.Result) {
@@ -242,7 +242,7 @@ func (d *destination) openLane(to netip.AddrPort, link int, others []*lane) (l *
 	if len(others) == 0 || d.config.keepSource {
 		l.socket, err = openSocket(to, link, d.config, unix.IPPROTO_UDP)
 	} else {
-		l.socket, err = others[0].duplicate()
+		l.socket = others[0].share()
 	}
 	if err != nil {
 		return nil, err

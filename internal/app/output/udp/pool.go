@@ -19,8 +19,9 @@ import (
 	"github.com/millrace-io/millrace/tile"
 )
 
-// maxWriters bounds the threads that send for one destination.
-const maxWriters = 8
+// These bound the threads that send for one destination. With keep-source each has
+// a raw socket, and the kernel looks at all of those for every datagram that it receives.
+const maxWriters, maxRawWriters = 8, 4
 
 // A pool gives each source address to one of its members. It may have only one.
 type pool struct {
@@ -75,7 +76,7 @@ func (p *pool) prepare(env kind.Env) error {
 			}
 		}
 	}
-	lanes := (writersFor(env) + len(c.destinations) - 1) / len(c.destinations)
+	lanes := (c.writers(env) + len(c.destinations) - 1) / len(c.destinations)
 	for _, to := range c.destinations {
 		own := env
 		if len(c.destinations) > 1 {
@@ -98,13 +99,16 @@ func (p *pool) prepare(env kind.Env) error {
 	return nil
 }
 
-// writersFor returns how many threads an output may keep busy: the processors that
+// writers returns how many threads an output may keep busy: the processors that
 // the tiles leave, but two if there are two.
-func writersFor(env kind.Env) int {
+func (c *config) writers(env kind.Env) int {
 	processors := runtime.GOMAXPROCS(0)
 	spare := processors
 	if env.Engine != nil {
 		spare -= env.Engine.Info().Tiles
+	}
+	if c.keepSource {
+		spare = min(spare, maxRawWriters)
 	}
 	return min(max(spare, 2), processors, maxWriters)
 }

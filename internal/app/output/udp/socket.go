@@ -19,22 +19,20 @@ const stallTimeout = 2 * time.Second
 // A socket sends to one destination. It is not connected, so it opens without a
 // route and follows the host's addresses.
 type socket struct {
-	fd      int
-	to      netip.AddrPort
-	link    int
-	port uint16 // its own; 0 with keep-source
+	fd         int
+	to         netip.AddrPort
+	link       int
+	port       uint16 // its own; 0 with keep-source
+	isShare    bool
 	canSegment bool
-	reports reportReader
+	reports    reportReader
 }
 
-func (k *socket) duplicate() (*socket, error) {
-	fd, err := unix.FcntlInt(uintptr(k.fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("opening a socket: %w", err)
-	}
-	twin := *k
-	twin.fd = fd
-	return &twin, nil
+// share returns the same socket, for another thread. Closing that does nothing.
+func (k *socket) share() *socket {
+	shared := *k
+	shared.isShare = true
+	return &shared
 }
 
 func openSocket(to netip.AddrPort, link int, c *config, protocol int) (_ *socket, err error) {
@@ -148,4 +146,9 @@ func (k *socket) waitForRoom() bool {
 	return true
 }
 
-func (k *socket) close() error { return unix.Close(k.fd) }
+func (k *socket) close() error {
+	if k.isShare {
+		return nil
+	}
+	return unix.Close(k.fd)
+}
