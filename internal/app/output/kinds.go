@@ -5,9 +5,12 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/app/output/jsonl"
+	"github.com/millrace-io/millrace/internal/app/output/kafka"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/memif"
+	"github.com/millrace-io/millrace/internal/app/output/nats"
 	"github.com/millrace-io/millrace/internal/app/output/pcap"
+	"github.com/millrace-io/millrace/internal/app/output/stream"
 	"github.com/millrace-io/millrace/internal/app/output/udp"
 )
 
@@ -19,6 +22,9 @@ var kinds = []kind.Kind{
 	jsonl.Kind,
 	pcap.Kind,
 	udp.Kind,
+	stream.Kind,
+	kafka.Kind,
+	nats.Kind,
 	memif.Kind,
 }
 
