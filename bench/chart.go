@@ -7,7 +7,7 @@ import (
 
 // chart draws the ratios of the main rows as SVG bars.
 func chart(chosen []benchmark, results map[string]result) []byte {
-	const left, top, rowHeight, unit = 110, 36, 28, 400 // unit is the width of a ratio of 1
+	const left, top, rowHeight, unit = 160, 36, 24, 360 // unit is the width of a ratio of 1
 	var bars strings.Builder
 	y := top
 	for _, b := range chosen {

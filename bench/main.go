@@ -31,6 +31,7 @@ func main() {
 	flag.BoolVar(&s.isolated, "isolated", false, "set by bench/run: this network namespace is the benchmark's own")
 	jsonFile := flag.String("json", "", "also write the results to this `file`")
 	chartFile := flag.String("chart", "", "also draw the main rows in this SVG `file`")
+	tableFile := flag.String("table", "", "also replace the figures in this Markdown `file`'s table")
 	only := flag.String("only", "", "run only the benchmarks with these `names`, joined by commas")
 	fetch := flag.Bool("fetch", false, "set by bench/run: only get DPDK's private headers, which needs the network")
 	flag.Parse()
@@ -42,7 +43,7 @@ func main() {
 	}
 	s.dir = filepath.Dir(os.Args[0])
 	s.millrace = filepath.Join(s.dir, "millrace")
-	if err := run(&s, *only, *jsonFile, *chartFile); err != nil {
+	if err := run(&s, *only, *jsonFile, *chartFile, *tableFile); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
@@ -63,7 +64,7 @@ func choose(s *session, only string) (chosen []benchmark, err error) {
 }
 
 // run fails for a benchmark that breaks, not for one that misses its target.
-func run(s *session, only, jsonFile, chartFile string) error {
+func run(s *session, only, jsonFile, chartFile, tableFile string) error {
 	chosen, err := choose(s, only)
 	if err != nil {
 		return err
@@ -89,6 +90,9 @@ func run(s *session, only, jsonFile, chartFile string) error {
 	}
 	if chartFile != "" {
 		errs = append(errs, os.WriteFile(chartFile, chart(chosen, results), 0o644))
+	}
+	if tableFile != "" {
+		errs = append(errs, updateTable(tableFile, results))
 	}
 	return errors.Join(errs...)
 }

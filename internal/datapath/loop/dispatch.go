@@ -8,6 +8,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -97,7 +98,10 @@ func (t *Tile) deliver(q backend.Queue) {
 	case t.burst.Mixed == 0:
 		t.deliverBatch(descs, t.burst.Bytes, 0)
 	case t.cfg.InOrder || !t.deliverSorted(descs):
-		t.deliverRuns(descs)
+		t.warm(descs)
+		for len(descs) > 0 {
+			descs = t.deliverRuns(descs)
+		}
 	}
 	t.batch.descs = nil
 }
@@ -124,34 +128,71 @@ func (t *Tile) deliverBatch(descs []packet.Desc, bytes uint64, later int) {
 			t.abort(recover(), later)
 		}
 	}()
-	t.count(s, len(descs), bytes)
-	t.batch.set(s, descs, bytes)
+	t.begin(s, descs, bytes)
 	s.Handler(&t.batch)
 	returned = true
 }
 
-// count counts a batch as delivered, until abort or Refuse says otherwise.
-func (t *Tile) count(s *Sink, packets int, bytes uint64) {
-	s.total.Packets += uint64(packets)
+// warm loads each packet's sink and its handler's closure. With many flows those have
+// left the cache, and here their misses overlap, as they cannot between handlers.
+func (t *Tile) warm(descs []packet.Desc) {
+	var code uintptr
+	sinks := t.sinks
+	for i := range descs {
+		if s := sinks[descs[i].Flow%classify.MaxFlows].Load(); s != nil {
+			if closure := mem.As[*uintptr](&s.Handler); closure != nil {
+				code ^= *closure
+			}
+		}
+	}
+	t.warmed = code
+}
+
+// deliverRuns makes a batch of each run of one flow's packets. After a panic it
+// returns those that are left. One deferred call serves them all, as a run is
+// mostly one packet.
+func (t *Tile) deliverRuns(descs []packet.Desc) (left []packet.Desc) {
+	handed := 0
+	defer func() {
+		if handed >= 0 {
+			left = descs[handed:]
+			t.abort(recover(), len(left))
+		}
+	}()
+	for end := 0; end < len(descs); {
+		first := end
+		id, bytes := descs[first].Flow, uint64(descs[first].PayloadLen)
+		for end++; end < len(descs) && descs[end].Flow == id; end++ {
+			bytes += uint64(descs[end].PayloadLen)
+		}
+		s := t.sinks[id%classify.MaxFlows].Load()
+		if s == nil {
+			t.counters.Drops[drop.NoFlow] += uint64(end - first)
+			continue
+		}
+		handed = end
+		t.begin(s, descs[first:end:end], bytes)
+		s.Handler(&t.batch)
+	}
+	handed = -1
+	return nil
+}
+
+// begin counts a batch as delivered, until abort or Refuse says otherwise.
+func (t *Tile) begin(s *Sink, descs []packet.Desc, bytes uint64) {
+	s.total.Packets += uint64(len(descs))
 	s.total.Bytes += bytes
+	t.batch.sink, t.batch.descs, t.batch.bytes = s, descs, bytes
 	if !s.changed {
 		s.changed, t.changed = true, append(t.changed, s)
 	}
 }
 
-func (s *Sink) uncount(packets int, bytes uint64) {
-	s.total.Packets -= uint64(packets)
-	s.total.Bytes -= bytes
-}
-
-func (b *Batch) set(s *Sink, descs []packet.Desc, bytes uint64) {
-	b.sink, b.descs, b.bytes = s, descs, bytes
-}
-
 // abort counts as dropped the batch of a handler that did not return.
 func (t *Tile) abort(panicked any, later int) {
 	b := &t.batch
-	b.sink.uncount(len(b.descs), b.bytes)
+	b.sink.total.Packets -= uint64(len(b.descs))
+	b.sink.total.Bytes -= b.bytes
 	t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))
 	if panicked == nil { // the goroutine is ending, and the rest goes with it
 		t.counters.Drops[drop.HandlerPanic] += uint64(later)

@@ -49,7 +49,7 @@ type Tile struct {
 	batch  Batch
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
-	warmed   uintptr                                  // keeps the compiler from dropping the loads in countRuns
+	warmed   uintptr                                  // keeps the compiler from dropping the loads in warm
 	flushing []*Sink
 	changed  []*Sink // since the last publication
 
