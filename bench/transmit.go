@@ -131,9 +131,7 @@ func (t *transmitter) handle(b *tile.Batch) {
 	start := time.Now()
 	for rest := t.payloads; len(rest) > 0; rest = rest[backend.BurstSize:] {
 		if batch := rest[:backend.BurstSize]; t.job.singly {
-			for _, payload := range batch {
-				_ = b.SendTo(t.destination, payload)
-			}
+			sendSingly(b, t.destination, batch)
 		} else {
 			_ = b.Send(t.dst, batch...)
 		}
@@ -142,6 +140,12 @@ func (t *transmitter) handle(b *tile.Batch) {
 	}
 	t.sender.Flush()
 	t.took = time.Since(start)
+}
+
+func sendSingly(b *tile.Batch, to *tile.Destination, payloads [][]byte) {
+	for _, payload := range payloads {
+		_ = b.SendTo(to, payload)
+	}
 }
 
 // lap calls the handler once, with the empty batch that a closing flow gets.

@@ -8,7 +8,8 @@ var (
 
 var _ = plant(
 	// Frames that change sides.
-	bug{"the card goes on receiving into a frame being sent", "backend/mlx5/ring/exchange.go", ".addr = be64(uint64(free))", ".addr = be64(uint64(frame))", inPlace},
+	bug{"the card goes on receiving into a frame being sent", "backend/mlx5/ring/exchange.go", "SegmentSize).addr = be64(uint64(free))", "SegmentSize).addr = be64(uint64(frame))", inPlace},
+	bug{"a row of frames is not reposted", "backend/mlx5/ring/exchange.go", "entries[i].addr = be64(uint64(free))", "_ = entries", inPlace},
 	bug{"an exchanged frame's entry is forgotten", "backend/mlx5/ring/exchange.go", "slots[index.Index(free)] = slot", "_ = slot", inPlace},
 	bug{"a frame is given away twice", "backend/mlx5/ring/exchange.go", " || frames[slots[at]] != frame", "", inPlace},
 	bug{"the fill ring gets a frame being sent", "backend/afxdp/xsk/rx.go", "*entry = uint64(r.Buffers[slot] - q.base)", "", onAFXDP},

@@ -50,7 +50,6 @@ type path struct {
 	epochs     uint64
 	state      route.State
 	ring       *sendring.Ring // nil unless the state is Ready
-	maxBare    int            // the longest payload for a bare, offloaded frame; -1 if there are none
 	headers    header.Forwarder
 
 	taken     uint64
@@ -73,7 +72,7 @@ func (s *Sender) pathTo(d *Destination, source *netip.AddrPort) *path {
 		s.unpublished = append(s.unpublished, p)
 	}
 	s.busy = true
-	s.recent = recentPath{d, source, p}
+	s.recent = recentPath{destination: d, source: source, path: p, maxBare: -1}
 	if p.state == route.Confirming {
 		s.recent.forget()
 	}
@@ -86,6 +85,10 @@ type recentPath struct {
 	destination *Destination
 	source      *netip.AddrPort
 	path        *path
+
+	// These serve SendTo.
+	maxBare int // the longest payload for a bare frame in row; -1 if there is no row
+	row     sendring.Row
 }
 
 func (r *recentPath) is(d *Destination, source *netip.AddrPort) bool {
@@ -138,7 +141,6 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 	p.epochs = s.epochs()
 	p.state = route.Unknown
 	p.ring = nil
-	p.maxBare = -1
 	d, src := p.destination, p.from()
 	if src.Port() == 0 && d.Keep&header.KeepSource == 0 {
 		return // only a socket can choose a port
@@ -165,9 +167,6 @@ func (s *Sender) resolve(p *path, source netip.AddrPort) {
 			p.headers.Set(&spec)
 			p.ring = port.ring
 			p.headers.MaxPayload = min(maxPayload, port.ring.Room-p.headers.Size())
-			if p.headers.Size() == header.BareSize && p.ring.Offloads != sendring.NoOffload {
-				p.maxBare = p.headers.MaxPayload
-			}
 		}
 		return
 	}

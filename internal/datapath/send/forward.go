@@ -142,18 +142,15 @@ func (s *Sender) forwardByKernel(p *path, in *Received, byRing Unsent) (u Unsent
 // SendTo is Send for a destination. One more payload for the last destination takes a
 // short way, on which nothing is live across a call, so that nothing is spilled.
 func (s *Sender) SendTo(d *Destination, source *netip.AddrPort, payloads [][]byte) error {
-	if len(payloads) != 1 || !s.recent.is(d, source) {
+	recent := &s.recent
+	if len(payloads) != 1 || !recent.is(d, source) || len(payloads[0]) > recent.maxBare || !recent.row.Holds() {
 		return s.sendAllTo(d, source, payloads)
 	}
-	p, payload := s.recent.path, payloads[0]
-	r := p.ring
-	if len(payload) > p.maxBare || !r.Charges(&p.account) || r.Full() {
-		return s.sendAllTo(d, source, payloads)
-	}
+	p, payload := recent.path, payloads[0]
 	p.taken++
-	frame := mem.At[header.BareFrame](r.PostBlank(header.BareSize+len(payload), sendring.OffloadPlain))
+	frame := mem.At[header.BareFrame](recent.row.Post(header.BareOutgoing + uint64(len(payload))))
 	frame.PutHeaders(&p.headers.Template)
-	frame.PutLengths(&p.headers.Template, uint16(len(payload)))
+	frame.PutLengths(&p.headers.Template, uint32(len(payload)))
 	if !frame.PutShort(payload) {
 		copy(frame[header.BareSize:], payload)
 	}
@@ -175,6 +172,10 @@ func (s *Sender) sendAllTo(d *Destination, source *netip.AddrPort, payloads [][]
 			p.taken += uint64(n)
 		}
 		payloads = payloads[n:]
+	}
+	if r := p.ring; r != nil && r.Offloads != sendring.NoOffload && p.headers.Size() == header.BareSize {
+		s.recent.row = r.Row(&p.account)
+		s.recent.maxBare = p.headers.MaxPayload
 	}
 	return first
 }

@@ -18,9 +18,6 @@ func (r *Ring) Charge(a *Account) {
 	}
 }
 
-// Charges reports whether a is the account that is being charged.
-func (r *Ring) Charges(a *Account) bool { return a == r.charged }
-
 func (r *Ring) startRun(a *Account) {
 	if r.runs == nil {
 		// Each run but the first and the last has a frame in flight.
@@ -36,6 +33,7 @@ func (r *Ring) startRun(a *Account) {
 	*r.run(r.endRun) = run{r.Posted, a}
 	r.endRun++
 	r.charged = a
+	r.rowEnd = r.Posted
 }
 
 func (r *Ring) run(n uint32) *run { return &r.runs[n&uint32(len(r.runs)-1)] }

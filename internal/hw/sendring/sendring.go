@@ -50,6 +50,7 @@ type Ring struct {
 	// Every frame before Done is in one of these.
 	Sent, Failed uint64
 
+	rowEnd           uint32 // where the last Row ends; a change of account brings that forward
 	charged          *Account
 	runs             []run // a ring of them, from firstRun to endRun
 	firstRun, endRun uint32
@@ -98,13 +99,4 @@ func (r *Ring) Next() []byte { return mem.Slice[byte](r.Addr(r.Posted), r.Room) 
 func (r *Ring) Post(n int, offload Offload) {
 	r.Frames[r.Slot(r.Posted)] = Outgoing{Len: uint32(n), Offload: offload}
 	r.Posted++
-}
-
-// PostBlank is Post for a frame that the caller fills afterwards, at the address
-// that it returns.
-func (r *Ring) PostBlank(n int, offload Offload) uintptr {
-	at := uintptr(r.Slot(r.Posted)) * 8 // the size of an element of either slice
-	r.Posted++
-	*mem.At[uint64](mem.Addr(r.Frames) + at) = uint64(n) | uint64(offload)<<32
-	return *mem.At[uintptr](mem.Addr(r.Buffers) + at)
 }

@@ -14,6 +14,8 @@ TEXT ·fillFrames(SB), NOSPLIT, $0-56
 	VMOVDQU 32(AX), Y1
 	MOVQ    fillPlan_size(R8), R12
 	MOVQ    fillPlan_lengthAt(R8), R13
+	MOVQ    fillPlan_described(R8), R14
+	MOVQ    fillPlan_lengthExtra(R8), R15
 	XORL    AX, AX
 
 	PCALIGN $32
@@ -26,12 +28,10 @@ next:
 	VMOVDQU Y0, (DI)
 	VMOVDQU Y1, 32(DI)
 
-	MOVQ fillPlan_described(R8), BX
-	ADDQ CX, BX
+	LEAQ (R14)(CX*1), BX
 	MOVQ BX, (R10)(AX*8)
 
-	MOVL fillPlan_lengthExtra(R8), BX
-	ADDL CX, BX
+	LEAL (R15)(CX*1), BX
 	ROLW $8, BX
 	MOVW BX, (DI)(R13*1)
 
@@ -86,7 +86,11 @@ last128:
 	VMOVDQU Y3, (DI)(BX*1)
 	VMOVDQU Y4, (DI)(DX*1)
 	VMOVDQU Y5, (DI)(CX*1)
-	JMP     copied
+	ADDQ    $24, R11
+	INCQ    AX
+	CMPQ    AX, payloads_len+32(FP)
+	JLT     next
+	JMP     done
 
 	// One move brings the frame to a boundary, so that no store splits a line.
 long:

@@ -5,7 +5,6 @@ import (
 
 	"golang.org/x/sys/cpu"
 
-	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/hw/simd"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -28,7 +27,6 @@ const (
 	descFlags      = unsafe.Offsetof(packet.Desc{}.Flags)
 	viaKernelFlag  = packet.ViaKernel
 	keptFlag       = packet.Kept
-	bareDescribed  = bareSize | uint64(sendring.OffloadPlain)<<32
 )
 
 // Spending a Desc is an AND with the first of these, and an OR with the second.

@@ -7,6 +7,7 @@ TEXT ·rewriteFrames(SB), NOSPLIT, $0-24
 	MOVQ    w+0(FP), R8
 	MOVQ    job+8(FP), R9
 	MOVQ    rewriteJob_run(R9), R10
+	MOVQ    Run_Descs(R10), R15
 	MOVQ    Run_Left(R10), R11
 	MOVQ    rewriteJob_described(R9), R12
 	MOVL    rewriteJob_firstID(R9), R13
@@ -25,7 +26,7 @@ TEXT ·rewriteFrames(SB), NOSPLIT, $0-24
 next:
 	TZCNTQ R11, BX
 	SHLL   $5, BX
-	ADDQ   Run_Descs(R10), BX
+	ADDQ   R15, BX
 
 	// Only IPv4 with no options has a header of 20 bytes.
 	MOVWLZX const_descIPAt(BX), SI
@@ -65,7 +66,7 @@ next:
 	SHLQ  $48, DX
 
 write:
-	MOVQ $const_bareDescribed, BX
+	MOVQ $const_BareOutgoing, BX
 	ADDQ CX, DX
 	ADDQ BX, DX
 	MOVQ DX, (R12)(AX*8)

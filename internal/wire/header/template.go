@@ -129,20 +129,27 @@ func copyLong(body, payload []byte) int { return bareSize + copy(body, payload) 
 // BareSize is the size of a bare frame's headers.
 const BareSize = bareSize
 
+// BareOutgoing is the Outgoing of an offloaded bare frame with no payload, as a word.
+const BareOutgoing = bareSize | uint64(sendring.OffloadPlain)<<32
+
 // A BareFrame is Write in steps that are small enough to be inlined, for a bare
 // template and offloaded checksums. Its real length is that of its buffer.
 type BareFrame [bareSize + maxPacket]byte
 
 // PutHeaders writes all but the lengths and the payload.
 func (f *BareFrame) PutHeaders(t *Template) {
-	t.putBare((*[bareSize]byte)(f[:]))
+	*(*[16]byte)(f[:]) = [16]byte(t.head[:])
+	*(*[16]byte)(f[16:]) = [16]byte(t.head[16:])
+	*(*[8]byte)(f[32:]) = [8]byte(t.head[32:])
 }
 
 // PutLengths writes the lengths, and the sum of the pseudo-header.
-func (f *BareFrame) PutLengths(t *Template, payloadLen uint16) {
+func (f *BareFrame) PutLengths(t *Template, payloadLen uint32) {
 	length := packet.UDPSize + payloadLen
-	be.PutUint16(f[bareIPAt+2:], packet.IPv4Size+length)
-	be.PutUint32(f[bareUDPAt+4:], uint32(length)<<16|uint32(add(t.layout.pseudoSum, length)))
+	sum := uint32(t.layout.pseudoSum) + length
+	be.PutUint16(f[bareIPAt+2:], uint16(packet.IPv4Size+length))
+	be.PutUint16(f[bareUDPAt+4:], uint16(length))
+	be.PutUint16(f[bareUDPAt+6:], uint16(sum+sum>>16))
 }
 
 // PutShort writes a payload if it can do so without a call.
@@ -151,7 +158,7 @@ func (f *BareFrame) PutShort(payload []byte) bool {
 	if tail > 16 {
 		return false
 	}
-	*(*[16]byte)(f[bareSize:]) = [16]byte(payload)
+	*(*[16]byte)(f[bareSize:]) = *mem.Offset[[16]byte](payload, 0)
 	*(*[16]byte)(f[bareSize+tail:]) = *mem.Offset[[16]byte](payload, tail)
 	return true
 }

@@ -1,6 +1,8 @@
 package ring
 
 import (
+	"bytes"
+
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 )
@@ -17,7 +19,11 @@ func (q *RX) Exchange(r *sendring.Ring, received []uintptr) {
 	}
 	for len(received) > 0 {
 		buffers := r.Buffers[r.Slot(r.Posted):]
-		n := q.swap(buffers[:min(len(buffers), len(received))], received)
+		buffers = buffers[:min(len(buffers), len(received))]
+		n := len(buffers)
+		if !q.swapRow(buffers, received[:n]) {
+			n = q.swap(buffers, received)
+		}
 		r.Posted += uint32(n)
 		if n == 0 {
 			n = 1
@@ -25,6 +31,30 @@ func (q *RX) Exchange(r *sendring.Ring, received []uintptr) {
 		}
 		received = received[n:]
 	}
+}
+
+// swapRow is swap for the frames of consecutive entries, as a whole burst's are,
+// which need not be looked up one by one. It does nothing for others.
+func (q *RX) swapRow(buffers, received []uintptr) bool {
+	const shortestRow = 8
+	index, slots := q.Pool.Indexer, q.slots
+	at := index.Index(received[0])
+	if len(received) < shortestRow || uint(at) >= uint(len(slots)) {
+		return false
+	}
+	first := slots[at]
+	row := q.frames[first:]
+	if len(row) < len(received) || !bytes.Equal(mem.Cast[byte](row[:len(received)]), mem.Cast[byte](received)) {
+		return false
+	}
+	copy(row, buffers)
+	entries := mem.Slice[dataSegment](q.WQ.Entries+uintptr(first)*SegmentSize, len(buffers))
+	for i, free := range buffers {
+		entries[i].addr = be64(uint64(free))
+		slots[index.Index(free)] = first + uint16(i)
+	}
+	copy(buffers, received)
+	return true
 }
 
 // swap stops at a frame that is not the queue's, as when a handler has put one
