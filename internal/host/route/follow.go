@@ -88,7 +88,7 @@ func (r *Router) add(f flow) bool {
 
 func (r *Router) ask(f flow) *entry {
 	e := &entry{flow: f}
-	if p, err := r.config.Load().findPath(r.conn, f); err == nil {
+	if p, err := r.config.Load().findPath(r.conn, f); err == nil && !p.listened {
 		e.path = &p
 		if p.next != (host.Neighbour{}) {
 			e.neighbour = r.neighbourAt(p.next)

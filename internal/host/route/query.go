@@ -38,6 +38,7 @@ func (f flow) withoutPorts() flow {
 type path struct {
 	spec       header.Spec // lacks DstMAC if there is a next hop
 	maxPayload int
+	listened   bool           // by a socket of this host, which only the kernel can serve
 	next       host.Neighbour // zero for multicast and broadcast
 }
 
@@ -46,6 +47,7 @@ type hop struct {
 	link          *host.Link
 	src, dst, via netip.Addr
 	broadcast     bool
+	listened      bool
 	mtu           int
 	ttl           uint8
 }
@@ -79,6 +81,7 @@ func (c *config) findPath(conn host.Netlink, f flow) (p path, err error) {
 	}
 	p.spec = header.Spec{Src: netip.AddrPortFrom(h.src, f.src.Port()), Dst: netip.AddrPortFrom(h.dst, f.dst.Port()), TTL: h.ttl}
 	p.maxPayload = p.spec.MaxPayload(h.mtu)
+	p.listened = h.listened
 	if tunnel := h.link; tunnel.GRE != nil {
 		if p.spec.Tunnel, h, err = c.findTunnel(conn, tunnel); err != nil {
 			return p, fmt.Errorf("the tunnel %s: %w", tunnel.Name, err)
@@ -123,7 +126,13 @@ func (c *config) findHop(conn host.Netlink, src, dst netip.Addr, tos uint8, quer
 	case err != nil:
 		return hop{}, fmt.Errorf("no route to %s: %w", dst, err)
 	}
-	return c.parseHop(reply, src, dst)
+	h, err := c.parseHop(reply, src, dst)
+	if err != nil {
+		return h, err
+	}
+	const flagsAt = 8 // in struct rtmsg
+	h.listened, err = hasListener(conn, h, native.Uint32(reply[flagsAt:]))
+	return h, err
 }
 
 func (c *config) parseHop(reply []byte, src, dst netip.Addr) (h hop, err error) {
