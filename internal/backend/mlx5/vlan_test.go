@@ -7,8 +7,9 @@ import (
 )
 
 func TestAVLANRuleIgnoresPriority(t *testing.T) {
-	r := start(t, softnic.Config{}, 1, "udp:9000,vlan=300")
 	frame := spec{VLANs: []uint16{300}}.Build()
 	frame[14] |= 0xf0 // priority 7, and eligible for dropping
-	r.receive(frame, softnic.Queued)
+	for _, cfg := range []softnic.Config{{}, {NoMatchers: true}} {
+		start(t, cfg, 1, "udp:9000,vlan=300").receive(frame, softnic.Queued)
+	}
 }
