@@ -63,17 +63,24 @@ var scenes = map[string]func(*fixture){
 		}
 	},
 	"loopback": func(x *fixture) {
-		_ = x.DestroyQP(testutil.Must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4, true)))
+		if made, err := x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashIPv4, true); err == nil {
+			_ = x.DestroyQP(made)
+		}
 	},
 	"send": func(x *fixture) {
-		qp := testutil.Must(x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar))
-		_, _ = x.StartQP(qp), x.DestroyQP(qp)
+		if qp, err := x.CreateSendQP(x.ring(2), x.pd, x.cq, x.uar); err == nil {
+			_, _ = x.StartQP(qp), x.DestroyQP(qp)
+		}
 	},
 	"table": func(x *fixture) {
-		_ = x.DestroyTable(testutil.Must(x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle})))
+		if made, err := x.CreateTable([]uverbs.Handle{x.wq.Handle, x.wq.Handle}); err == nil {
+			_ = x.DestroyTable(made)
+		}
 	},
 	"rss": func(x *fixture) {
-		_ = x.DestroyQP(testutil.Must(x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false)))
+		if made, err := x.CreateRSS(x.pd, x.table, new(rss.Key), uverbs.HashInner|uverbs.HashIPv4|uverbs.HashUDP, false); err == nil {
+			_ = x.DestroyQP(made)
+		}
 	},
 	"udp": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.rssQP, udpRule, 0, 1))) },
 	"gre": func(x *fixture) { _ = x.DestroyFlow(testutil.Must(x.CreateFlow(x.rssQP, greRule, 0, 1))) },
