@@ -2,7 +2,6 @@ package ring
 
 import (
 	"github.com/millrace-io/millrace/internal/classify"
-	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -13,9 +12,3 @@ import (
 //
 //go:noescape
 func takeVector(s *shape, ahead *lookahead, cqes *cqe, frames *uintptr, descs *packet.Desc, from, to int, ports *classify.Ports) (taken int, bytes uint32, anyFlows, allFlows uint16)
-
-// pointVector is point for a multiple of four frames, with the first one's
-// offload. It leaves the rest. AVX-512 was no faster here.
-//
-//go:noescape
-func pointVector(segments *[2]uint64, frames *sendring.Outgoing, n int, addr, stride uint64, lkey uint32) int
