@@ -14,7 +14,7 @@ const firstRetry, slowestRetry = 20 * time.Millisecond, 5 * time.Second
 func (m *Monitor) adjustWatches() {
 	m.joining.Lock()
 	defer m.joining.Unlock()
-	for _, topic := range []Topic{Links, Routes, Neighbours} {
+	for _, topic := range []Topic{Links, Routes, Neighbours, Qdiscs} {
 		wanted, failed := m.watchState(topic)
 		if w := m.watches[topic]; w != nil && (failed || !wanted) {
 			_ = w.Close() // a socket that was only read has nothing to lose

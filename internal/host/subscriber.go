@@ -18,9 +18,11 @@ const (
 	Neighbours
 	// Failures tells when the monitor cannot read the host, and when it can again.
 	Failures
+	// Qdiscs is the queueing disciplines.
+	Qdiscs
 )
 
-var topicNames = map[Topic]string{Links: "interfaces", Routes: "routes", Neighbours: "neighbours"}
+var topicNames = map[Topic]string{Links: "interfaces", Routes: "routes", Neighbours: "neighbours", Qdiscs: "queueing disciplines"}
 
 // A Change tells a subscriber to look again. Changes in quick succession can share one.
 type Change struct {

@@ -24,6 +24,7 @@ var groups = map[Topic]uint32{
 	Routes: linkGroups | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE |
 		unix.RTMGRP_IPV4_RULE | 1<<(unix.RTNLGRP_IPV6_RULE-1) | 1<<(unix.RTNLGRP_NEXTHOP-1),
 	Neighbours: unix.RTMGRP_NEIGH,
+	Qdiscs:     unix.RTMGRP_TC,
 }
 
 // Polling finds what the kernel does not announce: a sysctl, or a queue count

@@ -72,8 +72,8 @@ func TestBurstsPassAShaperWithAShortQueue(t *testing.T) {
 	}
 	testutil.NeedTool(t, "tc")
 	conn := roomy(t, listenIn(t, newPeer(t), "198.18.0.1:1"))
-	testutil.Sh(t, "tc qdisc add dev eth0 root tbf rate 10mbit burst 32kbit latency 50ms")
 	out, payloads := open(t, "udp:198.18.0.1:1", Env{}), testutil.Numbered(0, 400, 1464)
+	testutil.Sh(t, "tc qdisc add dev eth0 root tbf rate 10mbit burst 32kbit latency 50ms && sleep 0.5")
 	give(t, out, framesOf(from4, payloads)...)
 	expect(t, conn, payloads...)
 	finish(t, out, len(payloads))

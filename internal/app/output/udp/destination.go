@@ -190,7 +190,8 @@ func (d *destination) setLocal(isLocal bool) {
 	for _, l := range d.lanes {
 		l.isLocal = isLocal
 	}
-	d.hop.forget()
+	d.hop.dead = false
+	d.hop.read(d.lanes[0])
 	if err := errors.Join(d.bypass.stop(), d.startBypass(d.lanes[0])); err != nil {
 		d.env.Log.Warn("bypass cannot be set up, so packets go by the kernel", zap.Error(err))
 	}

@@ -3,7 +3,7 @@ package udp
 import (
 	"cmp"
 	"errors"
-"net/netip"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// recheckInterval is how long an answer about routes or queueing disciplines serves.
-	recheckInterval = 500 * time.Millisecond
+	// An answer about the route serves for longestReading, as the kernel announces no
+	// redirect or path MTU. After a change, it serves for shortestReading in all, as
+	// a router's table changes all the time.
+	shortestReading, longestReading = 100 * time.Millisecond, 10 * time.Second
 	// trials is how many datagrams must fail to set the kernel asking for a neighbour,
 	// to show that they take another way. After one, it may have given up just then.
 	trials = 2
@@ -30,25 +32,32 @@ var errSilent = errors.New("nothing leaves for the destination: it, or its gatew
 // discards them. So none but a trial is sent until the neighbour has a MAC.
 type nextHop struct {
 	log       *zap.Logger
-monitor *host.Monitor
+	monitor   *host.Monitor
 	splitters *splitters
 
 	// The host monitor uses these.
 	watched atomic.Pointer[host.Neighbour]
-	changed chan struct{}
+	changed chan struct{} // the watched neighbour has
+	stale   atomic.Bool   // routes, links or queueing disciplines have changed
 
 	state     host.Resolution
 	readAt    time.Time
-source netip.Addr // the route's
-mtu int // the route's, for IPv6; 0 if it leads to this host or nowhere
+	source    netip.Addr // the route's
+	mtu       int        // the route's, for IPv6; 0 if it leads to this host or nowhere
 	splitsGSO bool
 	dead      bool // it has had its time to answer
 	wasDead   bool
 	warned    bool
 }
 
-func (h *nextHop) neighboursChanged(changed []host.Neighbour) {
-	if watched := h.watched.Load(); changed == nil || watched == nil || slices.Contains(changed, *watched) {
+func (h *nextHop) hostChanged(c host.Change) {
+	if c.Topics&^host.Neighbours != 0 {
+		h.stale.Store(true)
+	}
+	if c.Topics&host.Neighbours == 0 {
+		return
+	}
+	if watched := h.watched.Load(); c.Neighbours == nil || watched == nil || slices.Contains(c.Neighbours, *watched) {
 		select {
 		case h.changed <- struct{}{}:
 		default:
@@ -56,17 +65,12 @@ func (h *nextHop) neighboursChanged(changed []host.Neighbour) {
 	}
 }
 
-// forget is for a new address or interface.
-func (h *nextHop) forget() {
-	h.readAt = time.Time{}
-	h.dead = false
-}
-
 func (h *nextHop) read(l *lane) {
 	select {
 	case <-h.changed:
 	default:
 	}
+	h.stale.Store(false)
 	h.watched.Store(nil) // so that a change during the reading is not missed
 	hop, err := host.NextHopTo(l.port, l.to, l.link)
 	h.watched.Store(&hop.Neighbour)
@@ -88,7 +92,8 @@ func (h *nextHop) read(l *lane) {
 
 // admit returns the datagrams that may be sent. It sends or drops the others.
 func (h *nextHop) admit(l *lane, datagrams []datagram, counts *queue.Counts) (rest []datagram, loss error) {
-	if len(h.changed) > 0 || time.Since(h.readAt) > recheckInterval {
+	age := time.Since(h.readAt)
+	if len(h.changed) > 0 || age > longestReading || age > shortestReading && (h.stale.Load() || h.dead) {
 		h.read(l)
 	}
 	for trial := 0; h.state != host.Resolved && trial < trials; trial++ {
@@ -122,7 +127,7 @@ func (h *nextHop) try(l *lane, one []datagram) bool {
 	for deadline := time.Now().Add(stallTimeout); !h.dead && h.state == host.Resolving && time.Now().Before(deadline); {
 		select {
 		case <-h.changed:
-		case <-time.After(min(recheckInterval, time.Until(deadline))):
+		case <-time.After(min(shortestReading, time.Until(deadline))):
 		}
 		h.read(l)
 	}
@@ -136,18 +141,24 @@ func (h *nextHop) try(l *lane, one []datagram) bool {
 type splitters struct {
 	monitor *host.Monitor
 
-	mu     sync.Mutex
-	readAt time.Time
-	links  []int
-	err    error
+	mu      sync.Mutex
+	current bool
+	links   []int
+	err     error
+}
+
+func (s *splitters) forget() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.current = false
 }
 
 func (s *splitters) include(link int) (bool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if time.Since(s.readAt) > recheckInterval {
+	if !s.current {
 		s.links, s.err = host.LinksThatSplitGSO(s.monitor.Links())
-		s.readAt = time.Now()
+		s.current = s.err == nil
 	}
 	return slices.Contains(s.links, link), s.err
 }

@@ -36,6 +36,7 @@ type pool struct {
 	mu       sync.Mutex     // no handler takes it
 	members  []*destination // it changes only in Prepare
 	allDown  bool
+	changed  bool             // the host has, since Prepare began
 	choosers map[int]*chooser // by tile
 }
 
@@ -76,6 +77,7 @@ func (p *pool) prepare(env kind.Env) error {
 			}
 		}
 	}
+	p.unsubscribe = env.Host.Subscribe(host.Links|host.Routes|host.Neighbours|host.Qdiscs, p.hostChanged)
 	lanes := (c.writers(env) + len(c.destinations) - 1) / len(c.destinations)
 	for _, to := range c.destinations {
 		own := env
@@ -88,15 +90,25 @@ func (p *pool) prepare(env kind.Env) error {
 		}
 		p.mu.Lock()
 		p.members = append(p.members, d)
+		if p.changed { // perhaps while it was reading
+			d.hop.hostChanged(host.Change{Topics: host.Neighbours})
+		}
 		p.mu.Unlock()
 	}
 	p.updateRoster()
-	p.unsubscribe = env.Host.Subscribe(host.Neighbours, func(change host.Change) {
-		for _, d := range p.members {
-			d.hop.neighboursChanged(change.Neighbours)
-		}
-	})
 	return nil
+}
+
+func (p *pool) hostChanged(c host.Change) {
+	if c.Topics&(host.Links|host.Qdiscs) != 0 {
+		p.splitters.forget()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.changed = true
+	for _, d := range p.members {
+		d.hop.hostChanged(c)
+	}
 }
 
 // writers returns how many threads an output may keep busy: the processors that
