@@ -9,10 +9,6 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/afxdp"
-	"github.com/millrace-io/millrace/internal/backend/memif"
-	"github.com/millrace-io/millrace/internal/backend/mlx5"
-	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/wire/packet"
@@ -23,26 +19,13 @@ import (
 type bypassBackend struct {
 	name Backend
 	auto bool // Auto may choose it
-	open func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error)
-}
-
-// bypassBackends are in the order in which Auto tries them. Sockets come last.
-var bypassBackends = []bypassBackend{
-	{MLX5, true, func(kernel sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
-		return mlx5.Open(kernel, cfg, mlx5.Options(user.MLX5))
-	}},
-	{AFXDP, true, func(_ sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
-		return afxdp.Open(cfg, afxdp.Options(user.XDP))
-	}},
-	{Memif, false, func(_ sys.Kernel, cfg backend.Config, _ *Config) (backend.Device, error) {
-		return memif.Open(cfg)
-	}},
+	open func(kernel driverKernel, cfg backend.Config, user *Config) (backend.Device, error)
 }
 
 func (e *Engine) openBackends() error {
 	shared := backend.Config{
 		Tiles: e.cfg.Tiles, RingSize: e.cfg.RingSize, SendSize: e.cfg.SendRingSize, Spares: e.cfg.KeepLimit,
-		Key: rss.RandomKey(), Report: e.events.report,
+		Key: rss.RandomKey(), Report: e.events.report, Wake: func(id int) { e.tiles[id].Wake() },
 	}
 	if e.cfg.RSSKey != nil {
 		shared.Key = *e.cfg.RSSKey
@@ -65,7 +48,7 @@ func (d *device) choose() (*bypass, error) {
 	asked, reason := d.engine.platform.backend(d.engine.cfg.Backend)
 	d.backend, d.reason = asked, reason
 	switch asked {
-	case Socket:
+	case Socket, Portable:
 		return nil, nil
 	case Auto:
 	default:

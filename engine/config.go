@@ -39,7 +39,13 @@ const (
 	// Memif takes packets from another program through shared memory, and needs no
 	// privilege. Each interface is the path of a server's socket. Auto never chooses it.
 	Memif Backend = "memif"
+	// Portable uses only package net, and is what Auto gives on other systems than
+	// Linux. It takes UDP, VXLAN and Geneve. What it lacks gives [errors.ErrUnsupported].
+	Portable Backend = "portable"
 )
+
+// bypasses is false for the back ends that have only sockets.
+func (b Backend) bypasses() bool { return b != Socket && b != Portable }
 
 // An Overlap says what becomes of rules that could match the same packet.
 type Overlap string
@@ -149,11 +155,11 @@ func (c Config) Validate() error {
 	names := c.interfaces()
 	badRing := func(n int) bool { return n < minRingSize || n > maxRingSize || n&(n-1) != 0 }
 	switch {
-	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket, Memif}, c.Backend):
-		return invalid("backend %q must be auto, mlx5, afxdp, socket or memif", c.Backend)
+	case !slices.Contains([]Backend{Auto, MLX5, AFXDP, Socket, Memif, Portable}, c.Backend):
+		return invalid("backend %q must be auto, mlx5, afxdp, socket, memif or portable", c.Backend)
 	case c.Overlap != OverlapRefuse && c.Overlap != OverlapSpecific:
 		return invalid("overlap %q must be refuse or specific", c.Overlap)
-	case len(names) == 0 && c.Backend != Auto && c.Backend != Socket:
+	case len(names) == 0 && c.Backend != Auto && c.Backend.bypasses():
 		return invalid("the %s backend needs an interface", c.Backend)
 	case len(names) == 0 && c.Promiscuous:
 		return invalid("promiscuous needs an interface")
@@ -163,7 +169,7 @@ func (c Config) Validate() error {
 		return invalid("an interface has an empty name")
 	case len(slices.Compact(slices.Sorted(slices.Values(names)))) < len(names):
 		return invalid("interfaces %q name one twice", names)
-	case c.Backend == Socket && c.Promiscuous:
+	case !c.Backend.bypasses() && c.Promiscuous:
 		return invalid("promiscuous needs the mlx5 or afxdp backend: sockets get only this host's packets")
 	case c.Tiles < 1 || c.Tiles > maxTiles:
 		return invalid("tiles is %d and must be from 1 to %d", c.Tiles, maxTiles)

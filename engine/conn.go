@@ -13,7 +13,7 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/datapath/send"
-	"github.com/millrace-io/millrace/internal/datapath/spool"
+	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -9,10 +9,8 @@ import (
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host"
-	"github.com/millrace-io/millrace/internal/host/claim"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
 )
@@ -42,7 +40,7 @@ type device struct {
 	port    int
 	name    string
 	cfg     backend.Config
-	kernel  sys.Kernel
+	kernel  driverKernel
 	backend Backend
 	reason  string
 
@@ -56,7 +54,7 @@ type device struct {
 	drops  dropMeter
 
 	// The engine's changing lock guards these. They outlast a lost bypass.
-	claims *claim.Set
+	claims claims
 	widen  func(flow.Rule) []flow.Rule
 
 	// mu is held for each call on the bypass, and never while waiting for a tile.

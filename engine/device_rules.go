@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/millrace-io/millrace/flow"
@@ -14,7 +15,7 @@ func appliesTo(r flow.Rule, name string) bool { return r.Interface == "" || r.In
 // applicable returns the rules that the device's bypass must steer.
 func (d *device) applicable(rules []flow.Rule) (own []flow.Rule) {
 	for _, r := range rules {
-		if d.backend != Socket && appliesTo(r, d.name) {
+		if d.backend.bypasses() && appliesTo(r, d.name) {
 			r.Interface = ""
 			own = append(own, r)
 		}
@@ -24,7 +25,7 @@ func (d *device) applicable(rules []flow.Rule) (own []flow.Rule) {
 
 // check says why a rule that applies to the device could never work on it.
 func (d *device) check(r flow.Rule) error {
-	if d.backend == Socket && r.AnyPort && r.Tunnel == flow.NoTunnel {
+	if !d.backend.bypasses() && r.AnyPort && r.Tunnel == flow.NoTunnel {
 		return errEveryPort(r)
 	}
 	links := d.cfg.Host.Links()
@@ -37,7 +38,7 @@ func (d *device) check(r flow.Rule) error {
 }
 
 func errEveryPort(r flow.Rule) error {
-	return fmt.Errorf("%v: a socket cannot take every port; name the ports, or use the afxdp or mlx5 back end", r)
+	return fmt.Errorf("%v: a socket cannot take every port (%w); name the ports, or use the afxdp or mlx5 back end", r, errors.ErrUnsupported)
 }
 
 // widened returns the rules as widely as the bypass steers them.

@@ -75,9 +75,13 @@ func Open(cfg Config) (*Engine, error) {
 		return nil, err
 	}
 	cfg = cfg.withDefaults()
+	p, err := newPlatform(&cfg)
+	if err != nil {
+		return nil, err
+	}
 	e := &Engine{
 		cfg:      cfg,
-		platform: newPlatform(&cfg),
+		platform: p,
 		events:   newEvents(),
 		warnings: warnings{log: cfg.Logger},
 		stalled:  make([]atomic.Bool, cfg.Tiles),

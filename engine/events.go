@@ -8,9 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/host/affinity"
 )
 
 // An Event is something that happened to an engine.
@@ -119,7 +118,7 @@ func (v *events) dispatch(log *slog.Logger, onEvent func(Event)) {
 	defer close(v.done)
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	v.thread.Store(int64(unix.Gettid()))
+	v.thread.Store(affinity.ThreadID())
 	defer v.thread.Store(0)
 	for e := range v.queue {
 		attrs := []slog.Attr{slog.String("event", string(e.Kind))}
@@ -139,7 +138,7 @@ func (v *events) dispatch(log *slog.Logger, onEvent func(Event)) {
 	}
 }
 
-func (v *events) isCaller() bool { return v.thread.Load() == int64(unix.Gettid()) }
+func (v *events) isCaller() bool { return v.thread.Load() == affinity.ThreadID() }
 
 func (v *events) close() {
 	v.mu.Lock()

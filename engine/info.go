@@ -65,16 +65,17 @@ func (e *Engine) firstPort() PortInfo {
 	if len(e.devices) > 0 {
 		return e.devices[0].describe()
 	}
-	p := PortInfo{Backend: Socket, Reason: "asked for by name", Features: maps.Clone(e.sockets.features)}
-	if e.cfg.Backend == Auto {
-		p.Reason = "no interface was named, which mlx5 and afxdp need"
+	p := PortInfo{Features: maps.Clone(e.sockets.features)}
+	p.Backend, p.Reason = e.platform.backend(e.cfg.Backend)
+	if p.Backend == Auto {
+		p.Backend, p.Reason = Socket, "no interface was named, which mlx5 and afxdp need"
 	}
 	return p
 }
 
 func (d *device) describe() PortInfo {
 	info := *d.info.Load()
-	if d.backend == Socket {
+	if !d.backend.bypasses() {
 		info.Device, info.Features = d.name, d.engine.sockets.features
 	}
 	return PortInfo{d.name, d.backend, d.reason, info.Device, maps.Clone(info.Features)}

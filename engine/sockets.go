@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/seam"
 )
@@ -14,13 +13,13 @@ import (
 // sockets are the kernel sockets of all of an engine's flows. They are the socket
 // back end, and beside a bypass they bring fragments and local traffic.
 type sockets struct {
-	*socket.Device
+	backend.Sockets
 	features map[string]string
 	drops    dropMeter
 }
 
 func (e *Engine) openSockets(cfg backend.Config) error {
-	opts := socket.Options{
+	opts := backend.SocketOptions{
 		Interfaces:    e.cfg.interfaces(),
 		Rules:         map[string]*atomic.Pointer[classify.Table]{},
 		Companion:     e.anyBypass(),
@@ -30,14 +29,14 @@ func (e *Engine) openSockets(cfg backend.Config) error {
 	}
 	for _, d := range e.devices {
 		opts.Rules[d.name] = e.rules.ofPort(d.port)
-		opts.Spread = opts.Spread || d.backend == Socket
+		opts.Spread = opts.Spread || !d.backend.bypasses()
 	}
 	opened, err := e.platform.openSockets(cfg, opts)
 	if err != nil {
-		return fmt.Errorf("socket: %w", err)
+		return fmt.Errorf("%s: %w", e.socketBackend(), err)
 	}
 	if opened != nil {
-		e.sockets = &sockets{Device: opened, features: opened.Info().Features}
+		e.sockets = &sockets{Sockets: opened, features: opened.Info().Features}
 		e.sockets.drops.read = e.sockets.readDrops
 		seam.PartsOf(e).Sockets = opened
 		e.noteSocketWarnings()
@@ -45,8 +44,16 @@ func (e *Engine) openSockets(cfg backend.Config) error {
 	return nil
 }
 
+// socketBackend returns the back end of an engine or a port that has only sockets.
+func (e *Engine) socketBackend() Backend {
+	if b, _ := e.platform.backend(e.cfg.Backend); b == Portable {
+		return Portable
+	}
+	return Socket
+}
+
 func (e *Engine) anyBypass() bool {
-	return slices.ContainsFunc(e.devices, func(d *device) bool { return d.backend != Socket })
+	return slices.ContainsFunc(e.devices, func(d *device) bool { return d.backend.bypasses() })
 }
 
 func (e *Engine) noteSocketWarnings() {

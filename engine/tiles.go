@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
-	"github.com/millrace-io/millrace/internal/backend/mlx5/discover"
-	"github.com/millrace-io/millrace/internal/backend/socket"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/host/affinity"
@@ -47,10 +45,10 @@ func (e *Engine) openTile(id int) error {
 		own = append(own, &d.own)
 		cfg.PortRules = append(cfg.PortRules, e.rules.ofPort(d.port))
 	}
-	var kernel *socket.Sender
+	var kernel backend.KernelSender
 	var queues []backend.Queue
 	if e.sockets != nil {
-		kernel, queues = e.sockets.Sender(id), e.sockets.Queues(id)
+		kernel, queues = e.sockets.KernelSender(id), e.sockets.Queues(id)
 	}
 	cfg.Sender = send.New(own, kernel)
 	t, err := loop.New(cfg)
@@ -78,7 +76,7 @@ func (e *Engine) spin() time.Duration {
 func (e *Engine) chooseCPUs() error {
 	var shared bool
 	var release func()
-	switch first := slices.IndexFunc(e.devices, func(d *device) bool { return d.backend != Socket }); {
+	switch first := slices.IndexFunc(e.devices, func(d *device) bool { return d.backend.bypasses() }); {
 	case len(e.cfg.CPUs) > 0:
 		if err := affinity.Check(e.cfg.CPUs); err != nil {
 			return err
@@ -94,9 +92,7 @@ func (e *Engine) chooseCPUs() error {
 			e.warnings.add(fmt.Sprintf("%d tiles share %d CPUs; use fewer tiles", e.cfg.Tiles, len(allowed)))
 		}
 		d := e.devices[first]
-		_, nearList := discover.Locality(d.kernel.Sysfs(), d.info.Load().Netdev)
-		near, _ := affinity.ParseList(nearList) // a virtual interface has none
-		e.cpus, shared, release = affinity.Reserve(e.cfg.Tiles, allowed, near, d.kernel.Sysfs())
+		e.cpus, shared, release = d.reserveCPUs(allowed)
 	default:
 		return nil
 	}

@@ -89,7 +89,7 @@ type engineFlags struct {
 func (f *engineFlags) register(flags *pflag.FlagSet) {
 	f.flags = flags
 	flags.StringArrayVar(&f.interfaces, "interface", nil, "network `interface` (repeatable); without one, sockets on every address")
-	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp, socket or memif")
+	flags.StringVar((*string)(&f.cfg.Backend), "backend", "auto", "`name` of the back end: auto, mlx5, afxdp, socket, memif or portable")
 	flags.IntVar(&f.cfg.Tiles, "tiles", 0, "`number` of polling threads (default 1, or one for each of --cpus)")
 	flags.StringVar(&f.cpus, "cpus", "", "`list` of CPUs to pin the tiles to, such as 2,4-7 (default: near the card)")
 	flags.IntVar(&f.cfg.RingSize, "ring-size", 4096, "`frames` in each receive ring: a power of two from 64 to 32768")

@@ -29,6 +29,8 @@ type Config struct {
 	Loopback bool
 	// Report takes events. It never blocks, so tiles may call it.
 	Report func(Event)
+	// Wake ends a tile's sleep.
+	Wake func(tile int)
 }
 
 // Info describes an open device.
@@ -104,8 +106,8 @@ type Queue interface {
 	// UnixNano converts a packet's stamp, or returns NoTime if the queue has no clock.
 	UnixNano(stamp uint64) int64
 
-	// Arm returns a descriptor that is readable once a packet arrives, or -1 if
-	// the queue has none. The tile polls once more before it waits.
+	// Arm returns a descriptor that is readable once a packet arrives, or else
+	// NoDescriptor or WakesTile. The tile polls once more before it waits.
 	Arm() (fd int)
 	// Woken says that the descriptor was readable.
 	Woken()
@@ -113,6 +115,12 @@ type Queue interface {
 	// Fill returns how many packets wait, and how many could.
 	Fill() (waiting, size int)
 }
+
+// What Arm returns in place of a descriptor.
+const (
+	NoDescriptor = -1 // the tile looks each millisecond
+	WakesTile    = -2 // the queue calls Config.Wake
+)
 
 // NoTime is not 0, which a replayed capture can have as a time.
 const NoTime = -1

@@ -22,9 +22,6 @@ type Source interface {
 	Watch(topic Topic, notify func(Change)) (io.Closer, error)
 }
 
-// Linux is the running kernel. It implements [Source].
-type Linux struct{}
-
 // Netlink is a netlink socket.
 type Netlink = rtnl.Conn
 

@@ -1,3 +1,5 @@
+//go:build linux
+
 package host
 
 import (
@@ -12,6 +14,9 @@ import (
 
 	"github.com/millrace-io/millrace/internal/host/rtnl"
 )
+
+// Linux is the running kernel. It implements [Source].
+type Linux struct{}
 
 var native = binary.NativeEndian
 

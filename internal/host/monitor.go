@@ -18,7 +18,7 @@ type Monitor struct {
 	source Source
 	links  atomic.Pointer[[]Link]
 	// linkWatcher is nil unless the source is Linux.
-	linkWatcher atomic.Pointer[watcher]
+	linkWatcher atomic.Pointer[linkWatcher]
 
 	stale   chan struct{} // the links must be read again
 	broken  chan struct{} // something has failed, and must be retried
@@ -35,6 +35,13 @@ type Monitor struct {
 	readErr     error
 	watchErrs   map[Topic]error
 	closed      bool
+}
+
+// A linkWatcher is a watch on Links that can tell whether a reading is still current.
+type linkWatcher interface {
+	unchanged() bool
+	// beginReading returns a function to call with the reading's result.
+	beginReading() (end func(error))
 }
 
 // NewMonitor starts to follow a source. If it cannot, it keeps trying, and
@@ -66,7 +73,7 @@ func (m *Monitor) Links() []Link { return *m.links.Load() }
 func (m *Monitor) Refresh() ([]Link, error) {
 	m.reading.Lock()
 	defer m.reading.Unlock()
-	if w := m.linkWatcher.Load(); w != nil && w.unchanged() {
+	if w := m.linkWatcher.Load(); w != nil && (*w).unchanged() {
 		return m.Links(), nil
 	}
 	err := m.readLocked()
@@ -80,18 +87,12 @@ func (m *Monitor) reread() {
 }
 
 func (m *Monitor) readLocked() error {
-	w := m.linkWatcher.Load()
-	if w != nil {
-		w.current.Store(true) // first, so that a change during the reading clears it
+	end := func(error) {}
+	if w := m.linkWatcher.Load(); w != nil {
+		end = (*w).beginReading()
 	}
-	start := time.Now()
 	links, err := m.source.Links()
-	if w != nil {
-		w.readTime.Store(int64(time.Since(start)))
-		if err != nil {
-			w.current.Store(false)
-		}
-	}
+	end(err)
 	if err == nil && !reflect.DeepEqual(links, m.Links()) {
 		m.links.Store(&links)
 		m.publish(Change{Topics: Links})

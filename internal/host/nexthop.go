@@ -1,3 +1,5 @@
+//go:build linux
+
 package host
 
 import (
@@ -29,9 +31,9 @@ type NextHop struct {
 	// Neighbour has no address for a local or multicast destination, and is zero
 	// if there is no route.
 	Neighbour
-	State Resolution
-Source netip.Addr // the one that the kernel would choose
-MTU int // the route's own; 0 for the link's
+	State  Resolution
+	Source netip.Addr // the one that the kernel would choose
+	MTU    int        // the route's own; 0 for the link's
 }
 
 // NextHopTo asks the kernel about UDP from a port to a destination, through one
@@ -63,7 +65,7 @@ func NextHopTo(fromPort uint16, to netip.AddrPort, link int) (NextHop, error) {
 	attrs := rtnl.ParseAttrs(reply, unix.SizeofRtMsg)
 	hop := NextHop{Neighbour: Neighbour{Link: int(attrs.U32(unix.RTA_OIF))}}
 	hop.Source = attrs.Addr(unix.RTA_PREFSRC)
-hop.MTU = int(attrs.Nested(unix.RTA_METRICS).U32(unix.RTAX_MTU))
+	hop.MTU = int(attrs.Nested(unix.RTA_METRICS).U32(unix.RTAX_MTU))
 	if head.Type != unix.RTN_UNICAST || to.Addr().IsMulticast() {
 		return hop, nil
 	}

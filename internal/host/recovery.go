@@ -54,8 +54,8 @@ func (m *Monitor) startWatch(topic Topic, afterFailure bool) {
 	if err == nil {
 		m.watches[topic] = w
 	}
-	if kernel, ok := w.(*watcher); ok && topic == Links {
-		m.linkWatcher.Store(kernel)
+	if kernel, ok := w.(linkWatcher); ok && topic == Links {
+		m.linkWatcher.Store(&kernel)
 	}
 	if afterFailure {
 		m.changed(Change{Topics: topic}) // nobody was listening

@@ -1,3 +1,5 @@
+//go:build linux
+
 package host
 
 import (
@@ -178,4 +180,15 @@ func (w *watcher) Close() (err error) {
 	}
 	w.readers.Wait()
 	return err
+}
+
+func (w *watcher) beginReading() (end func(error)) {
+	w.current.Store(true) // first, so that a change during the reading clears it
+	start := time.Now()
+	return func(err error) {
+		w.readTime.Store(int64(time.Since(start)))
+		if err != nil {
+			w.current.Store(false)
+		}
+	}
 }

@@ -4,8 +4,7 @@
 package seam
 
 import (
-	"github.com/millrace-io/millrace/internal/backend/mlx5/sys"
-	"github.com/millrace-io/millrace/internal/backend/socket"
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/internal/host"
 )
@@ -16,12 +15,6 @@ type Options struct {
 	Host *host.Monitor
 	// Cards, if there are any, replace the host: the engine opens no socket.
 	Cards []Card
-}
-
-// A Card is a software NIC.
-type Card interface {
-	Interface() string
-	Kernel() sys.Kernel
 }
 
 // InConfig is embedded in engine.Config.
@@ -47,7 +40,7 @@ type Parts struct {
 	// Reach into a tile only through its Do.
 	Tiles []*loop.Tile
 	// Sockets is nil on memif and on simulated cards.
-	Sockets *socket.Device
+	Sockets backend.Sockets
 }
 
 // InEngine is embedded in engine.Engine.

@@ -18,7 +18,7 @@ type settings = daemon.Config
 var keys = []key{
 	newKey("interface", "interface", oneInterface, func(s *settings) *string { return &s.Engine.Interface }),
 	newKey("interfaces", "interface", interfaceList, func(s *settings) *[]string { return &s.Engine.Interfaces }),
-	newKey("backend", "backend", oneOf[engine.Backend]("auto", "mlx5", "afxdp", "socket", "memif"), func(s *settings) *engine.Backend { return &s.Engine.Backend }),
+	newKey("backend", "backend", oneOf[engine.Backend]("auto", "mlx5", "afxdp", "socket", "memif", "portable"), func(s *settings) *engine.Backend { return &s.Engine.Backend }),
 	newKey("overlap", "overlap", oneOf[engine.Overlap]("refuse", "specific"), func(s *settings) *engine.Overlap { return &s.Engine.Overlap }),
 	newKey("tiles", "tiles", positive, func(s *settings) *int { return &s.Engine.Tiles }),
 	newKey("cpus", "cpus", cpuList, func(s *settings) *[]int { return &s.Engine.CPUs }),

@@ -72,7 +72,7 @@ func neededCapabilities(cfg Config, ports []engine.PortInfo) (keep privilege.Set
 }
 
 func deviceCapabilities(backend engine.Backend) privilege.Set {
-	if backend == engine.Socket || backend == engine.Memif {
+	if backend != engine.MLX5 && backend != engine.AFXDP {
 		return 0
 	}
 	needed := privilege.NetRaw | privilege.NetAdmin

@@ -27,7 +27,6 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/backend/socket/mmsg"
-	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/undo"
 	"github.com/millrace-io/millrace/internal/wire/drop"
@@ -39,26 +38,7 @@ const (
 )
 
 // Options say how the sockets are used.
-type Options struct {
-	// Interfaces are those on which groups are joined. The first sends multicast.
-	// With none, the routing table decides.
-	Interfaces []string
-	// Rules holds, by interface, the table for packets that arrive on it or on a
-	// VLAN or master above it. Other packets go by Burst.Rules. The tables must
-	// agree wherever no bound rule names an interface.
-	Rules map[string]*atomic.Pointer[classify.Table]
-	// Companion says that tiles poll a bypass device too, so they read the sockets
-	// only when those have data.
-	Companion bool
-	// Spread gives each tile a socket of every endpoint. Without it, tile 0 has
-	// all those of rules that name no tile.
-	Spread bool
-	// ReceiveBuffer is the bytes to ask for, for each socket; 0 for 16 MiB.
-	ReceiveBuffer int
-	// GRO lets the kernel coalesce datagrams. It counts a coalesced run that it
-	// drops as one packet, so the count of drops becomes a lower bound.
-	GRO bool
-}
+type Options = backend.SocketOptions
 
 // A Device is a set of sockets. Its methods may be called while tiles run, and
 // from their handlers.

@@ -4,8 +4,6 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 )
@@ -33,7 +31,7 @@ func (t *Tile) SetQueues(port int, queues []backend.Queue) {
 		t.queues = append(t.queues, queue{q, port, rules})
 	}
 	slices.SortStableFunc(t.queues, func(a, b queue) int { return a.port - b.port })
-	t.sleeper.fds = make([]unix.PollFd, len(t.queues)+1)
+	t.sleeper.resize(len(t.queues))
 }
 
 func (t *Tile) poll() int { return t.pollQueues(t.queues) }

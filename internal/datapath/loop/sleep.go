@@ -2,48 +2,30 @@ package loop
 
 import (
 	"math"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/millrace-io/millrace/internal/backend"
 )
 
 // Sends complete without an event, so a tile wakes to look. It looks less and less
 // often at a device that finishes none.
 const firstRecheck, lastRecheck = 100 * time.Microsecond, 10 * time.Millisecond
 
-var wakeUp = [8]byte{1}
-
 type sleeper struct {
-	asleep  atomic.Bool
-	fds     []unix.PollFd // one for each queue, then wake
-	timeout unix.Timespec
-	wakeUps [8]byte // a local buffer would escape under the race detector
+	waiter
+	asleep atomic.Bool
 
 	recheck  time.Duration
 	finished uint64 // sends, as of the last recheck
-
-	mu   sync.Mutex // keeps Wake from a closed, and perhaps reused, descriptor
-	wake int
 }
 
 // Wake ends the tile's sleep. Any goroutine may call it, after it has stored
 // whatever the tile should see.
 func (t *Tile) Wake() {
-	if s := &t.sleeper; s.asleep.Load() {
-		s.mu.Lock()
-		_, _ = unix.Write(s.wake, wakeUp[:]) // fails only if it is readable already, or closed
-		s.mu.Unlock()
+	if t.sleeper.asleep.Load() {
+		t.sleeper.wake()
 	}
-}
-
-func (s *sleeper) close() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	fd := s.wake
-	s.wake = -1
-	return unix.Close(fd)
 }
 
 func (s *sleeper) nextRecheck(finished uint64) time.Duration {
@@ -59,12 +41,12 @@ func (s *sleeper) nextRecheck(finished uint64) time.Duration {
 func (t *Tile) sleep() {
 	s, limit := &t.sleeper, time.Duration(math.MaxInt32)*time.Second
 	for i, q := range t.queues {
-		s.fds[i] = unix.PollFd{Fd: int32(q.Arm()), Events: unix.POLLIN}
-		if s.fds[i].Fd < 0 {
+		fd := q.Arm()
+		s.watch(i, fd)
+		if fd == backend.NoDescriptor {
 			limit = housekeepingInterval
 		}
 	}
-	s.fds[len(t.queues)] = unix.PollFd{Fd: int32(s.wake), Events: unix.POLLIN}
 	s.asleep.Store(true)
 	if t.mailbox.filled.Load() || t.anyWaiting() || t.flushSends() {
 		s.asleep.Store(false)
@@ -80,19 +62,15 @@ func (t *Tile) sleep() {
 		limit = min(limit, t.nextProduce-t.lastPoll)
 	}
 	t.publish(true)
-	s.timeout = unix.NsecToTimespec(int64(max(limit, 0)))
 	t.published.resting.Store(true)
-	_, _ = unix.Ppoll(s.fds, &s.timeout, nil) // a signal is just an early wake-up
+	s.wait(max(limit, 0))
 	t.published.resting.Store(false)
 	s.asleep.Store(false)
 
 	for i, q := range t.queues {
-		if s.fds[i].Revents != 0 {
+		if s.wasReadable(i) {
 			q.Woken()
 		}
-	}
-	if s.fds[len(t.queues)].Revents != 0 {
-		_, _ = unix.Read(s.wake, s.wakeUps[:])
 	}
 	t.resetClock()                    // sleep is no gap in polling
 	t.watch.total = t.watch.brief + 1 // and housework may be what it woke for

@@ -13,8 +13,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/send"
@@ -81,20 +79,25 @@ type mailbox struct {
 
 // New returns a tile with no queues, which must be closed.
 func New(cfg Config) (*Tile, error) {
-	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
+	t := NewStepped(cfg)
+	if err := t.sleeper.open(); err != nil {
 		return nil, fmt.Errorf("creating tile %d: %w", cfg.ID, err)
 	}
+	return t, nil
+}
+
+// NewStepped returns a tile that is never started: its owner calls Step. It holds
+// nothing of the system's, and is not closed.
+func NewStepped(cfg Config) *Tile {
 	t := &Tile{
 		cfg: cfg, epoch: time.Now(), done: make(chan struct{}),
 		sinks: new([classify.MaxFlows]atomic.Pointer[Sink]),
 	}
-	t.sleeper.wake = wake
 	t.resetClock()
 	t.SetQueues(Sockets, nil)
 	t.burst.Drops = &t.counters.Drops
 	t.batch.tile = t
-	return t, nil
+	return t
 }
 
 // Close frees a tile that has stopped or was never started.
@@ -110,7 +113,7 @@ func (t *Tile) Start() (pinning error) {
 // run never unlocks its thread, so that the pinned thread ends with it.
 func (t *Tile) run(started chan<- error) {
 	runtime.LockOSThread()
-	if unix.Gettid() == unix.Getpid() {
+	if affinity.OnMainThread() {
 		// The main thread cannot end, and its affinity passes for the process's.
 		// Holding it for a moment makes the next goroutine take another.
 		again := make(chan error, 1)
@@ -119,7 +122,7 @@ func (t *Tile) run(started chan<- error) {
 		runtime.UnlockOSThread()
 		return
 	}
-	t.thread.Store(int64(unix.Gettid()))
+	t.thread.Store(affinity.ThreadID())
 	if t.cfg.CPU == Unpinned {
 		started <- nil
 	} else {
@@ -226,4 +229,4 @@ func (t *Tile) Stop() <-chan struct{} {
 }
 
 // IsCaller reports whether the calling goroutine is the tile's own.
-func (t *Tile) IsCaller() bool { return t.thread.Load() == int64(unix.Gettid()) }
+func (t *Tile) IsCaller() bool { return t.thread.Load() == affinity.ThreadID() }

@@ -205,9 +205,10 @@ func (s *Sender) settleKernel() {
 	if s.kernel == nil {
 		return
 	}
+	sent, failed := s.kernel.Counts()
 	if a := s.kernelAccount; a != nil {
-		a.Sent += s.kernel.Sent - s.kernelSettled.Sent
-		a.Failed += s.kernel.Failed - s.kernelSettled.Failed
+		a.Sent += sent - s.kernelSettled.Sent
+		a.Failed += failed - s.kernelSettled.Failed
 	}
-	s.kernelSettled = sendring.Account{Sent: s.kernel.Sent, Failed: s.kernel.Failed}
+	s.kernelSettled = sendring.Account{Sent: sent, Failed: failed}
 }

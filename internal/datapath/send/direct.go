@@ -25,7 +25,7 @@ func (s *Sender) Router() *route.Router { return s.ports[0].router }
 // WaitForKernel makes Flush wait for room in a full socket, rather than drop.
 func (s *Sender) WaitForKernel() {
 	if s.kernel != nil {
-		s.kernel.WaitForRoom = true
+		s.kernel.WaitWhenFull()
 	}
 }
 

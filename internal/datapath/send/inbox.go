@@ -7,7 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/millrace-io/millrace/internal/datapath/spool"
+	"github.com/millrace-io/millrace/internal/hw/spool"
 )
 
 // InboxSize is the most bytes that may wait for a tile to pick them up.

@@ -6,10 +6,9 @@ import (
 	"errors"
 	"net/netip"
 	"sync/atomic"
+	"syscall"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/millrace-io/millrace/internal/backend/socket"
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/sendring"
 	"github.com/millrace-io/millrace/internal/wire/header"
@@ -21,7 +20,7 @@ type Sender struct {
 	Inbox Inbox
 
 	ports  []port
-	kernel *socket.Sender // nil on a simulated card
+	kernel backend.KernelSender // nil on a simulated card
 
 	busy    bool   // something may be waiting for Flush
 	counts  Counts // all but those that the rings and the kernel hold
@@ -40,7 +39,7 @@ type Sender struct {
 }
 
 // New returns a sender with no rings. Own describes each of the engine's ports.
-func New(own []*atomic.Pointer[header.Own], kernel *socket.Sender) *Sender {
+func New(own []*atomic.Pointer[header.Own], kernel backend.KernelSender) *Sender {
 	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel, generation: 1}
 	for i := range s.ports {
 		s.ports[i].own = &noInterface
@@ -62,8 +61,9 @@ func (s *Sender) Counts() Counts {
 		}
 	}
 	if s.kernel != nil {
-		c.Sent += s.kernel.Sent
-		c.Drops[Failed] += s.kernel.Failed
+		sent, failed := s.kernel.Counts()
+		c.Sent += sent
+		c.Drops[Failed] += failed
 	}
 	return c
 }
@@ -246,7 +246,7 @@ func (s *Sender) kernelTook(err error) error {
 	case err == nil:
 		s.counts.ByKernel++
 		return nil
-	case errors.Is(err, unix.EMSGSIZE):
+	case errors.Is(err, syscall.EMSGSIZE):
 		return s.counts.drop(TooLarge)
 	}
 	return s.counts.drop(Unreachable)

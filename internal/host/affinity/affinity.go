@@ -4,41 +4,13 @@ package affinity
 import (
 	"fmt"
 	"io/fs"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 // MaxCPUs is the size of the kernel's default CPU set.
 const MaxCPUs = 1024
-
-// Allowed lists the CPUs that the process may run on.
-func Allowed() ([]int, error) {
-	var set unix.CPUSet
-	if err := unix.SchedGetaffinity(unix.Getpid(), &set); err != nil {
-		return nil, fmt.Errorf("reading the CPU affinity: %w", err)
-	}
-	var cpus []int
-	for cpu := range MaxCPUs {
-		if set.IsSet(cpu) {
-			cpus = append(cpus, cpu)
-		}
-	}
-	return cpus, nil
-}
-
-// Pin confines the calling thread, which its goroutine must have locked, to a CPU.
-func Pin(cpu int) error {
-	var set unix.CPUSet
-	set.Set(cpu)
-	if err := unix.SchedSetaffinity(0, &set); err != nil {
-		return fmt.Errorf("pinning to CPU %d: %w", cpu, err)
-	}
-	return nil
-}
 
 // rank sorts the allowed CPUs, best first. In order of weight it prefers those
 // that are near the card, those that are not a core's second thread, and any to
@@ -75,25 +47,4 @@ func ParseList(text string) ([]int, error) {
 		}
 	}
 	return cpus, nil
-}
-
-// Check reports whether threads can be pinned to each of the CPUs. It tries
-// them, because isolated CPUs are usable although Allowed leaves them out.
-func Check(cpus []int) error {
-	result := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		var before unix.CPUSet
-		err := unix.SchedGetaffinity(0, &before)
-		for i := 0; i < len(cpus) && err == nil; i++ {
-			if err = Pin(cpus[i]); err != nil {
-				err = fmt.Errorf("%w: it is offline, or outside this process's cpuset; choose another", err)
-			}
-		}
-		if unix.SchedSetaffinity(0, &before) == nil {
-			runtime.UnlockOSThread()
-		}
-		result <- err
-	}()
-	return <-result
 }

@@ -1,3 +1,5 @@
+//go:build linux
+
 package route
 
 import (
@@ -64,21 +66,6 @@ func (s *slot) fill(r *Router) {
 		s.epoch = 0 // only this datagram takes the kernel's path
 	}
 }
-
-// A State says whether a port can carry a flow.
-type State uint8
-
-// The states.
-const (
-	// Unknown: the answer is not in yet, or it is that the flow leaves another way.
-	Unknown State = iota
-	Ready
-	// Confirming: the kernel must send something, so that it checks on the next
-	// hop. The next call will say Ready.
-	Confirming
-	// Dead: the next hop has failed to answer ARP or neighbour discovery.
-	Dead
-)
 
 // Epoch returns a number that rises whenever Find may have another answer. It
 // also rises twice a second, since only what is asked for again is kept fresh.

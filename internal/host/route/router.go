@@ -1,3 +1,5 @@
+//go:build linux
+
 // Package route tells tiles which headers the kernel would give a datagram.
 //
 // It copies no routing table. It asks the kernel about each flow in use, which

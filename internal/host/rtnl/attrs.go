@@ -4,9 +4,9 @@ package rtnl
 import (
 	"encoding/binary"
 	"net/netip"
+	"strings"
 
 	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 )
 
 var native = binary.NativeEndian
@@ -36,7 +36,10 @@ func (a Attrs) Has(t uint16) bool {
 func (a Attrs) Nested(t uint16) Attrs { return ParseAttrs(a[t], 0) }
 
 // Text reads a string.
-func (a Attrs) Text(t uint16) string { return unix.ByteSliceToString(a[t]) }
+func (a Attrs) Text(t uint16) string {
+	text, _, _ := strings.Cut(string(a[t]), "\x00")
+	return text
+}
 
 // U8 reads a byte.
 func (a Attrs) U8(t uint16) uint8 { return a.Bytes(t, 0, 1)[0] }

@@ -1,3 +1,5 @@
+//go:build linux
+
 package rtnl
 
 import (
@@ -11,12 +13,6 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
-
-// Conn is a netlink socket.
-type Conn interface {
-	Execute(request netlink.Message) ([]netlink.Message, error)
-	Close() error
-}
 
 // Execute sends a request: a fixed header, then attributes.
 func Execute(conn Conn, kind netlink.HeaderType, flags netlink.HeaderFlags, head encoding.BinaryMarshaler, a Attrs) ([]netlink.Message, error) {

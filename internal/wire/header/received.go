@@ -3,6 +3,7 @@ package header
 import (
 	"encoding/binary"
 	"math/bits"
+	"net/netip"
 
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -39,6 +40,17 @@ func PutReceived6(h *[Received6Size]byte, src, dst *[16]byte, srcPort, dstPort u
 	be.PutUint64(h[6:], packet.TypeIPv6)
 	PutIPv6((*[packet.IPv6Size]byte)(h[packet.EthernetSize:]), src, dst, packet.ProtoUDP, udpLen)
 	be.PutUint64(h[Received6Size-packet.UDPSize:], udpHeader(srcPort, dstPort, udpLen))
+}
+
+// PutReceived writes the headers of either family at the start of b, and returns their size.
+func PutReceived(b []byte, src, dst netip.AddrPort, payloadLen int) int {
+	from, to := src.Addr().As16(), dst.Addr().As16()
+	if dst.Addr().Is4() {
+		PutReceived4((*[Received4Size]byte)(b), le.Uint32(from[12:]), le.Uint32(to[12:]), src.Port(), dst.Port(), payloadLen)
+		return Received4Size
+	}
+	PutReceived6((*[Received6Size]byte)(b), &from, &to, src.Port(), dst.Port(), payloadLen)
+	return Received6Size
 }
 
 // PutIPv6 writes an IPv6 header with the default hop limit.

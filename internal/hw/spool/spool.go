@@ -58,3 +58,6 @@ func (s *Spool) Pop() { s.next++ }
 
 // Len returns how many datagrams are in both halves.
 func (s *Spool) Len() int { return len(s.filling.items) + len(s.reading.items) - s.next }
+
+// Capacity returns the most datagrams that both halves hold under a limit.
+func Capacity(limit int) int { return 2 * (limit/overhead + 1) }
