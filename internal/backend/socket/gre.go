@@ -34,7 +34,7 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 			d.Stamp, d.Flags = 0, packet.ViaKernel|link.flags
 			b.Commit()
 		} else if reason != drop.NoFlow && rules.MeantForFlow(frame, reason) {
-			b.Drops[reason]++
+			b.Refuse(reason, frame, 0, packet.ViaKernel|link.flags)
 		} else {
 			continue
 		}

@@ -170,15 +170,15 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 		}
 		for {
 			length := min(size, total-r.offset)
+			d := &b.Descs[b.N]
+			d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), 0
+			d.PayloadAt, d.PayloadLen, d.Trailer = headSize+uint32(r.offset), uint16(length), 0
+			d.IPAt, d.UDPAt = ipAt, uint16(headSize-packet.UDPSize)
+			d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel|link.flags
 			if found {
-				d := &b.Descs[b.N]
-				d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), 0
-				d.PayloadAt, d.PayloadLen, d.Trailer = headSize+uint32(r.offset), uint16(length), 0
-				d.IPAt, d.UDPAt = ipAt, uint16(headSize-packet.UDPSize)
-				d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel|link.flags
 				b.Commit()
 			} else {
-				b.Drops[drop.NoFlow]++
+				b.RefuseNext(drop.NoFlow)
 			}
 			taken++
 			r.offset += length

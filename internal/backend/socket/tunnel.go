@@ -84,7 +84,7 @@ func (r *reader) takeTunnelled(b *backend.Burst, others *classify.Table) (taken 
 		frame := r.nextFrame(&arrival, link.vlan)
 		d := &b.Descs[b.N]
 		if reason := link.rulesOr(others).FrameOnSocket(frame, trust, d); reason != drop.None {
-			b.Drops[reason]++
+			b.Refuse(reason, frame, 0, packet.ViaKernel|link.flags)
 			continue
 		}
 		d.Stamp, d.Flags = 0, packet.ViaKernel|link.flags

@@ -49,7 +49,11 @@ func (t *Tile) pollQueues(queues []queue) (taken int) {
 		taken += n
 		t.counters.countBurst(q.port, n)
 		t.batch.port = q.port
-		t.deliver(q.Queue)
+		if t.taps == nil {
+			t.deliver(q.Queue)
+		} else {
+			t.deliverTapped(q.Queue)
+		}
 		q.Recycle()
 	}
 	return taken

@@ -45,6 +45,7 @@ type Tile struct {
 	cfg    Config
 	queues []queue // the rings in the order of their ports, then the sockets
 	batch  Batch
+	taps   *taps // nil while there are none
 
 	sinks    *[classify.MaxFlows]atomic.Pointer[Sink] // set from any goroutine
 	warmed   uintptr                                  // keeps the compiler from dropping the loads in warm
