@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -280,5 +281,44 @@ func testDestination(t *testing.T, s *site) {
 	n := uint64(len(sizes))
 	if far.Stats() != (tile.DestinationStats{Sent: 4 * n}) || near.Stats() != (tile.DestinationStats{Sent: n, Dropped: n}) {
 		t.Errorf("for %d packets: %+v and %+v", n, far.Stats(), near.Stats())
+	}
+}
+
+// testForwardAcrossPorts has packets that came to one port leave by the other's ring.
+func testForwardAcrossPorts(t *testing.T, s *site) {
+	r := s.start(t, shortLaps)
+	if !s.sendsDirectly(r) {
+		return
+	}
+	collector := at(otherPeer, 2007)
+	s.peer.receive(t, collector)
+	to := testutil.Must(tile.NewDestination(tile.DestinationConfig{Addr: collector, BypassOnly: true}))
+	var taken atomic.Int64
+	f := r.add("udp:9000", func(b *tile.Batch) {
+		n := len(b.Packets())
+		taken.Add(int64(n - b.ForwardInPlace(to, tile.All).All().Len()))
+	})
+	testutil.Eventually(t, "the route", func() bool {
+		s.wire.inject(t, spec{Payload: []byte("probe")}.Build())
+		return taken.Load() > 0
+	})
+	var got, want []string
+	for part := range slices.Chunk(laps()[:600], 50) {
+		for _, k := range part {
+			s.wire.inject(t, k.Build())
+			want = append(want, string(k.Payload))
+		}
+		for len(got) < len(want) {
+			for _, d := range s.peer.await(t, collector, 1) {
+				if string(d.Payload) != "probe" {
+					got = append(got, string(d.Payload))
+				}
+			}
+		}
+	}
+	expectSame(t, got, want)
+	testutil.Check(t, f.Close())
+	if stats, n := r.stop(), uint64(taken.Load()); to.Stats().Sent != n || stats.Ports[0].Sent != n {
+		t.Errorf("%d were taken: %+v, and by port %+v", n, to.Stats(), stats.Ports)
 	}
 }

@@ -73,6 +73,7 @@ var cases = []struct {
 	{"RulesByInterface", twoPorts, testRulesByInterface},
 	{"ReplyByTheSamePort", twoPorts, testReplyByTheSamePort},
 	{"SendByTheRoutedPort", twoPorts | kernel | bypass, testSendByTheRoutedPort},
+	{"ForwardAcrossPorts", twoPorts | kernel | bypass, testForwardAcrossPorts},
 	{"OnePortIsLost", twoPorts, testOnePortIsLost},
 }
 

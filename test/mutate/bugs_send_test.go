@@ -1,8 +1,8 @@
 package mutate_test
 
 var (
-	inPlace   = []string{"test/conformance InPlaceOnTheSoftwareNIC|TwiceInABatch"}
-	onAFXDP   = []string{"test/conformance TestAFXDPOneQueue"}
+	inPlace   = []string{"test/conformance TwiceInABatch|InPlaceOnTheSoftwareNIC"}
+	onAFXDP   = []string{"internal/backend/afxdp/xsk Exchange"}
 	rewriting = []string{"internal/wire/header Runs"}
 )
 
@@ -18,7 +18,7 @@ var _ = plant(
 	bug{"a used-up packet is kept", "datapath/loop/batch.go", "d.Flags&packet.Kept != 0 || header.IsSpent(d)", "d.Flags&packet.Kept != 0 || header.IsSpent(d) && false", inPlace},
 
 	// Headers.
-	bug{"a kept source leaves the old pseudo-header", "wire/header/run.go", "w.keptAddresses = 1<<32 - 1", "", rewriting},
+	bug{"the vector loop writes over a kept packet", "wire/header/run_amd64.s", "TESTB   $(const_viaKernelFlag|const_keptFlag)", "TESTB   $(const_viaKernelFlag)", rewriting},
 	bug{"ECN is kept with the DSCP", "wire/header/forward.go", "dscpMask = 0xfc", "dscpMask = 0xff", inPlace},
 	bug{"a kept source leaves the old IP checksum", "wire/header/forward.go", "l.inner.sum = packet.Fold(packet.Sum(ip[:packet.IPv4Size], 0))", "", inPlace},
 
