@@ -286,7 +286,10 @@ func testDestination(t *testing.T, s *site) {
 
 // testForwardAcrossPorts has packets that came to one port leave by the other's ring.
 func testForwardAcrossPorts(t *testing.T, s *site) {
-	r := s.start(t, shortLaps)
+	r := s.start(t, func(c *engine.Config) {
+		shortLaps(c)
+		c.Tiles = 1 // the other port has one queue, and so a ring for one tile
+	})
 	if !s.sendsDirectly(r) {
 		return
 	}
