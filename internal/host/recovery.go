@@ -111,7 +111,7 @@ func (m *Monitor) setWatchErr(topic Topic, err error) {
 
 // failureLocked returns the gravest failure that stands.
 func (m *Monitor) failureLocked() error {
-	return cmp.Or(m.readErr, m.watchErrs[Links], m.watchErrs[Routes], m.watchErrs[Neighbours])
+	return cmp.Or(m.readErr, m.watchErrs[Links], m.watchErrs[Routes], m.watchErrs[Neighbours], m.watchErrs[Qdiscs])
 }
 
 // announceLocked follows an attempt that ended in err. It announces a failure
