@@ -31,9 +31,7 @@ func (s *specs) addMatch(m *Match) {
 		be.PutUint16(value.etherType[:], m.outer.etherType)
 		fill(mask.etherType[:], m.outer.etherType != 0)
 		be.PutUint16(value.vlanTag[:], m.vlan)
-		if m.vlan != 0 {
-			be.PutUint16(mask.vlanTag[:], 0xfff)
-		}
+		be.PutUint16(mask.vlanTag[:], maskIf[uint16](m.vlan != 0)&vlanIDMask)
 		s.add(specEthernet, raw(&value), raw(&mask))
 	}
 	s.addLayer(&m.outer, 0)
@@ -59,6 +57,8 @@ func (s *specs) addMatch(m *Match) {
 	}
 	s.addLayer(&m.inner, specInner)
 }
+
+const vlanIDMask = 0xfff
 
 func (s *specs) addLayer(l *layer, depth uint32) {
 	protocolMask := maskIf[uint8](l.protocol != 0)
