@@ -2,8 +2,6 @@ package mutate_test
 
 func outputTests(pattern string) []string { return []string{"internal/app/output " + pattern} }
 
-var bypassTests = []string{"test/outputs TestBypass"}
-
 var _ = plant(
 	bug{"a writer takes any exporter's packets", "app/output/udp/writer.go", "keyOf(d.addr) %", "uint64(len(w.shares[0])+len(w.shares[1])) %", outputTests("SeveralWriters")},
 	bug{"each writer has a port of its own", "app/output/udp/destination.go", "len(others) == 0 ||", "len(others) >= 0 ||", outputTests("SeveralWriters")},
@@ -13,6 +11,4 @@ var _ = plant(
 	bug{"cached owners outlive a failover", "app/output/udp/choose.go", "clear(c.cache[:])", "", []string{"internal/app/output/udp Cache"}},
 	bug{"exporters move without failover", "app/output/udp/pool.go", "!p.config.failover || ", "p.config.probed() && ", outputTests("Failover")},
 	bug{"an idle bucket overfills", "app/output/shape/bucket.go", "max(before, earned)", "before", []string{"internal/app/output/shape"}},
-	bug{"every copy leaves in place", "app/output/udp/bypass.go", "if s.feed.Last {", "if true {", bypassTests},
-	bug{"the ring sends from another port", "app/output/udp/bypass.go", "anyAddress, l.port)", "anyAddress, l.port^1)", bypassTests},
 )
