@@ -83,6 +83,7 @@ var _ = plant(
 	bug{"lone packet taken out of turn", "backend/mlx5/ring/rx.go", "!e.completes(q.finished) || ", "", ring},
 	bug{"burst taken out of turn", "backend/mlx5/ring/rx.go", "!last.completes(q.finished-1)", "false", ring},
 	bug{"vector takes a failed completion", "backend/mlx5/ring/vector_amd64.s", "ANDL $0x0f, BX", "NOP", ring},
+	bug{"backlog skips what the vector left", "backend/mlx5/ring/rx.go", "cq.consumed += uint32(taken)", "cq.consumed += full", ring},
 	bug{"short turns never timed", "datapath/loop/clock.go", " && w.untimed < fewestTimed", "", loop},
 	bug{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "ALIKE_IN(1, Y10, Y11)", "", ring},
 	bug{"VLAN priority matched", "backend/mlx5/uverbs/flow.go", "(m.vlan != 0)&vlanIDMask)", "(m.vlan != 0))", rules},

@@ -49,7 +49,7 @@ type RX struct {
 	unpacker *unpacker // nil unless completions are compressed or strided
 	shapes   *shapes   // nil without the vector instructions
 	lone     loneFlow
-	backlog  bool // the last burst was full, and prefetched the next
+	backlog  bool // the last burst was full
 
 	event  uverbs.CompletionEvent // a local one would escape under the race detector
 	armed  bool
@@ -138,6 +138,11 @@ func (q *RX) Poll(b *backend.Burst) int {
 		q.backlog = false
 		return 0
 	}
+	if q.backlog && q.shapes.steady != nil && b.N == 0 {
+		if taken := q.takeSteady(b); taken > 0 {
+			return taken
+		}
+	}
 	// A tile that keeps up gets most packets alone.
 	e := mem.At[cqe](cq.addr(n))
 	if cq.written(n+1) || b.N != 0 || !e.completes(q.finished) || !q.lone.take(b, e, q.frames[q.nextSlot()], q.Room) {
@@ -147,6 +152,29 @@ func (q *RX) Poll(b *backend.Burst) int {
 	q.finished++
 	q.backlog = false
 	return 1
+}
+
+// takeSteady is for a backlog whose last burst was all alike. If the next is full,
+// it spares the pass over the owner bytes: the vector loop checks each against the
+// first one's, which Poll has seen.
+func (q *RX) takeSteady(b *backend.Burst) int {
+	const full = backend.BurstSize
+	cq, frames := q.CQ, q.frames[q.nextSlot():]
+	if len(frames) < full || cq.slot(cq.consumed)+full > cq.Size || !cq.written(cq.consumed+full-1) {
+		return 0
+	}
+	cqes := mem.At[[full]cqe](cq.addr(cq.consumed))
+	if !cqes[0].completes(q.finished) || !cqes[full-1].completes(q.finished+full-1) {
+		return 0
+	}
+	mmio.Prefetch(frames[:full])
+	s, rules := q.shapes, b.Rules.Load()
+	s.ahead = lookaheadTo(cq.addr(cq.consumed+full), frames)
+	taken := s.takeAlike(b, rules, rules.PortsOf(&s.steady.layout), s.steady, cqes[:], frames, 0)
+	cq.consumed += uint32(taken)
+	q.finished += uint32(taken)
+	q.backlog = taken == full
+	return taken
 }
 
 func (q *RX) pollBurst(b *backend.Burst) int {
@@ -186,7 +214,6 @@ func (q *RX) pollBurst(b *backend.Burst) int {
 	if i == taken {
 		return taken
 	}
-	q.backlog = false // the next burst was not prefetched whole
 	for ; i < len(cqes); i++ {
 		if i += quick(b, rules, cqes[i:], frames[i:], q.Room); i < len(cqes) && !q.slow(b, rules, &cqes[i], frames[i]) {
 			taken--
@@ -200,16 +227,15 @@ func (q *RX) pollBurst(b *backend.Burst) int {
 
 func (q *RX) nextSlot() int { return int(q.finished) & (len(q.frames) - 1) }
 
-// prefetch starts loading a burst's frames, unless the burst before did. A full
-// burst suggests a backlog, so the vector path then prefetches the next as it goes.
-// With no backlog that would only fetch lines that the card is about to write.
+// prefetch starts loading a burst's frames. A full burst suggests a backlog, so the
+// vector path then prefetches the next as it goes; with none, that would only fetch
+// lines that the card is about to write. Such frames are thus asked for twice, which
+// measures faster on cold memory than once at any distance.
 func (q *RX) prefetch(cqes []cqe, frames []uintptr, full bool) {
-	if !q.backlog || !full {
-		mmio.Prefetch(frames)
-	}
+	mmio.Prefetch(frames)
 	q.backlog = full
 	if full {
-		q.shapes.ahead = lookahead{q.CQ.addr(q.CQ.consumed), (*[len(idleFrames)]uintptr)(frames[:len(idleFrames)])}
+		q.shapes.ahead = lookaheadTo(q.CQ.addr(q.CQ.consumed), frames)
 	} else {
 		q.shapes.ahead = lookahead{mem.Addr(cqes), &idleFrames}
 	}

@@ -3,6 +3,8 @@ package ring
 import (
 	"testing"
 
+	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
@@ -50,6 +52,40 @@ func TestACompletionOutOfTurnFailsTheQueue(t *testing.T) {
 		taken := q.Poll(b)
 		if taken != int(burst) || b.N != 0 || *b.Drops != (drop.Counts{drop.ReceiveError: uint64(burst)}) || len(failures) != 1 {
 			t.Errorf("of %d, took %d and delivered %d; drops %v; failures %v", burst, taken, b.N, b.Drops.Named(), failures)
+		}
+	}
+}
+
+// A backlog's bursts are taken without a first look at every owner byte.
+func TestABacklogStopsAtTheFirstOddCompletion(t *testing.T) {
+	const size, odd = 4 * backend.BurstSize, backend.BurstSize + 20
+	for name, c := range map[string]struct {
+		change             func(*cqe)
+		delivered, dropped int
+	}{
+		"none":       {func(*cqe) {}, size, 0},
+		"unwritten":  {func(e *cqe) { e.opOwn = cqeInvalid << 4 }, odd, 0},
+		"a lap old":  {func(e *cqe) { e.opOwn ^= 1 }, odd, 0},
+		"failed":     {func(e *cqe) { *e = cqe{opOwn: cqeReceiveError << 4} }, size - 1, 1},
+		"unverified": {func(e *cqe) { e.valid = 0 }, size, 0},
+	} {
+		q, b := handRX(t, size, nil)
+		for n := range uint32(size) {
+			receive(q, n, completion(60, false))
+		}
+		c.change(mem.At[cqe](q.CQ.addr(odd)))
+		delivered := 0
+		for ; q.Poll(b) > 0; b.N = 0 {
+			for _, d := range b.Descs[:b.N] {
+				if c.dropped == 0 && d.Frame != q.frames[delivered] {
+					t.Fatalf("%s: packet %d is in another's frame", name, delivered)
+				}
+				delivered++
+			}
+			q.Recycle()
+		}
+		if delivered != c.delivered || *b.Drops != (drop.Counts{drop.ReceiveError: uint64(c.dropped)}) {
+			t.Errorf("%s: delivered %d, and dropped %v", name, delivered, b.Drops.Named())
 		}
 	}
 }

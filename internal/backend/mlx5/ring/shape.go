@@ -33,17 +33,21 @@ const (
 )
 
 // A lookahead has the vector path prefetch as it goes. With packet i it fetches
-// completion i from cqes on, and frames i+farAhead and i+nearAhead. A frame is asked
-// for twice because a processor with many misses in flight drops some prefetches.
+// completion i from cqes on, and frame i+aheadBy.
 type lookahead struct {
 	cqes   uintptr
-	frames *[backend.BurstSize + farAhead]uintptr
+	frames *[backend.BurstSize + aheadBy]uintptr
 }
 
-const nearAhead, farAhead = 12, 40
+const aheadBy = backend.BurstSize
+
+// lookaheadTo reads frames beyond their length, up to their capacity.
+func lookaheadTo(cqes uintptr, frames []uintptr) lookahead {
+	return lookahead{cqes, (*[len(idleFrames)]uintptr)(frames[:len(idleFrames)])}
+}
 
 // idleFrames stand in when there is nothing to prefetch. They all point at one line.
-var idleFrames [backend.BurstSize + farAhead]uintptr
+var idleFrames [backend.BurstSize + aheadBy]uintptr
 
 func init() {
 	for i := range idleFrames {
@@ -70,7 +74,8 @@ type shapes struct {
 	plain, tagged, plain6, tagged6, gre, keyedGRE shape
 	vxlan, geneve, geneveIP                       shape
 
-	ahead lookahead
+	ahead  lookahead
+	steady *shape // of the last burst, if its packets were all alike
 }
 
 func newShapes(room int) *shapes {
@@ -138,11 +143,15 @@ const shortestRun = 3
 //   - The assembly gives the rest their ports' shortcuts. The classifier resolves
 //     those that are not yet flows.
 func (s *shapes) take(b *backend.Burst, rules *classify.Table, cqes []cqe, frames []uintptr) (taken int) {
+	s.steady = nil
 	for taken < len(cqes) {
 		start := taken
 		kind := s.guess(rules, &cqes[taken], mem.At[[64]byte](frames[taken]))
 		ports := rules.PortsOf(&kind.layout)
 		taken += s.takeAlike(b, rules, ports, kind, cqes, frames, taken)
+		if taken-start == len(cqes) {
+			s.steady = kind
+		}
 		if taken == start || taken == len(cqes) {
 			break
 		}

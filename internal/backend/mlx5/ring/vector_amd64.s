@@ -25,9 +25,7 @@
 // Y0 gets the words, and Y14 the bits that are not as they should be.
 #define GATHER \
 	MOVQ           (R9)(R8*1), DX;                                                   \
-	MOVQ           (8*const_nearAhead)(R15)(R8*1), AX;                               \
-	PREFETCHT0     (AX);                                                             \
-	MOVQ           (8*const_farAhead)(R15)(R8*1), AX;                                \
+	MOVQ           (8*const_aheadBy )(R15)(R8*1), AX;                                \
 	PREFETCHT0     (AX);                                                             \
 	PREFETCHT0     (CX)(R8*8);                                                       \
 	CMPB           BX, cqe_opOwn(SI)(R8*8);                                          \
