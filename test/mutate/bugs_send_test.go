@@ -1,17 +1,18 @@
 package mutate_test
 
 var (
-	inPlace   = []string{"test/conformance TwiceInABatch|InPlaceOnTheSoftwareNIC"}
-	onAFXDP   = []string{"internal/backend/afxdp/xsk Exchange"}
-	rewriting = []string{"internal/wire/header Runs"}
+	inPlace    = []string{"test/conformance TwiceInABatch|InPlaceOnTheSoftwareNIC"}
+	onAFXDP    = []string{"internal/backend/afxdp/xsk Exchange"}
+	rewriting  = []string{"internal/wire/header Runs"}
+	exchanging = []string{"internal/backend/mlx5/ring Exchange"}
 )
 
 var _ = plant(
 	// Frames that change sides.
-	bug{"the card goes on receiving into a frame being sent", "backend/mlx5/ring/exchange.go", "SegmentSize).addr = be64(uint64(free))", "SegmentSize).addr = be64(uint64(frame))", inPlace},
-	bug{"a row of frames is not reposted", "backend/mlx5/ring/exchange.go", "entries[i].addr = be64(uint64(free))", "_ = entries", inPlace},
-	bug{"an exchanged frame's entry is forgotten", "backend/mlx5/ring/exchange.go", "slots[index.Index(free)] = slot", "_ = slot", inPlace},
-	bug{"a frame is given away twice", "backend/mlx5/ring/exchange.go", " || frames[slots[at]] != frame", "", inPlace},
+	bug{"the card goes on receiving into a frame being sent", "backend/mlx5/ring/exchange.go", "SegmentSize).addr = be64(uint64(free))", "SegmentSize).addr = be64(uint64(frame))", exchanging},
+	bug{"a row of frames is not reposted", "backend/mlx5/ring/exchange.go", "entries[i].addr = be64(uint64(free))", "_ = entries", exchanging},
+	bug{"an exchanged frame's entry is forgotten", "backend/mlx5/ring/exchange.go", "slots[index.Index(free)] = slot", "_ = slot", exchanging},
+	bug{"a frame is given away twice", "backend/mlx5/ring/exchange.go", " || frames[slots[at]] != frame", "", exchanging},
 	bug{"the fill ring gets a frame being sent", "backend/afxdp/xsk/rx.go", "*entry = uint64(r.Buffers[slot] - q.base)", "", onAFXDP},
 	bug{"the headroom is sent", "backend/afxdp/xsk/rx.go", "r.Frames[slot].Offset += uint16(frame - chunk)", "", onAFXDP},
 	bug{"a kept packet is written over", "wire/header/inplace.go", "(packet.ViaKernel|packet.Kept)", "packet.ViaKernel", inPlace},
