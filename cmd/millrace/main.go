@@ -68,6 +68,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 		a.importCommand(),
 		a.topCommand(),
 		a.sourcesCommand(),
+		a.tapCommand(),
 		a.replayCommand(),
 		a.genCommand(),
 		a.doctorCommand(),

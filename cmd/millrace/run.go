@@ -28,9 +28,9 @@ func (a *app) runCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "run",
 		Short: "Receive flows and send them to outputs",
-		Long: "Run receives flows and sends them to outputs, until SIGINT or SIGTERM. On SIGHUP it applies the\n" +
-			"file's flows and outputs again. --flow replaces all of the file's flows, and --output replaces\n" +
-			"the outputs of every flow.",
+		Long: "Run receives flows and sends them to outputs, until SIGINT or SIGTERM. On SIGHUP it reopens\n" +
+			"renamed files, and applies the configuration's flows and outputs again. --flow replaces all of\n" +
+			"its flows, and --output replaces the outputs of every flow.",
 		Example: "  millrace run --flow udp:9000 --output json\n" +
 			"  millrace run --interface eth0 --tiles 4 --flow udp:2055 --flow gre/udp:9001 --metrics :9464\n" +
 			"  millrace run --interface eth0 --interface eth1 --flow udp:2055,if=eth0 --output udp:198.18.1.10:9995\n" +
@@ -95,8 +95,9 @@ func (f *runFlags) checkAccess() error {
 }
 
 func (a *app) reload(ctx context.Context, d *daemon.Daemon, f *runFlags, running daemon.Config) {
+	d.ReopenFiles()
 	if f.path == "" {
-		a.log.Info("SIGHUP changes nothing without --config")
+		a.log.Info("SIGHUP changes nothing without --config, but reopens files that were moved")
 		return
 	}
 	a.notify(systemd.SdNotifyReloading + "\n" + systemd.SdNotifyMonotonicUsec())

@@ -46,8 +46,7 @@ func (a *app) sourcesCommand() *cobra.Command {
 			}
 			report.Sources = slices.DeleteFunc(report.Sources, func(s sources.Source) bool { return s.QuietSeconds < quietFor.Seconds() })
 			if !cmd.Flags().Changed("json") {
-				file, isFile := a.stdout.(*os.File)
-				asJSON = !isFile || !term.IsTerminal(int(file.Fd()))
+				asJSON = !a.onTerminal()
 			}
 			return a.writeReport(asJSON, report)
 		},
@@ -58,4 +57,9 @@ func (a *app) sourcesCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON even on a terminal; --json=false always prints the table")
 	cobra.CheckErr(cmd.MarkFlagRequired("control"))
 	return cmd
+}
+
+func (a *app) onTerminal() bool {
+	file, isFile := a.stdout.(*os.File)
+	return isFile && term.IsTerminal(int(file.Fd()))
 }

@@ -53,6 +53,9 @@ relaxed_ordering = false
 devx = false
 vector = false
 flow_counters = false
+end_padding = false
+raw_clock = true
+receive_queues = 2
 inline_send = true
 cqe_compression = true
 striding_rq = true
@@ -81,6 +84,12 @@ func mustLoad(t *testing.T, text string, flags Flags) daemon.Config {
 		t.Fatal(err)
 	}
 	return cfg
+}
+
+func TestInlineSendCanBeTurnedOff(t *testing.T) {
+	if o := mustLoad(t, "[mlx5]\ninline_send = false\n"+oneFlow, Flags{}).Engine.MLX5; o.InlineSend || !o.NoInlineSend {
+		t.Errorf("got %+v", o)
+	}
 }
 
 func TestEveryKeyIsRead(t *testing.T) {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"reflect"
 	"slices"
 	"time"
@@ -47,7 +48,12 @@ var keys = []key{
 	newKey("mlx5.devx", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoDEVX }),
 	newKey("mlx5.vector", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoVector }),
 	newKey("mlx5.flow_counters", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoFlowCounters }),
-	newKey("mlx5.inline_send", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.InlineSend }),
+	newKey("mlx5.end_padding", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoEndPadding }),
+	newKey("mlx5.raw_clock", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.RawClock }),
+	newKey("mlx5.receive_queues", "", positive, func(s *settings) *int { return &s.Engine.MLX5.ReceiveQueues }),
+	both(
+		newKey("mlx5.inline_send", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.InlineSend }),
+		newKey("mlx5.inline_send", "", negated, func(s *settings) *bool { return &s.Engine.MLX5.NoInlineSend })),
 	newKey("mlx5.cqe_compression", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.CQECompression }),
 	newKey("mlx5.striding_rq", "", boolean, func(s *settings) *bool { return &s.Engine.MLX5.StridingRQ }),
 }
@@ -71,6 +77,19 @@ func newKey[T any](name, flag string, read func(value) (T, error), field func(*s
 		},
 		copy:    func(to, from *settings) { *field(to) = *field(from) },
 		differs: func(a, b *settings) bool { return !reflect.DeepEqual(field(a), field(b)) },
+	}
+}
+
+// both makes one key that sets two fields.
+func both(first, second key) key {
+	return key{
+		name: first.name,
+		read: func(s *settings, v value) error { return cmp.Or(first.read(s, v), second.read(s, v)) },
+		copy: func(to, from *settings) {
+			first.copy(to, from)
+			second.copy(to, from)
+		},
+		differs: func(a, b *settings) bool { return first.differs(a, b) || second.differs(a, b) },
 	}
 }
 

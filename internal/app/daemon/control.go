@@ -8,6 +8,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/control"
 	"github.com/millrace-io/millrace/internal/app/sources"
+	"github.com/millrace-io/millrace/internal/app/tap"
 )
 
 // listenForControl runs as the daemon's user, who so owns the socket and can remove it.
@@ -18,11 +19,13 @@ func (d *Daemon) listenForControl(cfg Config) error {
 	if cfg.MaxSources > 0 {
 		d.sources = sources.NewTracker(cfg.MaxSources)
 	}
-	server, err := control.Listen(cfg.Control, map[string]control.Handler{sources.Command: d.serveSources}, d.log)
+	taps := tap.NewServer(d.Engine, d.log)
+	server, err := control.Listen(cfg.Control, map[string]control.Handler{sources.Command: d.serveSources, tap.Command: taps.Serve}, d.log)
 	if err != nil {
 		return err
 	}
 	d.cleanup.Push(server.Close)
+	d.cleanup.Push(taps.Close) // first, so that they can still be told their counts
 	d.log.Info("serving the control socket", zap.String("path", cfg.Control))
 	return nil
 }

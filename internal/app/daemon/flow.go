@@ -50,7 +50,7 @@ func Warnings(ctx context.Context, flows []Flow) []error {
 // decapWarnings finds flows that are recorded with decap, and have no tunnel to remove.
 func decapWarnings(flows []Flow) (warnings []error) {
 	decaps := func(s output.Spec) bool {
-		return s.Kind == "pcap" && slices.Contains(strings.Split(s.String(), ",")[1:], "decap")
+		return (s.Kind == "pcap" || s.Kind == "netdev") && slices.Contains(strings.Split(s.String(), ",")[1:], "decap")
 	}
 	isTunnel := func(r flow.Rule) bool { return r.Tunnel != flow.NoTunnel }
 	// Flags give every flow the same outputs, so one tunnel is enough for a shared output.

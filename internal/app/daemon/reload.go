@@ -49,6 +49,10 @@ func (d *Daemon) Reload(ctx context.Context, load func() (Revision, error)) erro
 	return nil
 }
 
+// ReopenFiles has outputs leave the files that have been renamed or deleted, for new
+// ones. It waits for none of them.
+func (d *Daemon) ReopenFiles() { d.outputs.env.Group.Reopen() }
+
 func (d *Daemon) replaceFlows(ctx context.Context, flows []Flow) error {
 	c, err := d.apply(ctx, flows, prepareTimeout)
 	if d.unprivileged && errors.Is(err, unix.EPERM) {

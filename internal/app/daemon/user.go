@@ -14,6 +14,7 @@ import (
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/app/output/netdev"
 	"github.com/millrace-io/millrace/internal/app/privilege"
 )
 
@@ -55,6 +56,9 @@ func neededCapabilities(cfg Config, ports []engine.PortInfo) (keep privilege.Set
 	for _, f := range cfg.Flows {
 		if slices.ContainsFunc(f.Outputs, output.Spec.KeepsNetRaw) {
 			keep |= privilege.NetRaw
+		}
+		if slices.ContainsFunc(f.Outputs, func(s output.Spec) bool { return s.Kind == netdev.Kind.Name }) {
+			keep |= privilege.NetAdmin // to make the interface again
 		}
 	}
 	if !cfg.Reloadable {

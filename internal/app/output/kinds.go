@@ -9,6 +9,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/memif"
 	"github.com/millrace-io/millrace/internal/app/output/nats"
+	"github.com/millrace-io/millrace/internal/app/output/netdev"
 	"github.com/millrace-io/millrace/internal/app/output/pcap"
 	"github.com/millrace-io/millrace/internal/app/output/stream"
 	"github.com/millrace-io/millrace/internal/app/output/udp"
@@ -26,6 +27,7 @@ var kinds = []kind.Kind{
 	kafka.Kind,
 	nats.Kind,
 	memif.Kind,
+	netdev.Kind,
 }
 
 // Help is the help text of the --output flag.

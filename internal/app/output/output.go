@@ -14,7 +14,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
-"github.com/millrace-io/millrace/internal/app/output/probe"
+	"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
 )
@@ -45,11 +45,14 @@ type Env struct {
 // A Group lets an output take over its predecessor's file, resolved names and
 // probes, and stops loops that appear while the daemon runs. The zero value is ready to use.
 type Group struct {
-	files file.Registry
-	names resolve.Registry
+	files  file.Registry
+	names  resolve.Registry
 	probes probe.Registry
-	loops loop.Guard
+	loops  loop.Guard
 }
+
+// Reopen has outputs leave the files that have been renamed or deleted, for new ones.
+func (g *Group) Reopen() { g.files.Reopen() }
 
 // SetFlows says which flows are in force. It comes before their outputs' Commit.
 func (g *Group) SetFlows(flows []FlowOutputs) { g.loops.SetFlows(loopFlows(flows)) }

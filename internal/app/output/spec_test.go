@@ -17,9 +17,9 @@ var canonical = map[string]string{
 	"udp:B.example:2+a.example:1,queue=32MiB":                "udp:a.example:1+b.example:2",
 	"udp:[FF02:0::1]:5,interface=eth1,ttl=0,keep-source":     "udp:[ff02::1]:5,keep-source,ttl=0,interface=eth1",
 	"pcap:a:b,keep=3,rotate-time=3600s,rotate-size=100000kb": "pcap:a:b,rotate-size=100MB,rotate-time=1h,keep=3",
-	"count,name=x,rate=05,sample=1": "count,rate=5,name=x", "json:a,b,sample=3": "json:a,b,sample=3",
+	"count,name=x,rate=05,sample=1":                          "count,rate=5,name=x", "json:a,b,sample=3": "json:a,b,sample=3",
 	"udp:a:1,failover,probe=http:080,mtu=1400,dscp=keep,bypass": "udp:a:1,bypass,dscp=keep,mtu=1400,probe=http:80/,failover",
-	"pcap:f,queue=65536KiB,overwrite":                        "pcap:f,overwrite,queue=64MiB",
+	"pcap:f,queue=65536KiB,overwrite":                           "pcap:f,overwrite,queue=64MiB",
 }
 
 func TestCanonicalText(t *testing.T) {
@@ -34,7 +34,7 @@ func TestParseErrorsNameTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "want one of count, ", "tcp:a:1": "udp:HOST:PORT", "count:": "want count", "echo:x": "want echo", "json:": "json[:FILE]",
 		"udp": "udp:HOST:PORT", "udp:2055": "udp:HOST:PORT", "udp::2055": "udp:HOST:PORT", "udp:::1:2055": "[::1]", "udp:a:1+": "udp:HOST:PORT",
-		"count,x": "count takes sample=N, rate=PPS, name=NAME", "json,x": "json takes queue=", "udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
+		"count,x": "count takes sample=N, rate=PPS, name=NAME", "json,x": "json takes rotate-size=", "udp:a:0": "1 to 65535", "udp:a:65536": "1 to 65535", "udp:10.1.2:5": "neither", "udp:a:1+A:01": "twice",
 		"udp:[fe80::1%eth0]:5": "interface=eth0", "udp:[fe80::1]:5": "interface=IF", "udp:239.1.1.1:5,keep-source": "interface=IF",
 		"udp:a:1,ttl=256": "0 to 255", "udp:127.0.0.1:1,ttl=0": "multicast", "udp:a:1,ttl": "ttl=N", "udp:a:1,ttl=1,ttl=2": "twice",
 		"udp:a:1,decap": "udp takes keep-source", "udp:a:1,keep-source=no": "as keep-source", "udp:a:1,queue=1": "1MB to 4GiB",
@@ -105,7 +105,7 @@ func TestCheck(t *testing.T) {
 		"udp:1 udp:127.0.0.1:2; udp:2 udp:127.0.0.1:3; udp:3 udp:127.0.0.1:2": {2, 0},
 		"udp:1 udp:127.0.0.1:2 udp:127.0.0.1:3; udp:2 udp:127.0.0.1:3; udp:3": fine,
 
-		"udp:5-9 udp:127.0.0.1:7": {0, 0},
+		"udp:5-9 udp:127.0.0.1:7":  {0, 0},
 		"udp:5-9 udp:127.0.0.1:10": fine,
 
 		"udp:1 udp:198.18.0.9:1":                  fine,

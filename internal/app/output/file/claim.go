@@ -20,6 +20,8 @@ const handoverTimeout = time.Second
 type Registry struct {
 	mu    sync.Mutex
 	files map[string]*sharedFile // by canonical path
+	// reopeners has what each output does at Reopen.
+	reopeners map[*func()]bool
 }
 
 type sharedFile struct {
@@ -73,26 +75,42 @@ func (r *Registry) join(path string, o Options) (f *sharedFile, joined bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	f = r.files[path]
-	if f == nil || path == os.DevNull || f.moved() {
+	if f == nil || path == os.DevNull {
 		return nil, false
 	}
 	newlyReplaces := o.IfExists == Replace && f.options.IfExists != Replace
 	if f.options.Format != o.Format || newlyReplaces {
+		if f.Moved() {
+			return nil, false
+		}
 		return f, false
 	}
 	f.claims++
 	return f, true
 }
 
-// moved reports whether the open file has been renamed or deleted.
-func (f *sharedFile) moved() bool {
-	handle := f.handle.Load()
-	if handle == nil {
-		return false
+// OnReopen has Reopen call a function, which must not wait, until stop is called.
+func (r *Registry) OnReopen(reopen func()) (stop func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.reopeners == nil {
+		r.reopeners = map[*func()]bool{}
 	}
-	open, _ := handle.Stat()
-	named, _ := os.Stat(f.options.Path)
-	return !os.SameFile(open, named)
+	r.reopeners[&reopen] = true
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.reopeners, &reopen)
+	}
+}
+
+// Reopen tells the outputs to leave files that have been renamed or deleted.
+func (r *Registry) Reopen() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for reopen := range r.reopeners {
+		(*reopen)()
+	}
 }
 
 // TryAcquire takes the right to write, unless a predecessor still has it.

@@ -56,7 +56,12 @@ type File struct {
 	// Unfinished is the rest of a record that was written in part. The file's
 	// writer keeps it here, where a successor finds it.
 	Unfinished []byte
+	// Drops are the packets lost since the file began, which its writer keeps here too.
+	Drops Drops
 }
+
+// Drops are lost packets, by where they were lost.
+type Drops struct{ Engine, Output uint64 }
 
 // prepare opens a file that exists, or checks that it can be created.
 func prepare(ctx context.Context, o Options) (*File, error) {
@@ -219,6 +224,27 @@ func (f *File) Write(b []byte) (int, error) {
 	n, err := out.Write(b)
 	f.size += int64(n)
 	return n, err
+}
+
+// WritePieces is a Write of each piece. A regular file takes them in one system call.
+func (f *File) WritePieces(pieces [][]byte) (written int, err error) {
+	if handle := f.handle.Load(); handle != nil && f.regular && len(pieces) > 1 {
+		written, _ = unix.Writev(int(handle.Fd()), pieces) // if it falls short, Write finds out why
+		written = max(written, 0)
+		f.size += int64(written)
+	}
+	skip := written
+	for _, piece := range pieces {
+		if skip < len(piece) {
+			n, err := f.Write(piece[skip:])
+			written += n
+			if err != nil {
+				return written, err
+			}
+		}
+		skip = max(0, skip-len(piece))
+	}
+	return written, nil
 }
 
 // Truncate cuts a regular file back.

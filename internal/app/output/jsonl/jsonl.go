@@ -2,7 +2,6 @@
 package jsonl
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/base64"
@@ -11,20 +10,18 @@ import (
 	"strconv"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
+	"github.com/millrace-io/millrace/internal/app/output/record"
 	"github.com/millrace-io/millrace/tile"
 )
 
 // writer writes one object a line. It appends by hand, as reflection would
 // be most of the daemon's work; only the flow's name needs escaping.
 type writer struct {
-	claim *file.Claim
-	log   *zap.Logger
-	lines []byte
+	*record.Recorder
+	lines record.Buffer
 
 	flow       *string
 	quotedFlow []byte
@@ -32,52 +29,40 @@ type writer struct {
 
 // A note is all of a line but the payload.
 type note struct {
-	unixNano int64
-	flow     *string
-	src, dst netip.AddrPort
-	tile     uint16
-	encap    tile.Encap
-	isUDP    bool
-	hasKey bool
-	key uint32
+	unixNano             int64
+	flow                 *string
+	src, dst             netip.AddrPort
+	tile                 uint16
+	encap                tile.Encap
+	isUDP                bool
+	hasKey               bool
+	key                  uint32
 	tunnelSrc, tunnelDst netip.Addr // zero without a tunnel
 }
 
 // Kind is the output json.
 var Kind = kind.Kind{Name: "json", Form: "json[:FILE]", Queued: true, CommaInTarget: true, New: func() kind.Config { return new(config) }}
 
-type config struct{ path string }
+type config struct{ record.Settings }
 
-func (*config) Options() []kind.Option { return nil }
+func (c *config) Options() []kind.Option { return c.Rotation() }
 
 func (c *config) Parse(path string) (kind.Description, error) {
-	c.path = cmp.Or(path, file.Stdout)
-	if c.path == file.Stdout {
-		return kind.Description{File: file.Stdout}, nil
+	c.Path = cmp.Or(path, file.Stdout)
+	if c.Path == file.Stdout {
+		return kind.Description{File: file.Stdout}, c.Check()
 	}
-	return kind.Description{Target: path, File: path}, nil
+	return kind.Description{Target: path, File: path}, c.Check()
 }
 
 // Prepare appends to a file that exists, so that a restart loses nothing.
 func (c *config) Prepare(ctx context.Context, env kind.Env) (kind.Output, error) {
-	claim, err := env.Files.Claim(ctx, file.Options{Path: c.path, Format: "json", IfExists: file.Append, WaitForReader: true, Stdout: env.Stdout})
+	r, err := record.New(ctx, env, c.Settings, record.Format{Name: "json", Lines: true})
 	if err != nil {
 		return nil, err
 	}
-	return queue.New(&writer{claim: claim, log: env.Log}, env, queue.DiskFull), nil
+	return queue.New(&writer{Recorder: r}, env, queue.DiskFull), nil
 }
-
-// Commit only logs a failure, as each write tries again.
-func (w *writer) Commit() {
-	if !w.claim.TryAcquire() {
-		return
-	}
-	if err := w.claim.Create(); err != nil {
-		w.log.Error("the file cannot be created", zap.Error(err))
-	}
-}
-
-func (w *writer) Start() { w.claim.Acquire() }
 
 func (w *writer) Encode(c *queue.Chunk[note], b *tile.Batch, i int, flow *string) queue.Reason {
 	p := &b.Packets()[i]
@@ -91,24 +76,12 @@ func (w *writer) Encode(c *queue.Chunk[note], b *tile.Batch, i int, flow *string
 }
 
 func (w *writer) Write(c *queue.Chunk[note], counts *queue.Counts) error {
-	w.lines = append(w.lines[:0], w.claim.Unfinished...)
-	start := len(w.lines)
+	w.lines.Reset()
 	for i := range c.Notes {
-		w.lines = w.appendLine(w.lines, &c.Notes[i], c.Bytes(i, i+1))
+		w.lines.Data = w.appendLine(w.lines.Data, &c.Notes[i], c.Bytes(i, i+1))
+		w.lines.EndRecord()
 	}
-	n, err := w.claim.Write(w.lines)
-	if n > 0 && w.lines[n-1] == '\n' {
-		w.claim.Unfinished = nil
-	} else if n > 0 {
-		w.claim.Unfinished = []byte{'\n'} // the next write begins a new line
-	}
-	written := c.Len()
-	if err != nil {
-		written = bytes.Count(w.lines[start:max(start, n)], []byte{'\n'})
-	}
-	counts.Add(queue.Sent, written)
-	counts.Add(queue.FileFailure(err), c.Len()-written)
-	return err
+	return w.Append(counts, &w.lines)
 }
 
 func (w *writer) appendLine(b []byte, r *note, payload []byte) []byte {
@@ -127,8 +100,8 @@ func (w *writer) appendLine(b []byte, r *note, payload []byte) []byte {
 		b = append(b, `,"udp":false`...)
 	}
 	if r.tunnelSrc.IsValid() {
-b = appendTunnel(b, r)
-}
+		b = appendTunnel(b, r)
+	}
 	b = base64.StdEncoding.AppendEncode(append(b, `,"payload":"`...), payload)
 	return append(b, "\"}\n"...)
 }
@@ -142,5 +115,3 @@ func appendTunnel(b []byte, r *note) []byte {
 	}
 	return append(b, '}')
 }
-
-func (w *writer) Close() error { return w.claim.Close() }

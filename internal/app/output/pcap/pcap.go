@@ -5,131 +5,125 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
-	"github.com/millrace-io/millrace/internal/wire/header"
+	"github.com/millrace-io/millrace/internal/app/output/record"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
-	"github.com/millrace-io/millrace/tile"
 )
 
 // Kind is the output pcap.
 var Kind = kind.Kind{Name: "pcap", Form: "pcap:FILE", Queued: true, New: func() kind.Config { return new(config) }}
 
+const (
+	maxSnaplen = 262144 // libpcap's
+	// mostChunks is how many chunks one write may take. Large writes cost the kernel less for each byte.
+	mostChunks = 16
+	// After a write of less than largeWrite the writer rests, so that the next is larger
+	// and no tile has to wake it. Only a queue of leastToRest is sure to have the room.
+	largeWrite  = 1 << 20
+	restTime    = time.Millisecond
+	leastToRest = 16 << 20
+)
+
 type config struct {
-	path       string
-	decap      bool
-	overwrite  bool
-	rotateSize int64         // 0 for no limit
-	rotateTime time.Duration // 0 for no limit
-	keep       int           // 0 for all
+	record.Settings
+	encoder Encoder
 }
 
 func (c *config) Options() []kind.Option {
-	return []kind.Option{
-		kind.Flag("decap", &c.decap),
-		kind.Size("rotate-size", &c.rotateSize, 1e3, 1<<50),
-		kind.Duration("rotate-time", &c.rotateTime, time.Second),
-		kind.Number("keep", &c.keep, 1, 1e6),
-		kind.Flag("overwrite", &c.overwrite),
-	}
+	options := append([]kind.Option{kind.Flag("decap", &c.encoder.Decap)}, c.Rotation()...)
+	return append(options,
+		kind.Flag("overwrite", &c.Overwrite),
+		kind.Number("snaplen", &c.encoder.snaplen, packet.EthernetSize, maxSnaplen),
+		kind.Flag("direct", &c.Direct),
+	)
 }
 
-func (c *config) rotates() bool { return c.rotateSize != 0 || c.rotateTime != 0 }
-
-func (c *config) Parse(path string) (_ kind.Description, err error) {
-	c.path = path
-	switch {
-	case path == "" || strings.HasSuffix(path, "/"):
-		err = errors.New("want pcap:FILE, or pcap:- for standard output")
-	case path == file.Stdout && (c.rotates() || c.overwrite):
-		err = errors.New("standard output can be neither rotated nor overwritten; name a file")
-	case c.keep != 0 && !c.rotates():
-		err = errors.New("keep= needs rotate-size= or rotate-time=")
-	case c.overwrite && c.rotates():
-		err = errors.New("rotated files always get new names; leave out overwrite")
+func (c *config) Parse(path string) (kind.Description, error) {
+	c.Path = path
+	if path == "" || strings.HasSuffix(path, "/") {
+		return kind.Description{}, errors.New("want pcap:FILE, or pcap:- for standard output")
 	}
-	return kind.Description{Target: path, File: path}, err
+	return kind.Description{Target: path, File: path}, c.Check()
 }
 
 func (c *config) Prepare(ctx context.Context, env kind.Env) (kind.Output, error) {
-	if c.rotates() {
-		r := &rotatingRecorder{encoder: encoder{c.decap}, config: c, series: seriesOf(c.path), log: env.Log}
-		if err := r.series.check(); err != nil {
-			return nil, err
-		}
-		return queue.New(r, env, queue.DiskFull), nil
-	}
-	o := file.Options{Path: c.path, Format: "pcap", Stdout: env.Stdout}
-	if c.overwrite {
-		o.IfExists = file.Replace
-	}
-	claim, err := env.Files.Claim(ctx, o)
+	w, err := NewWriter(ctx, env, c.Settings)
 	if err != nil {
 		return nil, err
 	}
-	return queue.New(&recorder{encoder{c.decap}, claim, env.Log}, env, queue.DiskFull), nil
+	w.Encoder = c.encoder
+	w.Output = queue.New(w, env, queue.DiskFull)
+	return w.Output, nil
 }
 
-// An encoder builds blocks, on a tile. Their checksums wait for finishBlocks.
-type encoder struct{ decap bool }
+// A Writer is the queue.Writer of a recording.
+type Writer struct {
+	Encoder
+	*record.Recorder
+	// Output is the queue, whose drops the recording states. It must be set before Commit.
+	Output kind.Output
 
-type blockNote struct{ madeUp bool }
+	env      kind.Env
+	runs     []record.Run
+	lastTime atomic.Int64 // of a packet; statistics bear it, so as to be by the same clock
+}
 
-func (e encoder) Encode(c *queue.Chunk[blockNote], b *tile.Batch, i int, _ *string) queue.Reason {
-	d := &queue.Descs(b)[i]
-	at := b.Time(&b.Packets()[i]).UnixNano()
-	if e.decap && d.Encap != packet.Plain {
-		c.Data = appendCarried(c.Data, at, d)
-	} else {
-		c.Data = appendBlock(c.Data, at, d.Head(), d.Tail())
+// NewWriter does all that can fail, and leaves no mark.
+func NewWriter(ctx context.Context, env kind.Env, s record.Settings) (w *Writer, err error) {
+	w = &Writer{env: env}
+	w.Recorder, err = record.New(ctx, env, s, record.Format{
+		Name:       "pcap",
+		Header:     pcapngHeader,
+		Statistics: func(drops file.Drops) []byte { return statistics(w.lastTime.Load(), drops) },
+		Drops:      w.drops,
+	})
+	return w, err
+}
+
+func (w *Writer) drops() (drops file.Drops) {
+	for _, n := range w.Output.Stats().Drops {
+		drops.Output += n
 	}
-	c.EndRecord(blockNote{madeUp: d.Flags&packet.ViaKernel != 0 && d.Encap == packet.Plain})
-	return queue.Sent
-}
-
-func finishBlocks(c *queue.Chunk[blockNote]) {
-	for i, note := range c.Notes {
-		if frame := frameOf(c.Bytes(i, i+1)); note.madeUp {
-			header.CompleteReceived(frame)
-		} else {
-			header.FinishChecksum(frame)
+	if w.env.Engine == nil {
+		return drops
+	}
+	for reason, n := range w.env.Engine.Stats().Drops {
+		if reason != drop.NoFlow.String() { // those were meant for no recording
+			drops.Engine += n
 		}
 	}
+	return drops
 }
 
-// A recorder writes one file or stream.
-type recorder struct {
-	encoder
-	claim *file.Claim
-	log   *zap.Logger
+// Write implements queue.Writer.
+func (w *Writer) Write(c *queue.Chunk[Note], counts *queue.Counts) error {
+	return w.WriteAll([]*queue.Chunk[Note]{c}, counts)
 }
 
-// Commit makes the file appear at once. A stream could block, so it is left to Start.
-func (r *recorder) Commit() {
-	if r.claim.TryAcquire() && r.claim.Regular() {
-		_ = recording{r.claim.File}.begin() // Start tries again, and reports
+// Capacity implements queue.ParallelWriter.
+func (*Writer) Capacity() int { return mostChunks }
+
+// WriteAll makes one write of several chunks.
+func (w *Writer) WriteAll(chunks []*queue.Chunk[Note], counts *queue.Counts) error {
+	w.runs = w.runs[:0]
+	size := 0
+	for _, c := range chunks {
+		if c.Len() > 0 {
+			Finish(c)
+			w.lastTime.Store(timeOf(c.Bytes(c.Len()-1, c.Len())))
+			w.runs = append(w.runs, c)
+			size += len(c.Data)
+		}
 	}
-}
-
-// Start only logs a failure. Each write tries again, so the daemon can start on a full disk.
-func (r *recorder) Start() {
-	r.claim.Acquire()
-	if err := (recording{r.claim.File}).begin(); err != nil {
-		r.log.Error("the recording cannot begin", zap.Error(err))
+	err := w.Append(counts, w.runs...)
+	if size < largeWrite && w.env.QueueSize >= leastToRest && !w.env.Lossless {
+		time.Sleep(restTime)
 	}
-}
-
-func (r *recorder) Write(c *queue.Chunk[blockNote], counts *queue.Counts) error {
-	finishBlocks(c)
-	written, err := recording{r.claim.File}.append(c, 0, c.Len())
-	counts.Add(queue.Sent, written)
-	counts.Add(queue.FileFailure(err), c.Len()-written)
 	return err
 }
-
-func (r *recorder) Close() error { return r.claim.Close() }

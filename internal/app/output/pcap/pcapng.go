@@ -2,7 +2,9 @@ package pcap
 
 import (
 	"encoding/binary"
+	"slices"
 
+	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -13,58 +15,106 @@ var pcapngHeader = appendWords(nil,
 )
 
 const (
+	statisticsBlock     = 5
 	enhancedPacketBlock = 6
-	blockHead           = 28
-	blockFrameSizeAt    = 20
+
+	blockHead        = 28
+	blockTimeAt      = 12
+	blockFrameSizeAt = 20
+
+	optionComment       = 1
+	optionInterfaceDrop = 5 // isb_ifdrop
+	optionSystemDrop    = 7 // isb_osdrop
+	endOfOptions        = 0
 )
+
+var le = binary.LittleEndian
 
 func appendWords(b []byte, words ...uint32) []byte {
 	for _, word := range words {
-		b = binary.LittleEndian.AppendUint32(b, word)
+		b = le.AppendUint32(b, word)
 	}
 	return b
 }
 
-// appendBlock appends the block for a frame that is in pieces.
-func appendBlock(b []byte, unixNano int64, pieces ...[]byte) []byte {
-	var size uint32
-	for _, piece := range pieces {
-		size += uint32(len(piece))
+// A frame is in pieces. One that has no head has only a tail.
+type frame struct{ head, middle, tail []byte }
+
+func (f *frame) size() int { return len(f.head) + len(f.middle) + len(f.tail) }
+
+// appendBlock appends the block for a frame, of which it keeps at most snaplen bytes.
+func appendBlock(b []byte, unixNano int64, f *frame, snaplen int, comment string) []byte {
+	size := f.size()
+	kept := min(size, snaplen)
+	optionsAt := blockHead + (kept+3)&^3
+	total := optionsAt + 4
+	if comment != "" {
+		total += 4 + (len(comment)+3)&^3 + 4
 	}
-	var padding [3]byte
-	total := blockHead + (size+3)&^3 + 4
-	b = appendWords(b, enhancedPacketBlock, total, 0, uint32(unixNano>>32), uint32(unixNano), size, size)
-	for _, piece := range pieces {
-		b = append(b, piece...)
+	b = slices.Grow(b, total)[:len(b)+total]
+	block := b[len(b)-total:]
+	le.PutUint32(block[optionsAt-4:], 0) // the padding
+	head := (*[blockHead]byte)(block)
+	le.PutUint32(head[0:], enhancedPacketBlock)
+	le.PutUint32(head[4:], uint32(total))
+	le.PutUint32(head[8:], 0) // the interface
+	le.PutUint32(head[blockTimeAt:], uint32(unixNano>>32))
+	le.PutUint32(head[blockTimeAt+4:], uint32(unixNano))
+	le.PutUint32(head[blockFrameSizeAt:], uint32(kept))
+	le.PutUint32(head[blockFrameSizeAt+4:], uint32(size))
+	room := block[blockHead:][:kept]
+	if len(f.head) > 0 {
+		room = room[copy(room, f.head):]
+		room = room[copy(room, f.middle):]
 	}
-	return appendWords(append(b, padding[:-size&3]...), total)
+	copy(room, f.tail)
+	if comment != "" {
+		clear(block[optionsAt:]) // for the padding, and the end of the options
+		le.PutUint32(block[optionsAt:], optionComment|uint32(len(comment))<<16)
+		copy(block[optionsAt+4:], comment)
+	}
+	le.PutUint32(block[total-4:], uint32(total))
+	return b
 }
 
-func frameOf(block []byte) []byte {
-	return block[blockHead:][:binary.LittleEndian.Uint32(block[blockFrameSizeAt:])]
+// FrameOf returns the frame in a packet's block.
+func FrameOf(block []byte) []byte { return block[blockHead:][:le.Uint32(block[blockFrameSizeAt:])] }
+
+func timeOf(block []byte) (unixNano int64) {
+	return int64(le.Uint32(block[blockTimeAt:]))<<32 | int64(le.Uint32(block[blockTimeAt+4:]))
 }
 
-// appendCarried appends the block for what a tunnel carried. Bare packets get
-// the outer frame's MAC addresses, so that a file has one link type.
-func appendCarried(b []byte, unixNano int64, d *packet.Desc) []byte {
+// statistics returns an interface statistics block.
+func statistics(unixNano int64, drops file.Drops) []byte {
+	const total = 52
+	b := appendWords(make([]byte, 0, total), statisticsBlock, total, 0, uint32(unixNano>>32), uint32(unixNano))
+	b = le.AppendUint64(appendWords(b, optionInterfaceDrop|8<<16), drops.Engine)
+	b = le.AppendUint64(appendWords(b, optionSystemDrop|8<<16), drops.Output)
+	return appendWords(b, endOfOptions, total)
+}
+
+// carriedBy returns what a tunnel carried. Bare packets get the outer frame's MAC
+// addresses, so that a file has one link type.
+func carriedBy(d *packet.Desc) frame {
 	var h packet.Headers
-	frame := h.Reparse(d)
+	outer := h.Reparse(d)
 	if h.Encap == packet.Plain { // its headers have been written over
-		return appendBlock(b, unixNano, frame)
+		return frame{tail: outer}
 	}
-	carried := frame[h.CarriedAt:h.Outer.End]
+	carried := outer[h.CarriedAt:h.Outer.End]
 	if h.CarriesEthernet {
-		return appendBlock(b, unixNano, carried)
+		return frame{tail: carried}
 	}
 	const protocolAt = 2 // in the headers of GRE and Geneve alike
-	var etherType [2]byte
+	etherType := outer[h.Outer.Next+protocolAt:]
 	switch h.Encap {
-	case packet.ERSPAN:
-		binary.BigEndian.PutUint16(etherType[:], packet.TypeOfIP(carried))
 	case packet.Geneve:
-		copy(etherType[:], frame[h.Outer.Next+packet.UDPSize+protocolAt:])
-	default:
-		copy(etherType[:], frame[h.Outer.Next+protocolAt:])
+		etherType = etherType[packet.UDPSize:]
+	case packet.ERSPAN:
+		etherType = etherTypes[packet.TypeOfIP(carried)]
 	}
-	return appendBlock(b, unixNano, frame[:packet.EthernetSize-2], etherType[:], carried)
+	return frame{outer[:packet.EthernetSize-2], etherType[:2], carried}
 }
+
+// etherTypes has the bytes of each result of packet.TypeOfIP.
+var etherTypes = map[uint16][]byte{0: {0, 0}, packet.TypeIPv4: {0x08, 0x00}, packet.TypeIPv6: {0x86, 0xdd}}

@@ -1,4 +1,4 @@
-package pcap
+package record
 
 import (
 	"cmp"
@@ -64,10 +64,10 @@ func (s series) check() error {
 	return err
 }
 
-func (s series) create(now time.Time) (recording, error) {
+func (s series) create(now time.Time) (*file.File, error) {
 	files, err := s.list()
 	if err != nil {
-		return recording{}, err
+		return nil, err
 	}
 	number := uint64(1)
 	if len(files) > 0 {
@@ -76,21 +76,21 @@ func (s series) create(now time.Time) (recording, error) {
 	for ; ; number++ {
 		f, err := file.New(filepath.Join(s.dir, s.name(number, now)))
 		if !errors.Is(err, fs.ErrExist) {
-			return recording{f}, err
+			return f, err
 		}
 	}
 }
 
 // prune deletes the oldest files beyond keep. Files without packets go first,
 // and never push out one that has some.
-func (s series) prune(keep int) error {
+func (s series) prune(keep int, emptySize int64) error {
 	files, err := s.list()
 	if len(files) <= keep {
 		return err
 	}
 	var empty, recorded []string
 	for _, f := range files {
-		if info, err := os.Stat(f.path); err == nil && info.Size() > int64(len(pcapngHeader)) {
+		if info, err := os.Stat(f.path); err == nil && info.Size() > emptySize {
 			recorded = append(recorded, f.path)
 		} else if err == nil {
 			empty = append(empty, f.path)
