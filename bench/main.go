@@ -22,6 +22,7 @@ var benchmarks = slices.Concat(
 	[]benchmark{{"memory", false, memory}},
 	networkBenchmarks,
 	memifBenchmarks,
+	recordBenchmarks,
 	brokerBenchmarks,
 	changeBenchmarks,
 )
