@@ -76,9 +76,12 @@ func (a *app) tap(ctx context.Context, path string, request tap.Request, asText 
 		a.log.Info("the daemon has stopped")
 	}
 	fields := []zap.Field{zap.Uint64("shown", counts.Shown), zap.Uint64("lost", counts.Lost)}
-	if counts.Lost > 0 {
-		a.log.Warn("the tap was too slow for some packets; narrow its rule, or write to a file", fields...)
-	} else if err == nil {
+	switch {
+	case counts.ReaderLeft:
+		a.log.Info("the output's reader has left", fields...)
+	case counts.Lost > 0:
+		a.log.Warn("some packets were not read in time; to lose none, narrow the rule or write to a file", fields...)
+	case err == nil:
 		a.log.Info("detached", fields...)
 	}
 	return err

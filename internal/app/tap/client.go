@@ -69,6 +69,7 @@ func (c *Client) Run(ctx context.Context, show func(pcapng io.Reader) error) (co
 		}
 	}
 	if errors.Is(showErr, syscall.EPIPE) {
+		counts.ReaderLeft = true
 		showErr = nil
 	}
 	return counts, errors.Join(err, showErr)

@@ -58,6 +58,9 @@ type Counts struct {
 	Lost uint64 `json:"lost"`
 	// DaemonStopped says that this is why the tap has ended.
 	DaemonStopped bool `json:"daemon_stopped,omitempty"`
+	// ReaderLeft says that the client's own reader has, as head does. Lost then
+	// includes what came afterwards.
+	ReaderLeft bool `json:"-"`
 }
 
 // A Server serves the taps of one engine.
