@@ -23,6 +23,11 @@ var (
 	ErrConfig = errors.New("invalid configuration")
 	// ErrInUse marks a rule whose traffic another program already takes.
 	ErrInUse = host.ErrInUse
+	// ErrNoInterface marks the name of an interface that the host does not have.
+	ErrNoInterface = host.ErrNoLink
+	// ErrUnavailable marks a back end that was asked for, by name or by Promiscuous, and
+	// could not be opened on this host. The error wraps the cause too.
+	ErrUnavailable = errors.New("the back end is unavailable")
 	// ErrClosed is the result of using a closed engine, flow or PacketConn.
 	ErrClosed = net.ErrClosed
 )
@@ -148,6 +153,11 @@ type XDPOptions struct {
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrConfig, fmt.Sprintf(format, args...))
 }
+
+// An unavailableError is ErrUnavailable in the words of its cause.
+type unavailableError struct{ error }
+
+func (e unavailableError) Unwrap() []error { return []error{e.error, ErrUnavailable} }
 
 // Validate reports what Open would refuse on any host, with ErrConfig.
 func (c Config) Validate() error {

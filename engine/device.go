@@ -95,8 +95,11 @@ func (d *device) open() (err error) {
 		e.warnings.add(fmt.Sprintf("%s has no link; check the cable, and ip link set %[1]s up", d.name))
 	}
 	b, err := d.choose()
+	if err != nil {
+		return unavailableError{err}
+	}
 	if b == nil {
-		return err
+		return nil
 	}
 	d.claims = e.platform.newClaims(d.name)
 	d.widen = b.Info().Widen

@@ -76,6 +76,9 @@ func Open(cfg Config) (*Engine, error) {
 	}
 	cfg = cfg.withDefaults()
 	p, err := newPlatform(&cfg)
+	if errors.Is(err, errors.ErrUnsupported) {
+		return nil, unavailableError{err}
+	}
 	if err != nil {
 		return nil, err
 	}

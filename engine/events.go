@@ -46,6 +46,10 @@ const (
 	// HandlerPanic has the stack in its Err. A tile reports at most one a second.
 	HandlerPanic EventKind = "handler_panic"
 
+	// SparesExhausted: a handler could not keep a packet, as Config.KeepLimit had been
+	// reached. A tile reports at most one in ten seconds.
+	SparesExhausted EventKind = "spares_exhausted"
+
 	// SteeringStale: a device could not follow a change of addresses, queues or
 	// rules. The engine tries again; until then new traffic comes through the kernel.
 	SteeringStale EventKind = "steering_stale"
@@ -69,6 +73,7 @@ var eventLevels = map[EventKind]slog.Level{
 	TileStalled: slog.LevelError, TileResumed: slog.LevelInfo,
 	HandlerPanic: slog.LevelError, SteeringStale: slog.LevelWarn, JoinFailed: slog.LevelError,
 	CounterUnreadable: slog.LevelWarn, HostUnreadable: slog.LevelWarn, HostReadable: slog.LevelInfo,
+	SparesExhausted: slog.LevelWarn,
 }
 
 const eventBacklog = 256

@@ -8,16 +8,18 @@ import (
 
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/wire/drop"
 )
 
 // An account holds the counts of a flow's name. A flow that replaces another
 // takes over its account.
 type account struct {
-	name    string
-	current *Flow   // nil once the name is out of use
-	active  []*Flow // current, and those whose last batches may yet come
-	retired loop.FlowCounters
-	listed  *list.Element
+	name         string
+	current      *Flow   // nil once the name is out of use
+	active       []*Flow // current, and those whose last batches may yet come
+	retired      loop.FlowCounters
+	retiredDrops drop.FlowCounts
+	listed       *list.Element
 }
 
 // A flowSet is an engine's flows, by name, by number and by age. Flows enter and
@@ -121,6 +123,7 @@ func (s *flowSet) retire(flows []*Flow, tiles []*loop.Tile) {
 		if a := f.account; a != nil {
 			a.retired.Packets += counts[i].Packets
 			a.retired.Bytes += counts[i].Bytes
+			f.addDrops(&a.retiredDrops)
 			a.active = slices.DeleteFunc(a.active, func(other *Flow) bool { return other == f })
 		}
 	}
@@ -139,6 +142,7 @@ func (s *flowSet) oldest(n int) (flows []*Flow) {
 // A flowReading gathers the counts of some accounts, tile by tile.
 type flowReading struct {
 	stats  []FlowStats
+	drops  map[string]map[string]uint64 // of those that have any
 	active []*Flow
 	owner  []int               // of each active flow, in stats
 	counts []loop.FlowCounters // by active flow
@@ -146,12 +150,27 @@ type flowReading struct {
 
 // include adds an account. The caller holds the set's lock.
 func (r *flowReading) include(a *account) {
+	drops := a.retiredDrops
 	for _, f := range a.active {
+		f.addDrops(&drops)
 		r.active = append(r.active, f)
 		r.owner = append(r.owner, len(r.stats))
 		r.counts = append(r.counts, loop.FlowCounters{})
 	}
 	r.stats = append(r.stats, FlowStats{a.name, a.retired.Packets, a.retired.Bytes})
+	if drops == (drop.FlowCounts{}) {
+		return
+	}
+	if r.drops == nil {
+		r.drops = map[string]map[string]uint64{}
+	}
+	r.drops[a.name] = drops.Named()
+}
+
+func (f *Flow) addDrops(total *drop.FlowCounts) {
+	for _, s := range f.sinks {
+		s.AddDrops(total)
+	}
 }
 
 // addTile also returns the tile's own counters as of the same moment.

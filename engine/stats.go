@@ -13,7 +13,7 @@ import (
 //	Received = Delivered + the drops in the engine
 //	offered  = Received + the drops before it + what waits in the queues
 //
-// The drops before the engine are "out_of_buffer", "xdp_ring" and "socket_buffer".
+// The drops before the engine are [DropOutOfBuffer], [DropXDPRing] and [DropSocketBuffer].
 type Stats struct {
 	// Received counts the packets that tiles took from their queues.
 	Received uint64
@@ -21,7 +21,7 @@ type Stats struct {
 	ReceivedByKernel uint64
 	// Delivered counts those that a handler got, and Bytes their payloads.
 	Delivered, Bytes uint64
-	// Drops has a count for every reason. Later releases may add reasons.
+	// Drops has a count for every reason, such as DropNoFlow. Later releases may add reasons.
 	Drops map[string]uint64
 
 	// Sent counts the packets that the device or the kernel has sent.
@@ -40,6 +40,10 @@ type Stats struct {
 	Tiles []TileStats
 	// Flows has the open flows, oldest first.
 	Flows []FlowStats
+	// FlowDrops has, by flow name and then by reason, the drops that are known to be an
+	// open flow's: DropHandlerPanic, DropReaderFull and DropShed. It leaves out flows
+	// that have none. Packets that are lost earlier have not been matched to a flow.
+	FlowDrops map[string]map[string]uint64
 	// Matched has, by flow name, the packets that the cards took for its rules since
 	// those were installed, whether or not a ring had room. It leaves out flows that
 	// share a card's rule, all but the oldest 256, and those on any other back end.
@@ -74,6 +78,8 @@ type TileStats struct {
 	Drops map[string]uint64
 	// KeepsRefused counts the calls of Keep that found no spare frame.
 	KeepsRefused uint64
+	// Kept is how many of its packets have been kept and not yet released.
+	Kept int
 
 	// Waiting is how many of the RingSize places in its rings hold a packet. On
 	// sockets both are estimates.
@@ -138,11 +144,12 @@ func (e *Engine) Stats() Stats {
 		s.addTile(&c)
 		s.Tiles = append(s.Tiles, TileStats{
 			Received: c.Received, Delivered: c.Delivered.Packets, Bytes: c.Delivered.Bytes, Sent: c.Send.Sent, Drops: tileDrops[id].Named(),
-			KeepsRefused: c.KeepsRefused, Waiting: c.Waiting, RingSize: c.RingSize, Batches: c.Bursts[:],
+			KeepsRefused: c.KeepsRefused, Kept: int(c.Kept), Waiting: c.Waiting, RingSize: c.RingSize, Batches: c.Bursts[:],
 			Busy: c.Busy, LongestPollGap: gap, Stalled: e.stalled[id].Load(),
 		})
 	}
 	s.Flows = flows.result()
+	s.FlowDrops = flows.drops
 	s.Drops = drops.Named()
 	s.Sent, s.SentByKernel, s.SendDrops = sends.Sent, sends.ByKernel, sends.NamedDrops()
 	return s

@@ -2,10 +2,13 @@ package engine
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"runtime"
+	"runtime/pprof"
 	"slices"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -107,7 +110,9 @@ func (e *Engine) chooseCPUs() error {
 }
 
 func (e *Engine) startTiles() {
-	for _, t := range e.tiles {
+	for id, t := range e.tiles {
+		labels := pprof.WithLabels(context.Background(), pprof.Labels("millrace_tile", strconv.Itoa(id)))
+		t.Do(func() { pprof.SetGoroutineLabels(labels) })
 		if err := t.Start(); err != nil {
 			e.warnings.add(err.Error())
 		}

@@ -43,6 +43,7 @@ var (
 	portLinkUp   = describe("port_link_up", "1 while the interface has a link.", "interface")
 
 	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
+	flowDrops   = describe("flow_drops_total", "The part of millrace_rx_drops_total that is known to be the flow's. Absent until it has any.", "flow", "reason")
 	flowMatched = describe("card_matched_packets_total", "Packets that the card took for the flow's rules, whether or not a ring had room.", "flow")
 	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's handlers got.", "flow")
 
@@ -52,6 +53,7 @@ var (
 	busy         = describe("tile_busy_seconds_total", "Time spent on polls that found packets, handlers included.", "tile")
 	longestGap   = describe("tile_longest_poll_gap_seconds", "Longest time between two polls, sleep apart, in the last 30 to 60 seconds.", "tile")
 	stalled      = describe("tile_stalled", "1 while the tile has not polled for three seconds.", "tile")
+	kept         = describe("tile_kept_packets", "Packets that have been kept and not yet released.", "tile")
 	keepsRefused = describe("tile_keeps_refused_total", "Attempts to keep a packet that found no spare frame.", "tile")
 )
 
@@ -96,6 +98,11 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 		out.counter(flowPackets, float64(f.Delivered), f.Name)
 		out.counter(flowBytes, float64(f.Bytes), f.Name)
 	}
+	for name, drops := range stats.FlowDrops {
+		for reason, n := range drops {
+			out.counter(flowDrops, float64(n), name, reason)
+		}
+	}
 	for name, n := range stats.Matched {
 		out.counter(flowMatched, float64(n), name)
 	}
@@ -131,6 +138,7 @@ func (o output) tile(id string, t *engine.TileStats) {
 	o.counter(txPackets, float64(t.Sent), id)
 	o.counter(busy, t.Busy.Seconds(), id)
 	o.counter(keepsRefused, float64(t.KeepsRefused), id)
+	o.gauge(kept, float64(t.Kept), id)
 	o.gauge(ringWaiting, float64(t.Waiting), id)
 	o.gauge(ringSize, float64(t.RingSize), id)
 	o.gauge(longestGap, t.LongestPollGap.Seconds(), id)

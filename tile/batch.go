@@ -4,7 +4,10 @@
 // A tile is one goroutine, locked to its thread, that polls a receive queue and
 // calls handlers. Packets point into the queue's own memory. They, and every
 // slice taken from them, are valid only until the handler returns, unless it
-// keeps them.
+// keeps them. After that they hold another packet's bytes. Once the engine has closed,
+// the memory is unmapped, and to touch it ends the program with a fault.
+//
+// Package [github.com/millrace-io/millrace/tile/tiletest] runs a handler in a test.
 package tile
 
 import (
@@ -14,7 +17,9 @@ import (
 )
 
 // A Handler takes one flow's packets on one tile. It is never called
-// concurrently, and it must not block: its tile polls nothing meanwhile.
+// concurrently. While it runs its tile polls and sends nothing, for any flow, so it
+// must never wait for long. A wait with a limit of some milliseconds is the way to push
+// back: later packets stay in the ring or the socket, which counts what overflows.
 //
 // If it panics, its batch is counted as dropped, the engine reports an event,
 // and the tile goes on.
@@ -22,7 +27,9 @@ type Handler func(*Batch)
 
 // A Batch is up to 64 packets of one flow, in their order of arrival. Only the
 // handler that was given it may use it, and only until it returns.
-type Batch loop.Batch
+type Batch batch
+
+type batch = loop.Batch
 
 func (b *Batch) inner() *loop.Batch { return (*loop.Batch)(b) }
 
@@ -55,3 +62,8 @@ func (b *Batch) Keep(p *Packet) (k Kept, ok bool) {
 	}
 	return k, held != nil
 }
+
+// Shed counts the selected packets as the drop "shed" rather than as delivered. It is
+// for those that the handler has no room for. They stay valid until it returns.
+// A packet that has been shed before, or is used up, is not counted.
+func (b *Batch) Shed(which Selection) { b.inner().Shed(uint64(which)) }

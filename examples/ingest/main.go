@@ -19,6 +19,16 @@ import (
 	"github.com/millrace-io/millrace/tile"
 )
 
+func countLines(lines *atomic.Int64) tile.Handler {
+	return func(b *tile.Batch) {
+		n, packets := 0, b.Packets()
+		for i := range packets {
+			n += bytes.Count(packets[i].Payload(), []byte("\n")) // valid until the handler returns
+		}
+		lines.Add(int64(n)) // once a batch, not once a packet
+	}
+}
+
 func main() {
 	var cfg engine.Config
 	var rule flow.Rule
@@ -40,14 +50,7 @@ func run(cfg engine.Config, rule flow.Rule) error {
 	defer e.Close()
 
 	var lines atomic.Int64
-	count := func(b *tile.Batch) {
-		n, packets := 0, b.Packets()
-		for i := range packets {
-			n += bytes.Count(packets[i].Payload(), []byte("\n")) // valid until count returns
-		}
-		lines.Add(int64(n)) // once a batch, not once a packet
-	}
-	if _, err := e.AddFlow(engine.FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return count }}); err != nil {
+	if _, err := e.AddFlow(engine.FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return countLines(&lines) }}); err != nil {
 		return err
 	}
 

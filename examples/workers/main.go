@@ -14,7 +14,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
-	"sync/atomic"
+	"time"
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/flow"
@@ -23,42 +23,53 @@ import (
 
 const (
 	workers   = 4
-	batchSize = 64   // the most that a handler gets
-	keepLimit = 1024 // at a low rate, a batch is a single packet
+	batchSize = 64 // the most that a handler gets
+	batches   = 64 // with the workers, or waiting for them
+	keepLimit = batches * batchSize
+	// maxWait bounds the time for which stuck workers hold up the tile, for each batch.
+	maxWait = 100 * time.Millisecond
 )
 
 // A pool's slices go round, from free to full and back, so nothing is allocated.
-type pool struct {
-	free, full chan []tile.Kept
-	done, shed atomic.Int64
-}
+type pool struct{ free, full chan []tile.Kept }
 
 func newPool() *pool {
-	p := &pool{free: make(chan []tile.Kept, keepLimit), full: make(chan []tile.Kept, keepLimit)}
-	for range keepLimit {
+	p := &pool{free: make(chan []tile.Kept, batches), full: make(chan []tile.Kept, batches)}
+	for range batches {
 		p.free <- make([]tile.Kept, 0, batchSize)
 	}
 	return p
 }
 
-// handle runs on a tile, so it must not wait: what the workers have no room for is shed.
-func (p *pool) handle(b *tile.Batch) {
-	packets := b.Packets()
-	var kept []tile.Kept
-	select {
-	case kept = <-p.free:
-		for i := range packets {
-			if k, ok := b.Keep(&packets[i]); ok {
-				kept = append(kept, k)
-			}
+// newHandler pushes back. While it waits for the workers, a burst stays in the ring or
+// the socket's buffer, which holds far more than the pool. What it gives up on is shed,
+// so the engine's statistics show every loss.
+func (p *pool) newHandler(int) tile.Handler {
+	timeout := time.NewTimer(maxWait)
+	return func(b *tile.Batch) {
+		timeout.Reset(maxWait)
+		select {
+		case kept := <-p.free:
+			p.full <- keepAll(b, kept) // it has room for every slice
+		case <-timeout.C:
+			b.Shed(tile.All)
 		}
-		p.full <- kept // it has room for every slice
-	default:
 	}
-	p.shed.Add(int64(len(packets) - len(kept)))
 }
 
-func (p *pool) work(f *engine.Flow) {
+func keepAll(b *tile.Batch, kept []tile.Kept) []tile.Kept {
+	packets := b.Packets()
+	for i := range packets {
+		if k, ok := b.Keep(&packets[i]); ok {
+			kept = append(kept, k)
+		} else {
+			b.Shed(1 << i)
+		}
+	}
+	return kept
+}
+
+func (p *pool) work(send func(...engine.Message) (int, error)) {
 	var hashes [batchSize][sha256.Size]byte
 	var answers [batchSize]engine.Message
 	for kept := range p.full {
@@ -67,8 +78,7 @@ func (p *pool) work(f *engine.Flow) {
 			answers[i] = engine.Message{Addr: kept[i].Src(), Payload: hashes[i][:]}
 		}
 		tile.Release(kept...)
-		_, _ = f.Send(answers[:len(kept)]...) // the engine counts what it refuses
-		p.done.Add(int64(len(kept)))
+		_, _ = send(answers[:len(kept)]...) // the engine counts what it refuses
 		p.free <- kept[:0]
 	}
 }
@@ -93,19 +103,20 @@ func run(cfg engine.Config, rule flow.Rule) error {
 	}
 	defer e.Close()
 	p := newPool()
-	f, err := e.AddFlow(engine.FlowConfig{Rule: rule, NewHandler: func(int) tile.Handler { return p.handle }})
+	f, err := e.AddFlow(engine.FlowConfig{Rule: rule, NewHandler: p.newHandler})
 	if err != nil {
 		return err
 	}
 	var working sync.WaitGroup
 	for range workers {
-		working.Go(func() { p.work(f) })
+		working.Go(func() { p.work(f.Send) })
 	}
 
 	log.Printf("taking %v by the %s back end", rule, e.Info().Backend)
 	err = e.Run(ctx)
 	close(p.full) // no handler runs now, and kept packets outlive the engine
 	working.Wait()
-	fmt.Printf("%d hashed, %d shed, %d answered\n", p.done.Load(), p.shed.Load(), e.Stats().Sent)
+	stats := e.Stats()
+	fmt.Printf("%d hashed, %d shed, %d answered\n", stats.Delivered, stats.Drops[engine.DropShed], stats.Sent)
 	return err
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/datapath/send"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
@@ -29,6 +28,9 @@ type Batch struct {
 	sink     *Sink
 	wallTime int64 // 0 until it is asked for
 	held     backend.Held
+
+	shed             shedding
+	nextSparesReport time.Duration
 }
 
 // Descs returns the batch's packets.
@@ -67,8 +69,12 @@ func (b *Batch) Keep(wanted *packet.Desc) *backend.Held {
 	b.held.Desc.Flags |= kept
 	b.held.Desc.Stamp = uint64(b.UnixNano(d))
 	if !b.queue.Keep(&b.held) {
-		b.tile.counters.KeepsRefused++
+		b.refuseKeep()
 		return nil
+	}
+	b.tile.counters.keeps++
+	if b.held.Pool.Released == nil {
+		b.held.Pool.Released = &b.tile.published.released
 	}
 	d.Flags |= kept
 	return &b.held
@@ -123,13 +129,6 @@ func (b *Batch) Forward(to *send.Destination, which uint64, inPlace bool) send.U
 // Echo answers the selected packets with their own payloads, in place.
 func (b *Batch) Echo(which uint64) send.Unsent {
 	return b.tile.cfg.Sender.Echo(&send.Received{Descs: b.descs, Which: which & (1<<len(b.descs) - 1), Port: b.port, Queue: b.queue})
-}
-
-// Refuse counts one of the batch's packets as dropped rather than delivered.
-func (b *Batch) Refuse(d *packet.Desc, reason drop.Reason) {
-	b.sink.total.Packets--
-	b.sink.total.Bytes -= uint64(d.PayloadLen)
-	b.tile.counters.Drops[reason]++
 }
 
 // HandlerOf returns a handler of tile.Batch, which is defined by Batch, as one of

@@ -28,6 +28,8 @@ type Counters struct {
 	Delivered    FlowCounters
 	Drops        drop.Counts
 	KeepsRefused uint64
+	Kept         uint64 // and not yet released
+	keeps        uint64
 	Send         send.Counts
 	Bursts       [BurstBuckets]uint64
 	Busy         time.Duration
@@ -58,6 +60,8 @@ type publication struct {
 	mu       sync.Mutex
 	counters Counters
 	gaps     [2]struct{ window, longest time.Duration }
+
+	released atomic.Uint64 // kept packets, by any goroutine
 }
 
 // Publish makes Snapshot see all that the tile has counted. Call it through Do.
@@ -72,6 +76,7 @@ func (t *Tile) publish(mustWait bool) {
 		c.Received += n
 	}
 	c.Waiting, c.RingSize = t.fill()
+	c.Kept = c.keeps - p.released.Load()
 	c.Send = t.cfg.Sender.Counts()
 	if mustWait {
 		p.mu.Lock()
@@ -109,7 +114,11 @@ func (t *Tile) Snapshot(sinks []*Sink, flows []FlowCounters) (c Counters, longes
 			longestGap = max(longestGap, gap.longest)
 		}
 	}
-	return p.counters, longestGap
+	c = p.counters
+	if t.idle() { // it publishes nothing, while releases go on
+		c.Kept = c.keeps - min(c.keeps, p.released.Load())
+	}
+	return c, longestGap
 }
 
 // Heartbeat returns a count that grows while the tile is awake and well, and

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime/debug"
+	"sync/atomic"
 	"time"
 
 	"github.com/millrace-io/millrace/internal/backend"
@@ -30,6 +31,8 @@ type Sink struct {
 	FlushInterval time.Duration
 	nextFlush     time.Duration
 	place         int // in the tile's flushing, from 1; 0 if it is not there
+
+	drops [drop.NumInFlow]atomic.Uint64
 }
 
 // SetSink directs a flow's packets to s, or to nothing if s is nil. Any goroutine
@@ -190,10 +193,7 @@ func (t *Tile) begin(s *Sink, descs []packet.Desc, bytes uint64) {
 
 // abort counts as dropped the batch of a handler that did not return.
 func (t *Tile) abort(panicked any, later int) {
-	b := &t.batch
-	b.sink.total.Packets -= uint64(len(b.descs))
-	b.sink.total.Bytes -= b.bytes
-	t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))
+	t.batch.dropRest(drop.HandlerPanic)
 	if panicked == nil { // the goroutine is ending, and the rest goes with it
 		t.counters.Drops[drop.HandlerPanic] += uint64(later)
 	}

@@ -71,7 +71,7 @@ func TestEveryPacketOfABurstIsCountedOnce(t *testing.T) {
 func TestASinkThatAHandlerReplacesGetsNoMoreOfTheBurst(t *testing.T) {
 	tile := newTile(t, Config{InOrder: true})
 	removed := Sink{Handler: func(*Batch) { t.Error("a removed sink was called") }}
-	replaced, replacement := removed, Sink{Handler: func(*Batch) {}}
+	replaced, replacement := Sink{Handler: removed.Handler}, Sink{Handler: func(*Batch) {}}
 	tile.SetSink(0, &Sink{Handler: func(*Batch) {
 		tile.SetSink(1, nil)
 		tile.SetSink(2, &replacement)

@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/bits"
 	"sync"
+	"sync/atomic"
 )
 
 // A Pool divides a region into frames. The first ones start out with their
@@ -17,6 +18,8 @@ type Pool struct {
 	stride uintptr
 	spares int
 	spare  []uint32 // the tile's own
+	// Released, if the tile sets it before a ticket leaves its hands, counts the releases.
+	Released *atomic.Uint64
 
 	mu       sync.Mutex
 	returned []uint32
@@ -89,11 +92,15 @@ func (p *Pool) Hold(addr uintptr) Ticket {
 func (p *Pool) Release(n int, ticket func(i int) Ticket) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	before := len(p.returned)
 	for i := range n {
 		if t := ticket(i); p.releases[t.frame] == t.release {
 			p.releases[t.frame]++
 			p.returned = append(p.returned, t.frame)
 		}
+	}
+	if p.Released != nil {
+		p.Released.Add(uint64(len(p.returned) - before))
 	}
 	if p.closed {
 		_ = p.unmapIfUnheld() // Close has returned; nobody is left to tell

@@ -25,10 +25,14 @@ const (
 	NoFlow
 	HandlerPanic
 	ReaderFull
+	Shed
 
 	numReasons
 
 	FirstInEngine = TooLong
+	// FirstInFlow and the reasons after it befall packets that a handler has been given.
+	FirstInFlow = HandlerPanic
+	NumInFlow   = numReasons - FirstInFlow
 )
 
 var names = [numReasons]string{
@@ -36,7 +40,7 @@ var names = [numReasons]string{
 	TooLong: "too_long", ReceiveError: "receive_error", Truncated: "truncated", Malformed: "malformed",
 	Fragment: "fragment", NotUDP: "not_udp", BadIPChecksum: "bad_ip_checksum",
 	BadUDPChecksum: "bad_udp_checksum", BadGREChecksum: "bad_gre_checksum",
-	NoFlow: "no_flow", HandlerPanic: "handler_panic", ReaderFull: "reader_full",
+	NoFlow: "no_flow", HandlerPanic: "handler_panic", ReaderFull: "reader_full", Shed: "shed",
 }
 
 func (r Reason) String() string { return names[r] }
@@ -61,6 +65,18 @@ func (c *Counts) namedUpTo(end Reason) map[string]uint64 {
 	named := make(map[string]uint64, end)
 	for r := None + 1; r < end; r++ {
 		named[r.String()] = c[r]
+	}
+	return named
+}
+
+// FlowCounts holds a count for each reason from FirstInFlow on.
+type FlowCounts [NumInFlow]uint64
+
+// Named returns the counts, zeros included, by the names of their reasons.
+func (c *FlowCounts) Named() map[string]uint64 {
+	named := make(map[string]uint64, len(c))
+	for i, n := range c {
+		named[names[int(FirstInFlow)+i]] = n
 	}
 	return named
 }
