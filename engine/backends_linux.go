@@ -19,6 +19,9 @@ var bypassBackends = []bypassBackend{
 		return mlx5.Open(kernel, cfg, mlx5.Options(user.MLX5))
 	}},
 	{AFXDP, true, func(_ sys.Kernel, cfg backend.Config, user *Config) (backend.Device, error) {
+		if user.ringSizeUnset {
+			cfg.RingSize = afxdp.DeepRingSize(cfg)
+		}
 		return afxdp.Open(cfg, afxdp.Options(user.XDP))
 	}},
 	{Memif, false, func(_ sys.Kernel, cfg backend.Config, _ *Config) (backend.Device, error) {

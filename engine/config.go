@@ -102,7 +102,8 @@ type Config struct {
 	InOrder bool
 
 	// RingSize is the number of frames in each receive ring: a power of two from
-	// 64 to 32768, by default 4096. It must cover the longest pause of a tile.
+	// 64 to 32768, by default 4096, or up to 16384 on AF_XDP if the interface has few
+	// queues and locked memory has no limit. It must cover the longest pause of a tile.
 	RingSize int
 	// SendRingSize is the same for each tile's send ring, by default 1024.
 	SendRingSize int
@@ -138,6 +139,7 @@ type Config struct {
 	Logger *slog.Logger
 
 	configSeam
+	ringSizeUnset bool
 }
 
 type configSeam = seam.InConfig
@@ -218,6 +220,7 @@ func (c Config) withDefaults() Config {
 	c.Overlap = cmp.Or(c.Overlap, OverlapRefuse)
 	c.Backend = cmp.Or(c.Backend, Auto)
 	c.Tiles = cmp.Or(c.Tiles, len(c.CPUs), 1)
+	c.ringSizeUnset = c.RingSize == 0
 	c.RingSize = cmp.Or(c.RingSize, 4096)
 	c.SendRingSize = cmp.Or(c.SendRingSize, 1024)
 	c.KeepLimit = cmp.Or(c.KeepLimit, 1024)

@@ -2,6 +2,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -92,8 +93,12 @@ func Start(ctx context.Context, cfg Config) (*Daemon, error) {
 	return d, nil
 }
 
+// defaultRingSize is that of --ring-size. The library may choose more, for a busy service.
+const defaultRingSize = 4096
+
 func (d *Daemon) start(ctx context.Context, cfg Config) (err error) {
 	cfg.Engine.Logger = slog.New(zapslog.NewHandler(d.log.Core(), zapslog.AddStacktraceAt(slog.LevelError+1)))
+	cfg.Engine.RingSize = cmp.Or(cfg.Engine.RingSize, defaultRingSize)
 	if cfg.Reloadable { // package config enforces the key at each load, so a reload may change it
 		cfg.Engine.Overlap = engine.OverlapSpecific
 	}
