@@ -72,6 +72,9 @@ func (q *RX) Poll(b *backend.Burst) int {
 	rules := b.Rules.Load()
 	packets := 0
 	for ; packets < backend.BurstSize && q.taken < ready; packets++ {
+		if q.continues(q.taken) && !q.skipAbandoned(ready) {
+			break
+		}
 		frame, more := q.next()
 		if more {
 			frame = q.join(frame, q.joined.frames[packets])
@@ -81,6 +84,9 @@ func (q *RX) Poll(b *backend.Burst) int {
 			}
 		}
 		b.AddUnverified(rules, frame, q.trust)
+	}
+	if packets == 0 {
+		q.Recycle() // there were only abandoned buffers, and no burst follows
 	}
 	return packets
 }
@@ -93,7 +99,7 @@ func (q *RX) next() (buffer []byte, more bool) {
 	return mem.Slice[byte](q.base+uintptr(d.Addr), int(d.Len)), d.Options&unix.XDP_PKT_CONTD != 0
 }
 
-// join copies a frame's buffers, which the kernel announces together, into one.
+// join copies a frame's buffers, whose last skipAbandoned has seen, into one.
 // It returns nil if they do not fit.
 func (q *RX) join(buffer []byte, into uintptr) []byte {
 	frame := mem.Slice[byte](into, q.joined.room)

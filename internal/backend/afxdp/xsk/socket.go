@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -40,7 +41,8 @@ var ErrLockedMemory = errors.New("over the limit on locked memory")
 type Config struct {
 	backend.Config
 	Ifindex, Queue int
-	Room           int // the longest frame expected
+	Room           int    // the longest frame expected
+	Driver         string // as ethtool names it
 	ZeroCopy       bool
 	MultiBuffer    bool
 	BusyPoll       bool
@@ -51,10 +53,22 @@ func (c *Config) MaxFrame() int {
 	if c.MultiBuffer {
 		return c.Room
 	}
-	return c.chunk() - headroom
+	return c.leastChunk() - headroom
 }
 
-func (c *Config) chunk() int {
+// roundingDrivers give their cards a zero-copy buffer's size in whole KiB, rounded
+// down. With a small chunk they drop every frame over 1,024 bytes, the host's too.
+var roundingDrivers = []string{"ixgbe", "igb", "igc"}
+
+// Chunk returns the memory that each frame takes.
+func (c *Config) Chunk() int {
+	if c.ZeroCopy && slices.Contains(roundingDrivers, c.Driver) {
+		return largeChunk
+	}
+	return c.leastChunk()
+}
+
+func (c *Config) leastChunk() int {
 	if c.Room > smallChunk-headroom {
 		return largeChunk
 	}
@@ -89,7 +103,7 @@ func (s *Socket) openSocket() (err error) {
 		return fmt.Errorf("making an AF_XDP socket: %w", err)
 	}
 	s.undo.Push(func() error { return unix.Close(s.fd) })
-	s.RX = &RX{fd: s.fd, trust: s.cfg.Trust, busyPoll: s.cfg.BusyPoll, chunk: uint64(s.cfg.chunk())}
+	s.RX = &RX{fd: s.fd, trust: s.cfg.Trust, busyPoll: s.cfg.BusyPoll, chunk: uint64(s.cfg.Chunk())}
 	return nil
 }
 
@@ -103,7 +117,7 @@ func (s *Socket) queuedFrames() int {
 // openFrames lays out one region as receive frames, spares, then send frames.
 // The kernel pins its pages, so it may be unmapped while a card still has them.
 func (s *Socket) openFrames() error {
-	chunk, pooled := s.cfg.chunk(), s.queuedFrames()+s.cfg.Spares
+	chunk, pooled := s.cfg.Chunk(), s.queuedFrames()+s.cfg.Spares
 	size := chunk * (pooled + s.cfg.SendSize)
 	region, err := mem.MapHuge(mem.System{}, size)
 	if err != nil {
