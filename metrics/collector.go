@@ -43,7 +43,7 @@ var (
 	portLinkUp   = describe("port_link_up", "1 while the interface has a link.", "interface")
 
 	flowPackets = describe("flow_packets_total", "Packets that the flow's handlers got.", "flow")
-	flowDrops   = describe("flow_drops_total", "The part of millrace_rx_drops_total that is known to be the flow's. Absent until it has any.", "flow", "reason")
+	flowDrops   = describe("flow_drops_total", "The part of millrace_rx_drops_total that is known to be the flow's.", "flow")
 	flowMatched = describe("card_matched_packets_total", "Packets that the card took for the flow's rules, whether or not a ring had room.", "flow")
 	flowBytes   = describe("flow_bytes_total", "Payload bytes that the flow's handlers got.", "flow")
 
@@ -97,11 +97,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	for _, f := range stats.Flows {
 		out.counter(flowPackets, float64(f.Delivered), f.Name)
 		out.counter(flowBytes, float64(f.Bytes), f.Name)
-	}
-	for name, drops := range stats.FlowDrops {
-		for reason, n := range drops {
-			out.counter(flowDrops, float64(n), name, reason)
-		}
+		out.counter(flowDrops, sum(stats.FlowDrops[f.Name]), f.Name)
 	}
 	for name, n := range stats.Matched {
 		out.counter(flowMatched, float64(n), name)
@@ -127,14 +123,11 @@ func (o output) port(p engine.PortStats) {
 }
 
 func (o output) tile(id string, t *engine.TileStats) {
-	var dropped, polls uint64
-	for _, n := range t.Drops {
-		dropped += n
-	}
+	var polls uint64
 	o.counter(rxPackets, float64(t.Received), id)
 	o.counter(rxDelivered, float64(t.Delivered), id)
 	o.counter(rxBytes, float64(t.Bytes), id)
-	o.counter(tileDrops, float64(dropped), id)
+	o.counter(tileDrops, sum(t.Drops), id)
 	o.counter(txPackets, float64(t.Sent), id)
 	o.counter(busy, t.Busy.Seconds(), id)
 	o.counter(keepsRefused, float64(t.KeepsRefused), id)
@@ -165,6 +158,14 @@ func (o output) put(d *prometheus.Desc, kind prometheus.ValueType, value float64
 		labels[i] = strings.ToValidUTF8(labels[i], "\uFFFD")
 	}
 	o <- prometheus.MustNewConstMetric(d, kind, value, labels...)
+}
+
+func sum(byReason map[string]uint64) float64 {
+	var total uint64
+	for _, n := range byReason {
+		total += n
+	}
+	return float64(total)
 }
 
 func oneIf(b bool) float64 {
