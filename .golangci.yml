@@ -6,6 +6,9 @@ linters:
   enable: [bodyclose, copyloopvar, misspell, nolintlint, unconvert]
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # Package seam reaches these embedded fields through an interface.
+      - {linters: [unused], text: "(config|engine)Seam is unused"}
   settings:
     errcheck:
       exclude-functions: [crypto/rand.Read]

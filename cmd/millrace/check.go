@@ -7,10 +7,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-"slices"
-"github.com/millrace-io/millrace/engine"
-"github.com/millrace-io/millrace/internal/classify"
+	"slices"
+
+	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/classify"
 )
 
 func (a *app) checkCommand() *cobra.Command {
@@ -20,7 +21,7 @@ func (a *app) checkCommand() *cobra.Command {
 		Short: "Validate a configuration, without opening anything",
 		Long: "Check reads a file and flags as run does, and lists the flows that they make. It opens no\n" +
 			"interface, port or output, so it is safe beside a running daemon. Where rules overlap, it shows\n" +
-"which shadows which.",
+			"which shadows which.",
 		Example: "  millrace check --config /etc/millrace/millrace.toml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -45,7 +45,7 @@ func (a *app) replayCommand() *cobra.Command {
 		Long: "Replay feeds a pcap or pcapng file (gzipped or not; - is standard input) through the mlx5\n" +
 			"driver on a simulated card, in order and without loss. With no --flow it takes every UDP\n" +
 			"datagram, plain or inside GRE or ERSPAN; VXLAN and Geneve are opened only by a rule that names\n" +
-"them. Fragments are not reassembled.",
+			"them. Fragments are not reassembled.",
 		Example: "  millrace replay feed.pcap --output json\n  millrace replay feed.pcapng.gz --flow gre/udp:9001 --summary -",
 		Args:    cobra.ExactArgs(1),
 		RunE:    func(cmd *cobra.Command, args []string) error { return a.replay(cmd.Context(), args[0], &f) },

@@ -43,7 +43,7 @@ func randomSpec(r *rand.Rand) testframe.Spec {
 		[2]string{"198.18.0.5", "198.18.0.2"}, [2]string{"fd00::3", "fd00::4"})
 	s := testframe.Spec{
 		Src: netip.AddrPortFrom(netip.MustParseAddr(ends[0]), 5), Dst: netip.AddrPortFrom(netip.MustParseAddr(ends[1]), pick[uint16](r, 1, 2, 3, 4, 300, 700, 701, 60001)),
-		Tunnel:   pick(r, testframe.None, testframe.None, testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2, testframe.VXLAN, testframe.Geneve, testframe.GeneveIP),
+		Tunnel:    pick(r, testframe.None, testframe.None, testframe.GRE, testframe.GREEthernet, testframe.ERSPAN2, testframe.VXLAN, testframe.Geneve, testframe.GeneveIP),
 		OuterPort: pick[uint16](r, 4789, 4789, 6081, 700), OuterDst: pick(r, netip.Addr{}, netip.Addr{}, netip.MustParseAddr("fd00::2")),
 		VLANs: pick(r, nil, []uint16{1}, []uint16{2, 1}), Key: pick[uint32](r, 0, 1, 2),
 	}

@@ -12,7 +12,7 @@ import (
 // layers are those of docs/architecture.md, from the top. A package may import its
 // own layer and those below it.
 var layers = [][]string{
-	{"cmd", "bench", "examples", "test"},
+	{"cmd", "bench", "examples", "test", "tile/tiletest"},
 	{"internal/app"},
 	{"metrics"},
 	{"engine"},

@@ -91,7 +91,8 @@ func (r *rig) run(outputs ...string) {
 }
 
 func (r *rig) metrics() string {
-	response := testutil.Must(http.Get("http://" + r.host + ":" + metricsPort + "/metrics"))
+	response, err := http.Get("http://" + r.host + ":" + metricsPort + "/metrics")
+	testutil.Check(r, err)
 	defer response.Body.Close()
 	return string(testutil.Must(io.ReadAll(response.Body)))
 }

@@ -85,10 +85,11 @@ func testKeep(t *testing.T, s *site) {
 func testFlowsComeAndGo(t *testing.T, s *site) {
 	r := s.start(t, nil, "udp:9000")
 	steady, wantSteady := stream("udp:9000", spec{}, 100)
-	for _, c := range slices.Repeat([]struct {
-		rule string
-		spec spec
-	}{{"udp:9001", spec{Dst: at(host4, 9001)}}, {"gre/udp:9000", spec{Tunnel: testframe.GRE}}}, 3) {
+	passing := []route{{"udp:9001", spec{Dst: at(host4, 9001)}}, {"gre/udp:9000", spec{Tunnel: testframe.GRE}}}
+	if s.portable() {
+		passing[1] = route{"vxlan/udp:9000", spec{Tunnel: testframe.VXLAN}}
+	}
+	for _, c := range slices.Repeat(passing, 3) {
 		frames, want := stream(c.rule, c.spec, 100)
 		var traffic sync.WaitGroup
 		traffic.Go(func() { s.wire.inject(t, steady...) })

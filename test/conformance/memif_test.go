@@ -109,6 +109,7 @@ func TestMemif(t *testing.T) {
 			t.Run(c.name, func(t *testing.T) { c.run(t, s) })
 		}
 	}
+	t.Run("NoPlacement", func(t *testing.T) { s.start(t, nil).expectUnsupported("udp:9000,tile=1") })
 	t.Run("ServerRestart", func(t *testing.T) { testServerRestart(t, s, w) })
 }
 

@@ -23,10 +23,15 @@ var ruleOf = map[tile.Encap]string{
 	tile.EncapVXLAN: "vxlan/udp:9000", tile.EncapGeneve: "geneve/udp:9000",
 }
 
-var ruleOfEachKind = slices.Compact(slices.Sorted(maps.Values(ruleOf)))
+func (s *site) ruleOfEachKind() []string {
+	if s.portable() {
+		return []string{"udp:9000", "vxlan/udp:9000", "geneve/udp:9000"}
+	}
+	return slices.Compact(slices.Sorted(maps.Values(ruleOf)))
+}
 
 func (s *site) startForAllKinds(t *testing.T) *rig {
-	return s.start(t, nil, ruleOfEachKind...)
+	return s.start(t, nil, s.ruleOfEachKind()...)
 }
 
 // kinds returns every shape of frame that the site can carry.
@@ -53,7 +58,11 @@ func (s *site) kinds() (specs []spec) {
 	for _, size := range []int{0, 1, 17, 18, 19, 1000, s.mtu - 28} {
 		specs = append(specs, spec{Payload: bytes.Repeat([]byte{byte(size)}, size)})
 	}
-	return append(specs, s.overlays()...)
+	specs = append(specs, s.overlays()...)
+	if s.portable() {
+		return slices.DeleteFunc(specs, beyondPortable)
+	}
+	return specs
 }
 
 func tunnelled(base spec) (specs []spec) {

@@ -109,7 +109,7 @@ func testReply(t *testing.T, s *site) {
 		defer testutil.Sh(t, "ethtool -K eth0 tx on")
 	}
 	r := s.start(t, nil)
-	for _, rule := range ruleOfEachKind {
+	for _, rule := range s.ruleOfEachKind() {
 		r.add(rule, func(b *tile.Batch) {
 			for _, p := range b.Packets() {
 				if err := b.Reply(&p, p.Payload()); (err != nil) != (p.Encap() == tile.EncapERSPAN) || err != nil && !errors.Is(err, tile.ErrUnreachable) {

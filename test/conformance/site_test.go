@@ -37,7 +37,9 @@ type site struct {
 	other  *otherPort // nil unless the engine has two ports
 }
 
-func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket }
+func (s *site) bypasses() bool { return s.cfg.Backend != engine.Socket && !s.portable() }
+
+func (s *site) portable() bool { return s.cfg.Backend == engine.Portable }
 
 // steers is false where the engine gets every frame, and has no addresses of its own.
 func (s *site) steers() bool { return s.cfg.Backend != engine.Memif }

@@ -91,7 +91,7 @@ func (s *site) meets(needs need) bool {
 
 func (s *site) runSuite(t *testing.T) {
 	for _, c := range cases {
-		if !s.meets(c.needs) {
+		if !s.meets(c.needs) || s.portable() && notOnPortable[c.name] != "" {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {

@@ -204,7 +204,7 @@ func TestBypassStopsForALoopAndResumes(t *testing.T) {
 	r.relay(exporter, testutil.Numbered(0, 500, 100), collector, witness)
 	s := d.stop(count + 501)["mover"]
 	r.mostlyByRing("mover", s, count+500)
-if s.Drops["loop"] != 1 {
+	if s.Drops["loop"] != 1 {
 		t.Errorf("%+v", s)
 	}
 }

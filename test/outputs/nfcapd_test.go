@@ -58,13 +58,13 @@ func (r *rig) startNfcapd(dir, address string) (stop func() []string) {
 	}
 	waitUntilIdle()
 	return func() []string {
-	waitUntilIdle()
-	_ = nfcapd.Process.Signal(syscall.SIGTERM)
-	if err := nfcapd.Wait(); err != nil {
-		r.Fatalf("nfcapd: %v", err)
+		waitUntilIdle()
+		_ = nfcapd.Process.Signal(syscall.SIGTERM)
+		if err := nfcapd.Wait(); err != nil {
+			r.Fatalf("nfcapd: %v", err)
+		}
+		return slices.Collect(strings.Lines(r.output("nfdump", "-R", dir, "-q", "-N", "-o", "fmt:%ra %sa %da %sp %dp %pr %pkt %byt %td")))
 	}
-	return slices.Collect(strings.Lines(r.output("nfdump", "-R", dir, "-q", "-N", "-o", "fmt:%ra %sa %da %sp %dp %pr %pkt %byt %td")))
-}
 }
 
 func TestNfcapdRecordsTheSameBehindTheDaemon(t *testing.T) {

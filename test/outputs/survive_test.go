@@ -104,7 +104,7 @@ func runFarEnd(r *rig) {
 	f := &farEnd{rig: r}
 	defer func() {
 		f.write("done", "")
-if f.Failed() {
+		if f.Failed() {
 			f.Log(f.daemonLog())
 		}
 	}()

@@ -62,7 +62,7 @@ type file struct {
 	settings settings
 	given    map[string]value
 	flows    []fileFlow
-	names    map[string]int   // indexes into flows
+	names    map[string]int // indexes into flows
 	errs     []error
 }
 

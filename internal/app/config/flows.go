@@ -17,8 +17,8 @@ const maxName = 256
 // A fileFlow is a flow, and where each part of it was written.
 type fileFlow struct {
 	daemon.Flow
-name value
-rules, outputs []value
+	name           value
+	rules, outputs []value
 }
 
 func (f *file) takeFlows(array value) error {
@@ -48,7 +48,7 @@ func (f *file) takePart(ff *fileFlow, v value) (failed bool) {
 			err = fmt.Errorf("want at most %d bytes", maxName)
 		}
 	case "flow.rule", "flow.rules":
-return f.takeRules(ff, v)
+		return f.takeRules(ff, v)
 	case "flow.outputs":
 		return f.takeOutputs(ff, v)
 	default:
@@ -86,8 +86,8 @@ func (f *file) add(ff fileFlow, table value) {
 		return
 	}
 	if ff.Name == "" {
-ff.Name = ff.Label()
-ff.name = ff.rules[0]
+		ff.Name = ff.Label()
+		ff.name = ff.rules[0]
 	}
 	// Flows that have a name in common only because they have a rule in common are for checkRules.
 	if i, found := f.names[ff.Name]; found && ff.AllRules()[0] != f.flows[i].AllRules()[0] {
@@ -108,12 +108,12 @@ func flagFlows(given []daemon.Flow) (flows []fileFlow) {
 
 func (f *file) mergeFlows(flags Flags, cfg daemon.Config) []daemon.Flow {
 	if len(flags.Values.Flows) > 0 {
-f.flows = flagFlows(flags.Values.Flows)
-}
-f.checkRules(cfg)
-if len(f.errs) > 0 {
-return nil
-}
+		f.flows = flagFlows(flags.Values.Flows)
+	}
+	f.checkRules(cfg)
+	if len(f.errs) > 0 {
+		return nil
+	}
 	var flows []daemon.Flow
 	for i := range f.flows {
 		ff := &f.flows[i]

@@ -77,7 +77,7 @@ func (d *Daemon) prepare(ctx context.Context, flows []Flow, timeout time.Duratio
 		name := f.Label()
 		configs[i] = engine.FlowConfig{
 			Name:       name,
-			Rules: f.AllRules(),
+			Rules:      f.AllRules(),
 			NewHandler: func(tileID int) tile.Handler { return d.newHandler(outputs, name, tileID) },
 		}
 	}

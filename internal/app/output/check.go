@@ -21,7 +21,7 @@ import (
 type FlowOutputs struct {
 	Name    string
 	Rule    flow.Rule
-	Rules []flow.Rule // in place of Rule, if there are any
+	Rules   []flow.Rule // in place of Rule, if there are any
 	Outputs []Spec
 }
 
@@ -165,9 +165,9 @@ func loopFlows(flows []FlowOutputs) []loop.Flow {
 	all := make([]loop.Flow, len(flows))
 	for i, f := range flows {
 		all[i] = loop.Flow{Name: f.Name, Rules: f.Rules}
-if len(f.Rules) == 0 {
-all[i].Rules = []flow.Rule{f.Rule}
-}
+		if len(f.Rules) == 0 {
+			all[i].Rules = []flow.Rule{f.Rule}
+		}
 		for _, s := range f.Outputs {
 			all[i].Outputs = append(all[i].Outputs, s.String())
 		}

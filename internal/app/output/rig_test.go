@@ -63,8 +63,8 @@ func finish(t *testing.T, out Output, given int) Stats {
 		total += n
 	}
 	for _, n := range s.Skipped {
-total += n
-}
+		total += n
+	}
 	if total != uint64(given) || s.Queued != 0 {
 		t.Fatalf("given %d packets, the output counts %+v", given, s)
 	}

@@ -15,11 +15,11 @@ const verifyLogInterval = 5 * time.Second
 
 // verify checks the sequence numbers of millrace gen.
 type verify struct {
-	tracker stamp.Tracker
-	log     *zap.Logger
-	stop    chan struct{}
-stopping sync.Once
-	logging sync.WaitGroup
+	tracker  stamp.Tracker
+	log      *zap.Logger
+	stop     chan struct{}
+	stopping sync.Once
+	logging  sync.WaitGroup
 }
 
 func newVerify(env kind.Env) Output {
@@ -66,7 +66,7 @@ func (v *verify) logChanges() {
 }
 
 func (v *verify) Close() error {
-v.stopping.Do(func() { close(v.stop) })
+	v.stopping.Do(func() { close(v.stop) })
 	v.logging.Wait()
 	return nil
 }

@@ -33,7 +33,7 @@ func splitLine(text string) (sender, receivers string, err error) {
 	}
 	rest, receivers, found := strings.Cut(text[from:], ":")
 	if !found {
-		return "", "", errors.New("there is no colon after the sender; want SENDER[/MASK]: RECEIVER...")
+		return "", "", errors.New("there is no colon after the sender; want SENDER[/MASK]: and then receivers")
 	}
 	return text[:from] + rest, receivers, nil
 }

@@ -177,9 +177,18 @@ func (d *Device) SendRing(tile int) *sendring.Ring {
 // The server chooses what to send, and counts what finds a ring full. So the
 // device has nothing to steer, and no drops of its own.
 func (*Device) SetScope(*backend.Scope) error { return nil }
-func (*Device) Add([]flow.Rule) error         { return nil }
 func (*Device) Remove([]flow.Rule) error      { return nil }
 func (*Device) Drops(*drop.Counts)            {}
+
+// Add implements [backend.Device].
+func (*Device) Add(rules []flow.Rule) error {
+	for _, r := range rules {
+		if r.HasTile {
+			return fmt.Errorf("%v: a memif's server chooses each frame's ring: %w; remove tile=", r, errors.ErrUnsupported)
+		}
+	}
+	return nil
+}
 
 // Close implements [backend.Device].
 func (d *Device) Close() error {

@@ -121,7 +121,7 @@ func (d *Device) tableEntries(tile int) ([]uverbs.Handle, error) {
 	wqs := make([]uverbs.Handle, len(tiles))
 	turns := make([]int, d.cfg.Tiles)
 	for i, tile := range tiles {
-		queues := d.queuesOf(int(tile))
+		queues := d.queuesOf(tile)
 		wqs[i] = queues[turns[tile]%len(queues)].receiver.Handle
 		turns[tile]++
 	}

@@ -23,10 +23,10 @@ const dscpMask = 0xfc // of a TOS byte or traffic class
 // CanKeepSource reports whether a packet has a source that t's datagrams could bear.
 func (t *Template) CanKeepSource(d *packet.Desc) bool {
 	if d.UDPAt == 0 {
-return false
-}
-src := d.Src().Addr()
-return src.Is4() == (t.layout.inner.version == 4) && isHost(src) && !src.Is4In6()
+		return false
+	}
+	src := d.Src().Addr()
+	return src.Is4() == (t.layout.inner.version == 4) && isHost(src) && !src.Is4In6()
 }
 
 // tosOf returns a datagram's TOS byte or traffic class, and 0 for any other packet.

@@ -11,7 +11,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
 	"github.com/millrace-io/millrace/internal/app/output/file"
 	"github.com/millrace-io/millrace/internal/app/output/loop"
-"github.com/millrace-io/millrace/internal/app/output/probe"
+	"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 	"github.com/millrace-io/millrace/internal/host"
 	"github.com/millrace-io/millrace/tile"
@@ -122,10 +122,10 @@ type Env struct {
 	Engine *engine.Engine
 
 	// These are shared by all of a daemon's outputs.
-	Files *file.Registry
-	Names *resolve.Registry
+	Files  *file.Registry
+	Names  *resolve.Registry
 	Probes *probe.Registry
-	Loops *loop.Guard
+	Loops  *loop.Guard
 }
 
 // Simple returns a kind with no target and no options of its own.

@@ -3,7 +3,7 @@ package loop
 
 import (
 	"maps"
-"net/netip"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,7 +16,7 @@ import (
 // A Flow is its rules, and the texts of its outputs.
 type Flow struct {
 	Name    string
-	Rules []flow.Rule
+	Rules   []flow.Rule
 	Outputs []string
 }
 
@@ -80,8 +80,8 @@ const maxSources = 256
 
 // A graph has the flows as its nodes.
 type graph struct {
-	flows   []Flow
-	local   []netip.Prefix
+	flows []Flow
+	local []netip.Prefix
 	// sources has, by flow, the addresses that its packets come from, or nil for any.
 	sources [][]netip.Prefix
 	// byDestination lists the rules by their address, which may be zero, and their

@@ -1,8 +1,8 @@
 package queue
 
 import (
-"reflect"
-"sync/atomic"
+	"reflect"
+	"sync/atomic"
 )
 
 const (
@@ -22,7 +22,7 @@ type Chunk[N any] struct {
 	offsets []uint32 // one more than there are records
 
 	// These belong to the lender.
-	number uint32
+	number   uint32
 	nextFree atomic.Uint32
 }
 

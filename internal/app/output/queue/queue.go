@@ -42,12 +42,12 @@ type Writer[N any] interface {
 // A Queue is an output made of a Writer. Its memory grows only when the writer
 // falls behind.
 type Queue[N any] struct {
-	writer    Writer[N]
-	reasons   []Reason // those that it can report
-	env       kind.Env
+	writer   Writer[N]
+	reasons  []Reason // those that it can report
+	env      kind.Env
 	parallel ParallelWriter[N] // the writer, if it is one
-	lender *lender[N]
-	losses lossLog
+	lender   *lender[N]
+	losses   lossLog
 
 	idle    atomic.Bool   // the writer waits for work, or is about to
 	work    chan struct{} // wakes the writer
@@ -56,11 +56,11 @@ type Queue[N any] struct {
 	done    chan struct{}
 
 	// These belong to the writer's goroutine, until done is closed.
-	chunkCounts         Counts
-	closeErr error
-	turn int // the ring that was looked at last
-	taken []*Chunk[N]
-	takenFrom []*Ring[N]
+	chunkCounts Counts
+	closeErr    error
+	turn        int // the ring that was looked at last
+	taken       []*Chunk[N]
+	takenFrom   []*Ring[N]
 
 	mu        sync.Mutex // no handler takes it
 	rings     []*Ring[N]

@@ -40,7 +40,7 @@ type Ring[N any] struct {
 	room       chan struct{} // wakes a handler of a lossless queue
 
 	accepted atomic.Uint64
-	written atomic.Uint64
+	written  atomic.Uint64
 	refused  [maxReasons]atomic.Uint64
 
 	head uint64 // the number of chunks ever taken; the writer's alone
@@ -124,7 +124,7 @@ func (r *Ring[N]) take() *Chunk[N] {
 		return nil
 	}
 	if r.head == added-1 && tail&stateMask != sealed {
-		if tail&stateMask == filling || !r.tail.CompareAndSwap(tail, added<<stateBits|sealed) {
+		if tail&stateMask == filling || !r.tail.CompareAndSwap(tail, added<<stateBits+sealed) {
 			return nil // the handler signals when it is done
 		}
 	}

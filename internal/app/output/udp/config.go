@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
-"github.com/millrace-io/millrace/internal/app/output/probe"
+	"github.com/millrace-io/millrace/internal/app/output/probe"
 	"github.com/millrace-io/millrace/internal/app/output/resolve"
 )
 
@@ -25,8 +25,8 @@ var Kind = kind.Kind{
 const (
 	maxPool    = 256
 	defaultTTL = -1 // the kernel's
-	dscpKeep = -1
-	minMTU = 1280 // IPv6's
+	dscpKeep   = -1
+	minMTU     = 1280 // IPv6's
 )
 
 type config struct {
@@ -34,11 +34,11 @@ type config struct {
 	keepSource   bool
 	ttl          int
 	link         string
-bypass bool
-dscp int
-mtu int
-probe probe.Method
-failover bool
+	bypass       bool
+	dscp         int
+	mtu          int
+	probe        probe.Method
+	failover     bool
 }
 
 func (c *config) Options() []kind.Option {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"runtime"
-"slices"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -18,11 +18,11 @@ var errStuck = errors.New("nothing leaves for the destination: the interface has
 // A lane is one thread's way through the kernel to a destination.
 type lane struct {
 	*socket
-	config  *config
-	late    *lateLosses
-	hop *nextHop
-	isLocal bool
-fragmenter *fragmenter // for mtu= on IPv6
+	config     *config
+	late       *lateLosses
+	hop        *nextHop
+	isLocal    bool
+	fragmenter *fragmenter // for mtu= on IPv6
 
 	batch  mmsg.Batch
 	pinner runtime.Pinner

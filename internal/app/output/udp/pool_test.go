@@ -9,10 +9,10 @@ import (
 
 	"pgregory.net/rapid"
 
-"github.com/millrace-io/millrace/internal/app/output/kind"
-"github.com/millrace-io/millrace/internal/hw/mem"
-"github.com/millrace-io/millrace/internal/testutil"
-"github.com/millrace-io/millrace/internal/wire/packet"
+	"github.com/millrace-io/millrace/internal/app/output/kind"
+	"github.com/millrace-io/millrace/internal/hw/mem"
+	"github.com/millrace-io/millrace/internal/testutil"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 func TestAPoolIsEvenAndMovesOnlyALostMembersSources(t *testing.T) {

@@ -44,7 +44,7 @@ func (p *pattern) set(f fixedByte) {
 // Where takeVector has each word, in bytes. It fills both halves with the 16 bytes
 // of the completion at wordsAt, and then blends in words of the frame.
 const (
-	wordsAt = int(sizeSource) - wordSize
+	wordsAt = int(sizeSource) - wordSize //nolint:unused // the assembly uses it
 
 	wordChecksum = 0 // UDP's length and checksum
 	wordSize     = 4

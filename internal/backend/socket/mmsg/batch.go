@@ -51,8 +51,8 @@ type Batch struct {
 // A path is a message's name and control messages.
 type path struct {
 	name                Name
-	control [96]byte // room for an in6_pktinfo, a traffic class and a segment size
-is6 bool
+	control             [96]byte // room for an in6_pktinfo, a traffic class and a segment size
+	is6                 bool
 	to                  [16]byte
 	nameLen, controlLen uint32
 }
