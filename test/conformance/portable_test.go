@@ -14,7 +14,7 @@ import (
 // notOnPortable are the cases that need what net.UDPConn cannot do.
 var notOnPortable = map[string]string{
 	"BadPackets": "GRE", "RuleOptions": "GRE", "WholeTunnels": "GRE", "Ranges": "GRE", "ManyRules": "GRE",
-	"MirroredTags": "GRE", "ReplyInPlace": "GRE", "Command": "GRE",
+	"MirroredTags": "GRE", "ReplyInPlace": "GRE", "Command": "GRE", "SecondEngine": "GRE",
 	"BadOverlays":                "zero checksums on IPv6",
 	"OverlayRules":               "zero checksums on IPv6",
 	"ExceptionsOutliveTheirRule": "an exception keeps its rule's socket",
