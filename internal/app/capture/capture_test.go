@@ -106,12 +106,12 @@ func TestLinkTypes(t *testing.T) {
 		layers.LinkTypeLinuxSLL: {14: 8, 15: 0}, layers.LinkTypeLinuxSLL2: {0: 8, 19: 0},
 		layers.LinkTypeNull: {2, 0, 0, 0}, layers.LinkTypeLoop: {0, 0, 0, 2}, layers.LinkTypeRaw: {}, layers.LinkTypeIPv4: {},
 	} {
-		if frame, err := new(Reader).asEthernet(slices.Concat(header, ip), link); err != nil || !bytes.Equal(frame[12:], sample[12:]) {
+		if frame, err := new(Reader).asEthernet(record{data: slices.Concat(header, ip), link: link}); err != nil || !bytes.Equal(frame[12:], sample[12:]) {
 			t.Errorf("%v: %x, %v", link, frame, err)
 		}
 	}
 	var unsupported *LinkTypeError
-	if _, err := new(Reader).asEthernet(ip, layers.LinkTypeIEEE802_11); !errors.As(err, &unsupported) {
+	if _, err := new(Reader).asEthernet(record{data: ip, link: layers.LinkTypeIEEE802_11}); !errors.As(err, &unsupported) {
 		t.Errorf("802.11: %v", err)
 	}
 }

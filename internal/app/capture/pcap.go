@@ -7,18 +7,15 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 )
-
-// maxRecord is far above any snap length, and bounds what a damaged file can cost.
-const maxRecord = 16 << 20
 
 // A pcapFile reads the classic format. Package pcapgo refuses its older versions,
 // and takes some cuts for a clean end.
 type pcapFile struct {
 	in     io.Reader
 	order  binary.ByteOrder
+	link   layers.LinkType
 	unit   time.Duration
 	old    bool // before 2.4, a record's two lengths may be the other way round
 	header [16]byte
@@ -35,26 +32,26 @@ func newPcap(in io.Reader, order binary.ByteOrder, unit time.Duration) (*Reader,
 		return nil, fmt.Errorf("pcap version %d.%d is not supported; editcap converts it", major, minor)
 	}
 	f := &pcapFile{in: in, order: order, unit: unit, old: minor < 4}
-	link := layers.LinkType(order.Uint32(h[20:])) // the upper half speaks of the FCS
-	return &Reader{read: f.read, linkType: func(gopacket.CaptureInfo) layers.LinkType { return link }}, nil
+	f.link = layers.LinkType(order.Uint32(h[20:])) // the upper half speaks of the FCS
+	return &Reader{read: f.read}, nil
 }
 
-func (f *pcapFile) read() (data []byte, info gopacket.CaptureInfo, err error) {
+func (f *pcapFile) read() (record, error) {
 	h := f.header[:]
 	if _, err := io.ReadFull(f.in, h); err != nil {
-		return nil, info, err
+		return record{}, err
 	}
 	size := f.order.Uint32(h[8:])
 	if f.old {
 		size = min(size, f.order.Uint32(h[12:]))
 	}
 	if size > maxRecord {
-		return nil, info, fmt.Errorf("the capture is damaged: a record claims %d bytes", size)
+		return record{}, tooLarge(int64(size))
 	}
 	f.data = slices.Grow(f.data[:0], int(size))[:size]
 	if _, err := io.ReadFull(f.in, f.data); err != nil {
-		return nil, info, cutOr(err)
+		return record{}, cutOr(err)
 	}
-	info.Timestamp = time.Unix(int64(f.order.Uint32(h)), int64(f.order.Uint32(h[4:]))*int64(f.unit))
-	return f.data, info, nil
+	at := time.Unix(int64(f.order.Uint32(h)), int64(f.order.Uint32(h[4:]))*int64(f.unit))
+	return record{data: f.data, at: at, link: f.link, order: f.order}, nil
 }

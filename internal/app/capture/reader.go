@@ -11,9 +11,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
-	"github.com/gopacket/gopacket/pcapgo"
 )
 
 // ErrCut means that a file ends in the middle of a record.
@@ -24,14 +22,32 @@ var ErrCut = errors.New("the capture is cut short")
 type LinkTypeError struct{ Type int }
 
 func (e *LinkTypeError) Error() string {
-	return fmt.Sprintf("link type %d is not supported; capture as Ethernet, Linux cooked (SLL or SLL2), raw IP or loopback", e.Type)
+	return fmt.Sprintf("link type %d is not supported; capture as Ethernet, Linux cooked (SLL or SLL2), raw IP, loopback, PPP or NFLOG", e.Type)
+}
+
+// maxRecord is far above any snap length, and bounds what a damaged file can cost.
+const maxRecord = 16 << 20
+
+func tooLarge(size int64) error {
+	return damaged("a record claims %d bytes, and the limit is %d MiB", size, maxRecord>>20)
+}
+
+func damaged(format string, args ...any) error {
+	return fmt.Errorf("the capture is damaged: "+format, args...)
+}
+
+// A record is a packet as the file has it.
+type record struct {
+	data  []byte
+	at    time.Time
+	link  layers.LinkType
+	order binary.ByteOrder // of the host that wrote it
 }
 
 // A Reader reads frames from a capture.
 type Reader struct {
-	read     func() ([]byte, gopacket.CaptureInfo, error)
-	linkType func(gopacket.CaptureInfo) layers.LinkType
-	frame    []byte
+	read  func() (record, error)
+	frame []byte
 }
 
 // NewReader reads a capture's header.
@@ -65,18 +81,7 @@ func NewReader(file io.Reader) (*Reader, error) {
 	return nil, errors.New("not a pcap or pcapng file, plain or gzipped; editcap converts other formats")
 }
 
-func newPcapng(in io.Reader) (*Reader, error) {
-	file, err := pcapgo.NewNgReader(in, pcapgo.NgReaderOptions{WantMixedLinkType: true, SkipUnknownVersion: true})
-	if err != nil {
-		return nil, fmt.Errorf("reading the pcapng header: %w", cutOr(err))
-	}
-	return &Reader{
-		read:     file.ZeroCopyReadPacketData,
-		linkType: func(info gopacket.CaptureInfo) layers.LinkType { return info.AncillaryData[0].(layers.LinkType) },
-	}, nil
-}
-
-// cutReporter keeps pcapgo from taking a cut gzip stream for the capture's end.
+// cutReporter keeps a cut gzip stream from passing for the capture's end.
 type cutReporter struct{ io.Reader }
 
 func (r cutReporter) Read(b []byte) (int, error) {
@@ -97,12 +102,12 @@ func cutOr(err error) error {
 // Next returns the next frame, valid until the next call. The error is io.EOF
 // after the last one.
 func (r *Reader) Next() (frame []byte, at time.Time, err error) {
-	data, info, err := r.read()
+	rec, err := r.read()
 	if err == io.EOF {
 		return nil, at, err
 	} else if err != nil {
 		return nil, at, cutOr(err)
 	}
-	frame, err = r.asEthernet(data, r.linkType(info))
-	return frame, info.Timestamp, err
+	frame, err = r.asEthernet(rec)
+	return frame, rec.at, err
 }
