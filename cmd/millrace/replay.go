@@ -66,9 +66,11 @@ func (a *app) replay(ctx context.Context, path string, f *replayFlags) (err erro
 	if err := errors.Join(f.flows.apply(&cfg), f.summary.check()); err != nil {
 		return err
 	}
+	reading, stopReading := context.WithCancel(ctx)
+	defer stopReading()
 	file := os.Stdin
 	if path != "-" {
-		if file, err = os.Open(path); err != nil {
+		if file, err = openInput(reading, path); err != nil {
 			return err
 		}
 		defer file.Close()
@@ -76,7 +78,7 @@ func (a *app) replay(ctx context.Context, path string, f *replayFlags) (err erro
 	if err := f.protect(file, cfg.Flows[0].Outputs); err != nil {
 		return err
 	}
-	frames, err := capture.NewReader(file)
+	frames, err := capture.NewReader(interruptible(reading, file))
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
@@ -123,7 +125,7 @@ func (a *app) feed(ctx context.Context, frames *capture.Reader, card *softnic.Ca
 	var unsupported *capture.LinkTypeError
 	for ctx.Err() == nil {
 		frame, at, err := frames.Next()
-		if err == io.EOF {
+		if err == io.EOF || err != nil && ctx.Err() != nil {
 			break
 		} else if err != nil && !errors.As(err, &unsupported) {
 			counts.Cut = errors.Is(err, capture.ErrCut)
