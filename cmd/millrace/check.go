@@ -11,6 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/engine"
 	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/app/escape"
 	"github.com/millrace-io/millrace/internal/classify"
 )
 
@@ -42,7 +43,7 @@ func (a *app) checkCommand() *cobra.Command {
 					fmt.Fprintf(&report, "  and %v\n", rule)
 				}
 				for _, spec := range flow.Outputs {
-					fmt.Fprintf(&report, "  to %v\n", spec)
+					fmt.Fprintf(&report, "  to %s\n", escape.Text(spec.String()))
 				}
 			}
 			if cfg.Engine.Overlap == engine.OverlapSpecific {

@@ -82,8 +82,12 @@ func (c *converter) convert(text string) (flows []group, err error) {
 		return nil, errors.Join(c.errs...)
 	}
 	if len(c.lines) == 0 {
-		reasons := append(c.warnings, c.name+": nothing would be forwarded; want lines such as 198.18.0.0/24: 198.18.1.10/2055")
-		return nil, errors.New(strings.Join(reasons, "\n"))
+		var reasons []error
+		for _, warning := range c.warnings {
+			reasons = append(reasons, errors.New(warning))
+		}
+		reasons = append(reasons, errors.New(c.name+": nothing would be forwarded; want lines such as 198.18.0.0/24: 198.18.1.10/2055"))
+		return nil, errors.Join(reasons...)
 	}
 	return c.group()
 }
