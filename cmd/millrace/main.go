@@ -41,10 +41,15 @@ type app struct {
 	stdout, stderr io.Writer
 	logFlags       logFlags
 	log            *zap.Logger
+	logQueue       *logQueue // only run writes through it
 }
 
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (status int) {
 	a := &app{stdout: stdout, stderr: stderr}
+	a.logQueue = &logQueue{out: stderr, reportLoss: func(lines int) {
+		a.log.Error("log lines were dropped, because standard error was blocked", zap.Int("lines", lines))
+	}}
+	defer a.logQueue.flush()
 	parsed := false
 	root := &cobra.Command{
 		Use:   "millrace",
@@ -53,6 +58,9 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 			"It drives NVIDIA ConnectX cards itself, and elsewhere uses AF_XDP or sockets.",
 		Version: version(), SilenceErrors: true, SilenceUsage: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if cmd.Name() == "run" {
+				stderr = a.logQueue
+			}
 			if err = cmd.ValidateRequiredFlags(); err == nil {
 				a.log, err = a.logFlags.open(stderr)
 			}
