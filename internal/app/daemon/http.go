@@ -39,7 +39,8 @@ func (d *Daemon) serve(address string, profiles bool) error {
 	}
 	mux := http.NewServeMux()
 	// Pooled compressors, of a megabyte each, would be most of the heap.
-	mux.Handle("GET /metrics", promhttp.HandlerFor(d.gatherer(), promhttp.HandlerOpts{MaxRequestsInFlight: 8, DisableCompression: true}))
+	scrape := promhttp.HandlerFor(d.gatherer(), promhttp.HandlerOpts{DisableCompression: true})
+	mux.Handle("GET /metrics", limitScrapes(scrape, stallTimeout))
 	mux.Handle("GET /healthz", probe(d.Engine.Health))
 	mux.Handle("GET /readyz", probe(d.readiness))
 	if profiles {
@@ -48,8 +49,8 @@ func (d *Daemon) serve(address string, profiles bool) error {
 		mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
 	}
 	server := &http.Server{
-		Handler: mux, ErrorLog: zap.NewStdLog(d.log), MaxHeaderBytes: 16 << 10,
-		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
+		Handler: mux, ErrorLog: zap.NewStdLog(d.log), MaxHeaderBytes: 16 << 10, ConnState: new(connectionLimit).track,
+		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 10 * time.Second, WriteTimeout: responseTimeout, IdleTimeout: 2 * time.Minute,
 	}
 	go func() {
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
