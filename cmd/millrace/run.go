@@ -57,6 +57,9 @@ func (a *app) run(ctx context.Context, f *runFlags) error {
 	}
 	ctx, cancel := f.service.limit(ctx)
 	defer cancel()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go a.stopWithReader(ctx, d, stop)
 	for ctx.Err() == nil {
 		a.notify(systemd.SdNotifyReady)
 		select {
@@ -67,6 +70,9 @@ func (a *app) run(ctx context.Context, f *runFlags) error {
 	}
 	a.notify(systemd.SdNotifyStopping)
 	summary, err := a.stop(d)
+	if f.summary == "-" {
+		a.logQueue.flush() // so that the summary comes last on a terminal
+	}
 	return errors.Join(err, writeSummary(f.summary, a.stdout, summary))
 }
 
@@ -78,7 +84,7 @@ func (a *app) start(ctx context.Context, f *runFlags) (*daemon.Daemon, daemon.Co
 	if err != nil {
 		return nil, cfg, err
 	}
-	cfg.Env = output.Env{Stdout: a.stdout, Log: a.log}
+	cfg.Env = output.Env{Stdout: a.stdout, Log: a.log, OpenLater: cfg.Reloadable}
 	cfg.CheckAccess = f.checkAccess
 	makeRoomFor(cfg.Engine)
 	d, err := daemon.Start(ctx, cfg)

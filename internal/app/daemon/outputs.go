@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/internal/app/output"
+	"github.com/millrace-io/millrace/internal/app/output/file"
 )
 
 // noTimeout lets an output take as long as it needs to be prepared.
@@ -65,7 +66,8 @@ func (s *outputSet) get(ctx context.Context, spec output.Spec, timeout time.Dura
 		ctx, cancel = context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it did not open in %v", timeout))
 		defer cancel()
 	}
-	o, err := Await(ctx, func() (output.Output, error) { return spec.Prepare(ctx, s.env) }, output.Output.Close)
+	env := s.env // the call may outlast this one
+	o, err := Await(ctx, func() (output.Output, error) { return spec.Prepare(ctx, env) }, output.Output.Close)
 	if err != nil {
 		return nil, fmt.Errorf("output %s: %w", spec.Name(), err)
 	}
@@ -87,6 +89,7 @@ func (s *outputSet) discard() error {
 
 // commit puts the prepared outputs in use, for the flows that are now in force.
 func (s *outputSet) commit(flows []Flow) {
+	s.env.OpenLater = false // only at start: a reload that fails leaves the daemon running
 	s.env.Group.SetFlows(flowOutputs(flows))
 	for _, o := range s.prepared {
 		o.Commit()
@@ -171,6 +174,18 @@ func (s *outputSet) stats(withClosed bool) map[string]output.Stats {
 		}
 	}
 	return all
+}
+
+// WritesOnlyToStdout reports whether standard output is all that any flow is sent to.
+func (d *Daemon) WritesOnlyToStdout() bool {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	for _, f := range d.flows {
+		if len(f.Outputs) != 1 || !file.IsStdout(f.Outputs[0].File) {
+			return false
+		}
+	}
+	return len(d.flows) > 0
 }
 
 // withoutHealth is for an output that probes no more. Its last verdict would alert for ever.

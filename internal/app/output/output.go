@@ -32,6 +32,9 @@ type Env struct {
 	Log    *zap.Logger
 	// Lossless makes a handler wait for room in a full queue, rather than drop.
 	Lossless bool
+	// OpenLater lets an output begin though its file exists or its pipe has no reader.
+	// It counts its packets as lost until that changes.
+	OpenLater bool
 	// Host follows the real host. Without it, each output that needs a monitor starts one.
 	Host *host.Monitor
 	// Engine is the one whose tiles will call the handlers. Only bypass needs it.

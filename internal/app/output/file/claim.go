@@ -80,7 +80,8 @@ func (r *Registry) join(path string, o Options) (f *sharedFile, joined bool) {
 	}
 	newlyReplaces := o.IfExists == Replace && f.options.IfExists != Replace
 	if f.options.Format != o.Format || newlyReplaces {
-		if f.Moved() {
+		neverOpened := f.postponed && f.regular && f.handle.Load() == nil
+		if f.Moved() || neverOpened {
 			return nil, false
 		}
 		return f, false

@@ -42,16 +42,23 @@ type Options struct {
 	IfExists Policy
 	// WaitForReader waits for a named pipe's reader, whose absence is otherwise an error.
 	WaitForReader bool
-	Stdout        io.Writer
+	// OpenLater makes it no error that a refused file exists, or that a named pipe has
+	// no reader. Create or Connect then fails for as long as that lasts.
+	OpenLater bool
+	// StreamPerReader begins a named pipe's stream anew for each reader.
+	StreamPerReader bool
+	Stdout          io.Writer
 }
 
 // A File is a regular file, a device, a pipe or standard output.
 type File struct {
-	options Options
-	regular bool
-	handle  atomic.Pointer[os.File] // nil for standard output, and until the file is created
-	stale   bool
-	size    int64
+	options   Options
+	regular   bool
+	pipe      bool                    // a named one
+	postponed bool                    // by OpenLater
+	handle    atomic.Pointer[os.File] // nil for standard output, until the file is created, and between a pipe's readers
+	stale     bool
+	size      int64
 
 	// Unfinished is the rest of a record that was written in part. The file's
 	// writer keeps it here, where a successor finds it.
@@ -76,14 +83,23 @@ func prepare(ctx context.Context, o Options) (*File, error) {
 		return f, checkCreatable(o)
 	case err != nil:
 		return nil, err
+	case info.Mode().IsRegular() && o.IfExists == Refuse && o.OpenLater:
+		f.regular = true
+		f.postponed = true
+		return f, nil
 	case info.Mode().IsRegular() && o.IfExists == Refuse:
 		return nil, existsError(o.Path)
 	}
 	f.regular = info.Mode().IsRegular()
+	f.pipe = info.Mode().Type() == fs.ModeNamedPipe
 	for {
 		err := f.open(0)
-		if !errors.Is(err, unix.ENXIO) || info.Mode().Type() != fs.ModeNamedPipe {
+		if !errors.Is(err, unix.ENXIO) || !f.pipe {
 			return f, err
+		}
+		if o.OpenLater {
+			f.postponed = true
+			return f, nil
 		}
 		if !o.WaitForReader {
 			return nil, fmt.Errorf("%w; start the pipe's reader first", err)
@@ -154,7 +170,11 @@ func (f *File) Create() error {
 	case !f.regular || f.handle.Load() != nil:
 		return nil
 	case f.options.IfExists == Refuse:
-		return f.open(os.O_CREATE | os.O_EXCL)
+		err := f.open(os.O_CREATE | os.O_EXCL)
+		if f.postponed && errors.Is(err, fs.ErrExist) {
+			return existsError(f.options.Path)
+		}
+		return err
 	}
 	return f.open(os.O_CREATE)
 }
@@ -180,6 +200,9 @@ func (f *File) open(flags int) error {
 		f.stale = f.options.IfExists == Replace && f.size > 0
 	}
 	f.handle.Store(handle)
+	if f.pipe && f.options.StreamPerReader {
+		go f.watchReader(handle)
+	}
 	return nil
 }
 
@@ -214,6 +237,9 @@ func (f *File) Size() int64 { return f.size }
 
 // Write appends to the file, and first creates it if need be.
 func (f *File) Write(b []byte) (int, error) {
+	if f.pipe {
+		return f.writePipe(b)
+	}
 	if err := f.Create(); err != nil {
 		return 0, err
 	}
@@ -259,7 +285,10 @@ func (f *File) Truncate(size int64) error {
 
 // Close leaves standard output open.
 func (f *File) Close() error {
-	if handle := f.handle.Load(); handle != nil {
+	handle := f.handle.Load()
+	if handle != nil && f.pipe {
+		f.disconnect(handle)
+	} else if handle != nil {
 		return handle.Close()
 	}
 	return nil

@@ -114,6 +114,9 @@ type Env struct {
 	Log    *zap.Logger
 	// Lossless makes a handler wait for room in a full queue, rather than drop.
 	Lossless bool
+	// OpenLater lets an output begin though its file exists or its pipe has no reader.
+	// It counts its packets as lost until that changes.
+	OpenLater bool
 	// Event counts an event, which the output must also log.
 	Event func(kind string)
 	// Host is nil if the program has no monitor.

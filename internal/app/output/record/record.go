@@ -109,6 +109,8 @@ func New(ctx context.Context, env kind.Env, s Settings, format Format) (r *Recor
 		return r, r.series.check()
 	}
 	o := file.Options{Path: s.Path, Format: format.Name, WaitForReader: format.Lines, Stdout: env.Stdout}
+	o.OpenLater = env.OpenLater
+	o.StreamPerReader = len(format.Header) > 0
 	if format.Lines {
 		o.IfExists = file.Append
 	} else if s.Overwrite {
@@ -144,7 +146,11 @@ func (r *Recorder) Start() {
 	}
 	r.current = r.claim.File
 	r.leaveIfMoved()
-	if err := r.begin(r.current); err != nil {
+	err := r.current.Connect()
+	if err == nil {
+		err = r.begin(r.current)
+	}
+	if err != nil {
 		r.log.Error("the recording cannot begin", zap.Error(err))
 	}
 }
@@ -195,6 +201,8 @@ func (r *Recorder) Append(counts *queue.Counts, runs ...Run) (err error) {
 	}
 	if r.current != nil && r.current.Deleted() {
 		err = r.nextFile()
+	} else if r.current != nil {
+		err = r.current.Connect()
 	}
 	next := 0
 	for next < records.len() && err == nil {
