@@ -72,14 +72,21 @@ func writeShadows(report *strings.Builder, flows []daemon.Flow) {
 	slices.SortStableFunc(entries, bySpecificity)
 	lessSpecific := classify.New(nil).Edit()
 	for _, winner := range entries {
-		shown := 0
+		var losers []classify.Entry
 		for loser := range lessSpecific.AllOverlapping(winner.Rule) {
-			if shown == maxShown {
-				fmt.Fprintf(report, "%s shadows more rules than these\n", describe(winner))
+			losers = append(losers, loser)
+			if len(losers) > maxShown {
 				break
 			}
+		}
+		slices.SortFunc(losers, func(a, b classify.Entry) int { // they come in no order
+			return cmp.Or(bySpecificity(a, b), cmp.Compare(a.Flow, b.Flow), cmp.Compare(a.Rule.String(), b.Rule.String()))
+		})
+		for _, loser := range losers[:min(len(losers), maxShown)] {
 			fmt.Fprintf(report, "%s shadows %s\n", describe(winner), describe(loser))
-			shown++
+		}
+		if len(losers) > maxShown {
+			fmt.Fprintf(report, "%s shadows more rules than these\n", describe(winner))
 		}
 		lessSpecific.Add(winner)
 	}
