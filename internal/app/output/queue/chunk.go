@@ -27,8 +27,22 @@ type Chunk[N any] struct {
 }
 
 func newChunk[N any](size int) *Chunk[N] {
+	c := new(Chunk[N])
+	c.allocate(size)
+	return c
+}
+
+func (c *Chunk[N]) allocate(size int) {
 	records := size / 4 / (4 + int(reflect.TypeFor[N]().Size()))
-	return &Chunk[N]{Data: make([]byte, 0, size/4*3), Notes: make([]N, 0, records-1), offsets: make([]uint32, 1, records)}
+	c.Data = make([]byte, 0, size/4*3)
+	c.Notes = make([]N, 0, records-1)
+	c.offsets = make([]uint32, 1, records)
+}
+
+func (c *Chunk[N]) release() {
+	c.Data = nil
+	c.Notes = nil
+	c.offsets = nil
 }
 
 // Len returns the number of records.

@@ -85,6 +85,12 @@ func New[N any](w Writer[N], env kind.Env, reasons ...Reason) *Queue[N] {
 		lender: newLender[N](int(size/chunkSize), int(chunkSize)), work: make(chan struct{}, 1), done: make(chan struct{}),
 		ringOf: map[int]*Ring[N]{},
 	}
+	if size == DefaultSize {
+		q.lender.budget = defaultBudget
+	}
+	if !env.Lossless { // its handlers would wait for a chunk that is being trimmed
+		q.lender.trims.trim = q.lender.trim
+	}
 	q.parallel, _ = w.(ParallelWriter[N])
 	return q
 }
@@ -159,6 +165,7 @@ func (q *Queue[N]) Stats() kind.Stats {
 // Close returns the writer's first loss if the queue is lossless, as nothing
 // may then be lost.
 func (q *Queue[N]) Close() error {
+	defer q.lender.close()
 	q.begun.Do(func() {
 		q.abandonAt(q.Stats().Queued)
 		q.closeErr = q.writer.Close()

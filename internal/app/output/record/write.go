@@ -63,6 +63,7 @@ func (r *Recorder) write(records sequence, first, end int) (int, error) {
 	before := f.Size()
 	r.pieces = records.appendPieces(r.pieces[:0], first, end)
 	n, err := r.writePieces()
+	clear(r.pieces) // or they would keep memory that the queue has given up
 	if err == nil {
 		return end, nil
 	}
