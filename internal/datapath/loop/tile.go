@@ -139,9 +139,12 @@ func (t *Tile) run(started chan<- error) {
 		}
 	}()
 	t.resetClock()
+	var spin spinner
 	for !t.stopped {
 		producing := t.produce()
-		if t.Step() == 0 && !producing && t.lastPoll-t.lastWork >= t.cfg.Spin && !t.stopped {
+		if t.Step() > 0 || producing {
+			spin.worked()
+		} else if !t.stopped && spin.shouldSleep(t.lastPoll-t.lastWork, t.cfg.Spin) {
 			t.sleep()
 		}
 	}
