@@ -27,13 +27,17 @@ const (
 // overflows its buffer is counted as the drop "reader_full". Its methods are safe
 // for concurrent use.
 //
+// A write to a peer leaves from the address, and by the link, of the latest datagram
+// that was read from it in the last 30 seconds.
+//
 // It has no SyscallConn, on purpose. Libraries that find one read the descriptor
-// themselves, and would miss the bypassed traffic.
+// themselves, and would miss the bypassed traffic. For those, use [Engine.ListenUDP].
 type PacketConn struct {
 	flow    *Flow
 	network string
 	local   *net.UDPAddr
 	closed  chan struct{}
+	askers  *peers // nil if the address leaves no doubt of how to answer
 
 	mu                      sync.Mutex
 	readable                sync.Cond
@@ -63,6 +67,9 @@ func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: addrOrNil(local), Err: err}
 	}
 	rule := c.flow.Rule()
+	if !rule.Addr.IsGlobalUnicast() && !rule.Addr.IsLoopback() {
+		c.askers = new(peers)
+	}
 	c.local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(cmp.Or(rule.Addr, netip.IPv6Unspecified()), rule.Port))
 	go func() {
 		select {

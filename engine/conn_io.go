@@ -7,9 +7,12 @@ import (
 	"os"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/millrace-io/millrace/internal/datapath/loop"
+	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/internal/wire/drop"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"
 )
 
@@ -19,9 +22,13 @@ func (c *PacketConn) receive(b *tile.Batch) {
 	descs := batch.Descs()
 	c.mu.Lock()
 	for i := range descs {
-		if d := &descs[i]; !c.received.Put(d.Src(), netip.AddrPort{}, d.Payload(), c.readBuffer) {
+		d := &descs[i]
+		if !c.received.Put(d.Src(), d.Dst(), d.Payload(), c.readBuffer) {
 			batch.Refuse(d, drop.ReaderFull)
+			continue
 		}
+		ttl, class := d.TTLAndClass()
+		c.received.Last().Marks = packet.Marks{Link: batch.Link(d), TTL: ttl, Class: class}
 	}
 	c.mu.Unlock()
 	c.readable.Broadcast()
@@ -34,6 +41,16 @@ func (c *PacketConn) receive(b *tile.Batch) {
 //
 // Once the engine has closed, reads return what is left, and then [net.ErrClosed].
 func (c *PacketConn) ReadBatch(messages []Message) (n int, err error) {
+	return c.read(len(messages), func(i int, item *spool.Item, payload []byte) {
+		m := &messages[i]
+		m.Addr = item.Src
+		m.Payload = m.Payload[:copy(m.Payload[:cap(m.Payload)], payload)]
+		m.Truncated = len(m.Payload) < len(payload)
+	})
+}
+
+// read waits for a datagram, and gives take up to limit of them.
+func (c *PacketConn) read(limit int, take func(i int, item *spool.Item, payload []byte)) (n int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for {
@@ -43,15 +60,16 @@ func (c *PacketConn) ReadBatch(messages []Message) (n int, err error) {
 		if c.readBy.passed() {
 			return 0, c.opError("read", nil, os.ErrDeadlineExceeded)
 		}
-		for c.received.Swap(); n < len(messages) && c.received.Readable(); n++ {
-			m := &messages[n]
+		for c.received.Swap(); n < limit && c.received.Readable(); n++ {
 			item, payload := c.received.Front()
-			m.Addr, m.Payload = item.Src, m.Payload[:copy(m.Payload[:cap(m.Payload)], payload)]
-			m.Truncated = len(m.Payload) < len(payload)
+			take(n, item, payload)
+			if c.askers != nil {
+				c.askers.remember(item.Src, arrival{item.Dst.Addr(), item.Marks.Link, time.Now()})
+			}
 			c.received.Pop()
 			c.received.Swap()
 		}
-		if n > 0 || len(messages) == 0 {
+		if n > 0 || limit == 0 {
 			return n, nil
 		}
 		if c.ended {
@@ -85,6 +103,9 @@ func (c *PacketConn) ReadFrom(b []byte) (int, net.Addr, error) {
 // Unlike [Flow.Send] it waits for room, until the write deadline. So a handler
 // must not call it, nor the other write methods: the room is made by its tile.
 func (c *PacketConn) WriteBatch(messages []Message) (n int, err error) {
+	if err := c.flow.engine.checkMessages(messages); err != nil {
+		return 0, c.opError("write", nil, err)
+	}
 	reachable := messages
 	if i := slices.IndexFunc(messages, c.isOfOtherFamily); i >= 0 {
 		reachable = messages[:i]
@@ -116,7 +137,7 @@ func (c *PacketConn) write(messages []Message) (n int, err error) {
 		if err != nil {
 			return n, err
 		}
-		taken, room, err := c.flow.send(messages[n:], limit, true)
+		taken, room, err := c.flow.send(messages[n:], c.askers, limit, true)
 		if n += taken; err != tile.ErrQueueFull {
 			return n, err
 		}
@@ -165,9 +186,12 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	if !ok || udp == nil {
 		return 0, c.opError("write", nil, syscall.EINVAL)
 	}
-	dst := udp.AddrPort()
-	if len(udp.IP) == 0 { // as in package net, this host
-		dst = netip.AddrPortFrom(c.local.AddrPort().Addr(), dst.Port())
+	return c.WriteToUDPAddrPort(b, c.destination(udp))
+}
+
+func (c *PacketConn) destination(addr *net.UDPAddr) netip.AddrPort {
+	if len(addr.IP) == 0 { // as in package net, this host
+		return netip.AddrPortFrom(c.local.AddrPort().Addr(), uint16(addr.Port))
 	}
-	return c.WriteToUDPAddrPort(b, dst)
+	return addr.AddrPort()
 }

@@ -13,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
 	"github.com/millrace-io/millrace/tile"
@@ -103,7 +104,7 @@ func (e *Engine) newFlow(cfg FlowConfig) (*Flow, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &Flow{engine: e, name: cmp.Or(cfg.Name, defaultName(rules)), rules: rules, source: sourceOf(rules[0]), done: make(chan struct{})}
+	f := &Flow{engine: e, name: cmp.Or(cfg.Name, defaultName(rules)), rules: rules, source: backend.SourceOf(rules[0]), done: make(chan struct{})}
 	if len(f.name) > maxFlowName || !utf8.ValidString(f.name) {
 		return nil, invalid("the name of flow %v must be at most %d bytes of UTF-8", rules[0], maxFlowName)
 	}

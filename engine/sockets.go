@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -14,8 +15,9 @@ import (
 // back end, and beside a bypass they bring fragments and local traffic.
 type sockets struct {
 	backend.Sockets
-	features map[string]string
-	drops    dropMeter
+	features    map[string]string
+	drops       dropMeter
+	hasMetadata bool
 }
 
 func (e *Engine) openSockets(cfg backend.Config) error {
@@ -37,11 +39,27 @@ func (e *Engine) openSockets(cfg backend.Config) error {
 	}
 	if opened != nil {
 		e.sockets = &sockets{Sockets: opened, features: opened.Info().Features}
+		_, e.sockets.hasMetadata = opened.(backend.MetadataSockets)
 		e.sockets.drops.read = e.sockets.readDrops
 		seam.PartsOf(e).Sockets = opened
 		e.noteSocketWarnings()
 	}
 	return nil
+}
+
+// AskForMetadata gives the packets that sockets deliver from now on their own
+// arrival time, TTL, DSCP, ECN and interface. The socket back end otherwise leaves
+// those out, since they cost four control messages a packet. The other back ends
+// need no asking, and the portable one returns [errors.ErrUnsupported].
+func (e *Engine) AskForMetadata() error {
+	if e.sockets == nil {
+		return nil
+	}
+	sockets, ok := e.sockets.Sockets.(backend.MetadataSockets)
+	if !ok {
+		return fmt.Errorf("the portable back end tells only a packet's addresses: %w", errors.ErrUnsupported)
+	}
+	return sockets.AskForMetadata()
 }
 
 // socketBackend returns the back end of an engine or a port that has only sockets.

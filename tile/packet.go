@@ -26,6 +26,30 @@ func (p *Packet) Dst() netip.AddrPort { return p.desc.Dst() }
 // are those of the carried IP packet or, if it is not IP, the tunnel's ends.
 func (p *Packet) IsUDP() bool { return p.desc.UDPAt != 0 }
 
+// TTL returns the TTL or hop limit; in a tunnel, the inner one. On the socket back
+// end it reads 64, and DSCP and ECN read 0, until Engine.AskForMetadata.
+func (p *Packet) TTL() uint8 {
+	ttl, _ := p.desc.TTLAndClass()
+	return ttl
+}
+
+// DSCP returns the differentiated services code point, from 0 to 63. See TTL.
+func (p *Packet) DSCP() uint8 {
+	_, class := p.desc.TTLAndClass()
+	return class >> 2
+}
+
+// ECN returns the two bits of explicit congestion notification. See TTL.
+func (p *Packet) ECN() uint8 {
+	_, class := p.desc.TTLAndClass()
+	return class & 3
+}
+
+// Interface returns the index, as in [net.Interface], of the link on which a packet
+// arrived. It is 0 for memif, and may be on sockets until Engine.AskForMetadata.
+// For a tagged packet a socket names the VLAN device, and a ring the engine's interface.
+func (b *Batch) Interface(p *Packet) int { return int(b.inner().Link(&p.desc)) }
+
 // Encap returns how the packet was wrapped.
 func (p *Packet) Encap() Encap { return Encap(p.desc.Encap) }
 

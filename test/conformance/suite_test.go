@@ -23,6 +23,7 @@ const (
 	veth
 	manyQueues
 	twoPorts
+	metadata // times, TTLs, classes and links
 )
 
 var cases = []struct {
@@ -63,6 +64,13 @@ var cases = []struct {
 	{"NewAddress", kernel | bypass, testNewAddress},
 	{"SecondEngine", kernel, testSecondEngine},
 	{"Send", kernel, testSend},
+	{"ReceivedMarks", metadata, testReceivedMarks},
+	{"ArrivalTimes", veth | metadata, testArrivalTimes},
+	{"SentMarks", veth | metadata, testSentMarks},
+	{"AnswersFromTheAskedAddress", veth, testAnswersFromTheAskedAddress},
+	{"AnswersFromALocalPrefix", veth | metadata, testAnswersFromALocalPrefix},
+	{"AnswersByTheAskedLink", veth | metadata, testAnswersByTheAskedLink},
+	{"DontFragment", veth | metadata, testDontFragment},
 	{"Rerouting", kernel, testRerouting},
 	{"Command", kernel, testCommand},
 	{"QueueFailures", card, testQueueFailures},
@@ -81,6 +89,7 @@ func (s *site) meets(needs need) bool {
 	for n, has := range map[need]bool{
 		kernel: s.peer != nil, bypass: s.bypasses(), card: s.cfg.Backend == engine.MLX5,
 		veth: s.veth != nil, manyQueues: s.queues > 1, twoPorts: s.other != nil,
+		metadata: s.cfg.Backend != engine.Portable,
 	} {
 		if needs&n != 0 && !has {
 			return false

@@ -2,7 +2,11 @@ package socket
 
 import "github.com/millrace-io/millrace/internal/backend"
 
-var _ backend.Sockets = (*Device)(nil)
+var (
+	_ backend.Sockets         = (*Device)(nil)
+	_ backend.MetadataSockets = (*Device)(nil)
+	_ backend.MarkingSender   = (*Sender)(nil)
+)
 
 // KernelSender implements [backend.Sockets].
 func (d *Device) KernelSender(tile int) backend.KernelSender { return d.Sender(tile) }

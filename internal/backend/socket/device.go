@@ -43,14 +43,15 @@ type Options = backend.SocketOptions
 // A Device is a set of sockets. Its methods may be called while tiles run, and
 // from their handlers.
 type Device struct {
-	cfg     backend.Config
-	opts    Options
-	granted int
-	ipv6    bool
-	gso     bool
-	queues  []*queue // by tile
-	spread  []*queue // those that get the sockets of rules with no tile=
-	senders []*Sender
+	cfg      backend.Config
+	opts     Options
+	granted  int
+	ipv6     bool
+	gso      bool
+	forcesDF bool     // see newSocket
+	queues   []*queue // by tile
+	spread   []*queue // those that get the sockets of rules with no tile=
+	senders  []*Sender
 
 	links    atomic.Pointer[linkTable] // replaced whole
 	linksMu  sync.Mutex                // keeps an older table from replacing a newer one
@@ -67,7 +68,7 @@ type Device struct {
 	guests         map[flow.Rule]*guest
 	hosts          map[binding]int // wildcards, by how many added rules other than guests need them
 	evicted        []flow.Rule     // former guests, as the wildcards knew them, to be released
-	wantsClass     bool
+	detail         detail
 	warnedOfSource bool
 	nextQueue      int
 	leftovers      *reader // empties sockets before they close
@@ -82,6 +83,8 @@ type Device struct {
 	info    backend.Info
 	sockets map[*socket]bool
 	lost    uint64 // by sockets that have closed
+
+	fragmenting sync.Mutex // held while a socket may fragment
 
 	retry chan struct{} // tells the follower that failing is not empty
 }
@@ -100,6 +103,9 @@ func Open(cfg backend.Config, opts Options) (*Device, error) {
 		attached: map[*endpoint]bool{}, failing: map[*endpoint]bool{},
 		info:  backend.Info{Features: map[string]string{}},
 		retry: make(chan struct{}, 1),
+	}
+	if opts.Companion && !opts.Spread { // few packets come this way, and they should look like the rest
+		d.detail = withEverything
 	}
 	if len(opts.Interfaces) > 0 {
 		d.info.Device = opts.Interfaces[0]
@@ -125,6 +131,8 @@ func (d *Device) probe() error {
 		return err
 	}
 	defer unix.Close(fd)
+	discovery, err := unix.GetsockoptInt(fd, unix.SOL_IP, unix.IP_MTU_DISCOVER)
+	d.forcesDF = err == nil && discovery == unix.IP_PMTUDISC_WANT
 	if _, _, err := mmsg.Memory(fd); err != nil {
 		d.warn("this kernel does not tell what a socket drops (SO_MEMINFO: %v); use Linux 4.12 or later", err)
 	}

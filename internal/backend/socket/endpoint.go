@@ -165,9 +165,7 @@ func (d *Device) bindSockets(e *endpoint, sockets []*socket) error {
 		if !e.specific() || e.byLink.Load() || d.links.Load().broadcasts[e.addr] {
 			err = errors.Join(err, s.askForArrival())
 		}
-		if d.wantsClass {
-			err = errors.Join(err, s.askForTrafficClass())
-		}
+		err = errors.Join(err, s.askFor(d.detail))
 		if e.tunnelled.Load() {
 			err = errors.Join(err, s.allowZeroChecksums(true))
 		}

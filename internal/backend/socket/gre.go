@@ -15,7 +15,7 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 	links := r.device.links.Load()
 	trust := r.device.cfg.Trust | packet.TrustUnfinished
 	for ; r.next < r.count; r.next++ {
-		var arrival mmsg.Arrival
+		arrival := mmsg.Arrival{TTL: header.DefaultTTL}
 		r.inbox.Arrival(r.next, &arrival)
 		link := links.arrivals[arrival.Link]
 		rules := others
@@ -27,14 +27,16 @@ func (r *reader) takeGRE(b *backend.Burst, others *classify.Table) (taken int) {
 		if r.from.addr.Is6() { // only an IPv4 raw socket passes the IP header on
 			ipAt, etherType = headroom-packet.IPv6Size, packet.TypeIPv6
 			header.PutIPv6((*[packet.IPv6Size]byte)(slot[ipAt:]), r.inbox.From(r.next).Addr6(), &arrival.Dst6, packet.ProtoGRE, uint16(size))
+			header.MarkReceived(slot[ipAt:], arrival.TTL, arrival.TrafficClass)
 		}
 		frame := slot[ipAt-header.PutEthernet(slot[:ipAt], link.vlan, etherType) : headroom+size]
 		d := &b.Descs[b.N]
 		if reason := rules.Frame(frame, trust, d); reason == drop.None {
-			d.Stamp, d.Flags = 0, packet.ViaKernel|link.flags
+			d.Stamp, d.Flags = arrival.UnixNano, packet.ViaKernel|link.flags
+			d.SetLink(arrival.Link)
 			b.Commit()
 		} else if reason != drop.NoFlow && rules.MeantForFlow(frame, reason) {
-			b.Refuse(reason, frame, 0, packet.ViaKernel|link.flags)
+			b.Refuse(reason, frame, arrival.UnixNano, packet.ViaKernel|link.flags)
 		} else {
 			continue
 		}

@@ -24,6 +24,8 @@ type linkTable struct {
 	own        []int // by Options.Interfaces; 0 for one that has gone
 	arrivals   map[int32]arrivalLink
 	broadcasts map[netip.Addr]bool
+	// shared has each link's networks that another link is on too.
+	shared map[int][]netip.Prefix
 }
 
 // An arrivalLink is what a packet's link says about how to classify it.
@@ -70,7 +72,40 @@ func newLinkTable(links []host.Link, opts *Options) *linkTable {
 		t.own = append(t.own, t.byName[name])
 	}
 	t.assignRules(opts, above)
+	t.shared = sharedNetworks(links)
 	return t
+}
+
+func sharedNetworks(links []host.Link) map[int][]netip.Prefix {
+	holders := map[netip.Prefix][]int{}
+	for _, l := range links {
+		for _, p := range l.Addrs {
+			if on := holders[p.Masked()]; !needsZone(p.Addr()) && !slices.Contains(on, l.Index) {
+				holders[p.Masked()] = append(on, l.Index)
+			}
+		}
+	}
+	shared := map[int][]netip.Prefix{}
+	for network, on := range holders {
+		for _, link := range on {
+			if len(on) > 1 {
+				shared[link] = append(shared[link], network)
+			}
+		}
+	}
+	return shared
+}
+
+// needsLink reports whether a datagram can leave by a link, and routes alone might
+// choose another. Any other datagram goes by the routes, which may be asymmetric.
+func (t *linkTable) needsLink(link int, src, dst netip.Addr) bool {
+	if needsZone(src) || needsZone(dst) || dst.IsMulticast() {
+		return dst.Zone() == ""
+	}
+	if !slices.ContainsFunc(t.shared[link], func(p netip.Prefix) bool { return p.Contains(dst) }) {
+		return false
+	}
+	return !slices.ContainsFunc(t.all, func(l host.Link) bool { return holds(&l, dst) })
 }
 
 func lastAddress(p netip.Prefix) netip.Addr {

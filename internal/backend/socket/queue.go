@@ -181,10 +181,12 @@ func (q *queue) Keep(h *backend.Held) bool {
 	if !ok {
 		return false
 	}
-	d, room := &h.Desc, mem.Slice[byte](frame, slotSize)
+	d, room := &h.Desc, mem.Slice[byte](frame, slotSize)[packet.LinkSize:]
+	link := d.Link()
 	head := copy(room, d.Head())
 	copy(room[head:], d.Tail())
-	d.Frame, d.PayloadAt = frame, uint32(head)
+	d.Frame, d.PayloadAt = mem.Addr(room), uint32(head)
+	d.SetLink(link)
 	if d.Encap == packet.Plain && !sizedFor(room[:head], d) {
 		header.ResizeReceived(room[:head], int(d.PayloadLen)) // the last of a coalesced run may be shorter
 	}
@@ -197,8 +199,13 @@ func sizedFor(head []byte, d *packet.Desc) bool {
 	return be.Uint16(head[d.UDPAt+4:]) == packet.UDPSize+d.PayloadLen
 }
 
-// UnixNano implements [backend.Queue]. Sockets give no stamps.
-func (q *queue) UnixNano(uint64) int64 { return backend.NoTime }
+// UnixNano implements [backend.Queue]. Stamps are 0 until AskForMetadata.
+func (q *queue) UnixNano(stamp uint64) int64 {
+	if stamp == 0 {
+		return backend.NoTime
+	}
+	return int64(stamp)
+}
 
 // Arm implements [backend.Queue].
 func (q *queue) Arm() int { return q.epoll }

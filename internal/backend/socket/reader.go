@@ -94,7 +94,7 @@ func (r *reader) take(b *backend.Burst) int {
 func (e *endpoint) boundArrival() mmsg.Arrival {
 	bound := e.addr.As16()
 	bound4 := le.Uint32(bound[12:])
-	return mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4}
+	return mmsg.Arrival{Dst6: bound, Dst4: bound4, Local4: bound4, TTL: header.DefaultTTL}
 }
 
 // readArrival updates a for the next message. It skips a spare copy, and returns false.
@@ -129,8 +129,8 @@ func (r *reader) putHeaders(room []byte, a *mmsg.Arrival, vlan uint16, payloadLe
 	} else {
 		header.PutReceived4((*[header.Received4Size]byte)(room[len(room)-size:]), from.Addr4(), a.Dst4, from.Port(), port, payloadLen)
 	}
-	if a.TrafficClass != 0 {
-		putTrafficClass(room[len(room)-size+packet.EthernetSize:], a.TrafficClass)
+	if a.TrafficClass != 0 || a.TTL != header.DefaultTTL {
+		header.MarkReceived(room[len(room)-size+packet.EthernetSize:], a.TTL, a.TrafficClass)
 	}
 	if vlan == 0 {
 		return size
@@ -171,10 +171,11 @@ func (r *reader) takeUDP(b *backend.Burst, rules *classify.Table) (taken int) {
 		for {
 			length := min(size, total-r.offset)
 			d := &b.Descs[b.N]
-			d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), 0
+			d.Frame, d.Stamp = mem.AddrOf(slot)+headroom-uintptr(headSize), arrival.UnixNano
 			d.PayloadAt, d.PayloadLen, d.Trailer = headSize+uint32(r.offset), uint16(length), 0
 			d.IPAt, d.UDPAt = ipAt, uint16(headSize-packet.UDPSize)
 			d.Flow, d.Encap, d.Flags = flow, packet.Plain, packet.ViaKernel|link.flags
+			d.SetLink(arrival.Link)
 			if found {
 				b.Commit()
 			} else {

@@ -52,10 +52,11 @@ type Sender struct {
 
 // A path is how a datagram leaves.
 type path struct {
-	fd   int
-	from netip.Addr // zero for the kernel's choice
-	to   netip.AddrPort
-	link int
+	fd    int
+	from  netip.Addr // zero for the kernel's choice
+	to    netip.AddrPort
+	link  int
+	marks packet.Marks // as they were asked for
 }
 
 type datagram struct {
@@ -93,13 +94,18 @@ func (d *Device) openSender() error {
 // The datagram leaves from the flow's socket on src's port, or else from an
 // ephemeral port. After an error nothing is counted.
 func (s *Sender) Send(src, dst netip.AddrPort, payload []byte) error {
+	return s.SendMarked(src, dst, payload, packet.Marks{})
+}
+
+// SendMarked implements [backend.MarkingSender].
+func (s *Sender) SendMarked(src, dst netip.AddrPort, payload []byte, marks packet.Marks) error {
 	if !dst.IsValid() || dst.Port() == 0 {
 		return errNoAddress
 	}
 	if packet.UDPSize+len(payload) > maxContent(dst.Addr()) {
 		return errTooLarge
 	}
-	return s.add(src, dst, payload)
+	return s.add(src, dst, payload, marks)
 }
 
 // SendGRE is Send for a packet that starts at its GRE header.
@@ -110,7 +116,7 @@ func (s *Sender) SendGRE(local, remote netip.Addr, gre []byte) error {
 	if len(gre) > maxContent(remote) {
 		return errGRETooLarge
 	}
-	return s.add(netip.AddrPortFrom(local, 0), netip.AddrPortFrom(remote, 0), gre)
+	return s.add(netip.AddrPortFrom(local, 0), netip.AddrPortFrom(remote, 0), gre, packet.Marks{})
 }
 
 func maxContent(dst netip.Addr) int {
@@ -121,14 +127,14 @@ func maxContent(dst netip.Addr) int {
 }
 
 // add takes a destination port of 0 to mean GRE.
-func (s *Sender) add(src, dst netip.AddrPort, data []byte) error {
+func (s *Sender) add(src, dst netip.AddrPort, data []byte, marks packet.Marks) error {
 	if s.pending == mmsg.BatchSize {
 		s.Flush()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if links := s.device.links.Load(); src != s.lastSrc || dst != s.lastDst || links != s.lastLinks {
-		p, err := s.pathFor(src, dst, links)
+	if links := s.device.links.Load(); src != s.lastSrc || dst != s.lastDst || links != s.lastLinks || marks != s.last.marks {
+		p, err := s.pathFor(src, dst, marks, links)
 		if err != nil {
 			return err
 		}
@@ -145,10 +151,14 @@ func (s *Sender) add(src, dst netip.AddrPort, data []byte) error {
 	return nil
 }
 
-func (s *Sender) pathFor(src, dst netip.AddrPort, links *linkTable) (p path, err error) {
+func (s *Sender) pathFor(src, dst netip.AddrPort, marks packet.Marks, links *linkTable) (p path, err error) {
 	from, to := src.Addr().Unmap().WithZone(""), dst.Addr().Unmap()
 	p.to = netip.AddrPortFrom(to, dst.Port())
-	p.link = links.sendLink(from, to)
+	p.marks = marks
+	p.link = int(marks.Link)
+	if p.link == 0 || !links.needsLink(p.link, from, to) {
+		p.link = links.sendLink(from, to)
+	}
 	if from.BitLen() == to.BitLen() && !from.IsUnspecified() && !from.IsMulticast() && from != limitedBroadcast {
 		p.from = from
 	}

@@ -35,6 +35,11 @@ func (d *Device) newSocket(v6 bool, kind int) (int, error) {
 	if v6 && kind == unix.SOCK_DGRAM {
 		err = errors.Join(err, enable(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY))
 	}
+	// By default the kernel sets DF on a datagram that fits the MTU, but judges a GSO
+	// message by its whole size. So DF is forced, and lifted for what needs fragments.
+	if !v6 && kind == unix.SOCK_DGRAM && d.forcesDF {
+		err = errors.Join(err, setDiscovery(fd, unix.IP_PMTUDISC_DO))
+	}
 	if err != nil {
 		unix.Close(fd)
 		return -1, fmt.Errorf("setting up a socket: %w", err)
@@ -54,6 +59,10 @@ func socketError(err error, kind int) error {
 }
 
 func enable(fd, level, option int) error { return unix.SetsockoptInt(fd, level, option, 1) }
+
+func setDiscovery(fd, mode int) error {
+	return unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_MTU_DISCOVER, mode)
+}
 
 func shut(fd int) error {
 	return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &admitNothing)
@@ -150,7 +159,7 @@ func (s *socket) bind(first *socket, gro bool) error {
 		name = &unix.SockaddrInet4{Addr: s.addr.As4(), Port: int(s.port)}
 	}
 	err := unix.SetsockoptInt(s.fd, level, everyGroup, 0)
-	if s.specific() {
+	if s.specific() || s.addr.Is6() { // IPv6 needs it to answer from a prefix that is local only by a route
 		err = errors.Join(err, enable(s.fd, unix.SOL_IP, unix.IP_FREEBIND))
 	}
 	if s.addr.IsMulticast() { // every listener gets a copy, and others set one option or the other

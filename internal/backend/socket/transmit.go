@@ -39,13 +39,20 @@ func (s *Sender) sendBatch(indexes []uint16) (again []uint16) {
 	for _, i := range indexes {
 		d := &s.queued[i]
 		if previous == nil || d.path != previous.path {
-			s.batch.To(d.from, d.to, d.link)
+			s.batch.ToByLink(d.from, d.to, d.link)
+			s.batch.Mark(d.marks.TTL, d.marks.Class)
 		}
 		s.batch.Add(s.data[d.at:][:d.size]) // the queue is no longer than a batch
 		previous = d
 	}
 	for fd := previous.fd; s.batch.Pending(); {
 		n, errno := s.batch.Send(fd)
+		if errno == unix.EMSGSIZE && s.batch.FallBack(errno) {
+			return indexes
+		}
+		if errno == unix.EMSGSIZE && s.mayFragment(&s.queued[indexes[0]]) {
+			n, errno = s.sendFragments(fd)
+		}
 		switch {
 		case errno == 0:
 			s.sent += uint64(n)
@@ -60,6 +67,21 @@ func (s *Sender) sendBatch(indexes []uint16) (again []uint16) {
 		indexes = indexes[n:]
 	}
 	return nil
+}
+
+func (s *Sender) mayFragment(d *datagram) bool {
+	isUDP := d.to.Port() != 0
+	return s.device.forcesDF && isUDP && d.to.Addr().Is4() && !d.marks.DontFragment
+}
+
+// sendFragments is Send with DF no longer forced. Tiles can share a socket, so they take turns.
+func (s *Sender) sendFragments(fd int) (datagrams int, errno unix.Errno) {
+	s.device.fragmenting.Lock()
+	defer s.device.fragmenting.Unlock()
+	_ = setDiscovery(fd, unix.IP_PMTUDISC_WANT) // cannot fail on an open socket
+	datagrams, errno = s.batch.Send(fd)
+	_ = setDiscovery(fd, unix.IP_PMTUDISC_DO)
+	return datagrams, errno
 }
 
 // awaitRoom reports false if the send buffer stays full.

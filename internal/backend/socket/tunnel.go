@@ -84,10 +84,11 @@ func (r *reader) takeTunnelled(b *backend.Burst, others *classify.Table) (taken 
 		frame := r.nextFrame(&arrival, link.vlan)
 		d := &b.Descs[b.N]
 		if reason := link.rulesOr(others).FrameOnSocket(frame, trust, d); reason != drop.None {
-			b.Refuse(reason, frame, 0, packet.ViaKernel|link.flags)
+			b.Refuse(reason, frame, arrival.UnixNano, packet.ViaKernel|link.flags)
 			continue
 		}
-		d.Stamp, d.Flags = 0, packet.ViaKernel|link.flags
+		d.Stamp, d.Flags = arrival.UnixNano, packet.ViaKernel|link.flags
+		d.SetLink(arrival.Link)
 		b.Commit()
 	}
 	return taken

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/hw/spool"
+	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
 // InboxSize is the most bytes that may wait for a tile to pick them up.
@@ -27,24 +28,32 @@ type Inbox struct {
 	emptied chan struct{} // made for those who wait for room
 }
 
+// A Datagram is one to send. The address of Src may be unset.
+type Datagram struct {
+	Src, Dst netip.AddrPort
+	Payload  []byte
+	Marks    packet.Marks
+}
+
 // Put copies datagrams 0 to count-1, and returns how many it took and the first
 // error. The tile must then be woken. It skips and counts those that it refuses.
 //
 // For a caller that will wait, it stops at the first instead. ErrQueueFull, which means
 // that the inbox holds limit bytes, then counts nothing, and comes with a channel
 // that closes when there may be room.
-func (in *Inbox) Put(src netip.AddrPort, count int, datagram func(i int) (netip.AddrPort, []byte), limit int, willWait bool) (n int, room <-chan struct{}, err error) {
+func (in *Inbox) Put(count int, datagram func(i int) Datagram, limit int, willWait bool) (n int, room <-chan struct{}, err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.closed {
 		return 0, nil, net.ErrClosed
 	}
 	for i := 0; i < count && (err == nil || !willWait); i++ {
-		dst, payload := datagram(i)
-		src, dst := normalize(src, dst)
-		if r, ok := check(dst, payload); !ok {
+		d := datagram(i)
+		src, dst := normalize(d.Src, d.Dst)
+		if r, ok := check(dst, d.Payload); !ok {
 			err = cmp.Or(err, in.refused.drop(r))
-		} else if in.spool.Put(src, dst, payload, limit) {
+		} else if in.spool.Put(src, dst, d.Payload, limit) {
+			in.spool.Last().Marks = d.Marks
 			n++
 		} else if !willWait {
 			err = cmp.Or(err, in.refused.drop(QueueFull))
@@ -101,8 +110,7 @@ func (in *Inbox) readable() bool {
 func (s *Sender) takeInbox() (more bool) {
 	in := &s.Inbox
 	for i := 0; i < inboxBurst && in.readable(); i++ {
-		item, payload := in.spool.Front()
-		if n, _ := s.route(item.Src, item.Dst, [][]byte{payload}); n == 0 { // errors have been counted
+		if !s.sendItem(in.spool.Front()) {
 			break
 		}
 		in.spool.Pop()

@@ -19,16 +19,19 @@ import (
 type Sender struct {
 	Inbox Inbox
 
-	ports  []port
-	kernel backend.KernelSender // nil on a simulated card
+	ports   []port
+	kernel  backend.KernelSender  // nil on a simulated card
+	marking backend.MarkingSender // the same, if it can
 
 	busy    bool   // something may be waiting for Flush
 	counts  Counts // all but those that the rings and the kernel hold
 	marked  uint64 // what Progressed last saw
 	scratch []byte // for replies in tunnels, through the kernel
 
-	run  header.Run
-	head header.Scratch
+	run      header.Run
+	head     header.Scratch
+	template header.Template // of a datagram with marks
+	question packet.Desc     // of a reply from the inbox
 
 	routers       []*route.Router
 	generation    uint64 // rises when a port's ring changes; never 0
@@ -40,7 +43,7 @@ type Sender struct {
 
 // New returns a sender with no rings. Own describes each of the engine's ports.
 func New(own []*atomic.Pointer[header.Own], kernel backend.KernelSender) *Sender {
-	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel, generation: 1}
+	s := &Sender{ports: make([]port, max(1, len(own))), kernel: kernel, marking: markingSender(kernel), generation: 1}
 	for i := range s.ports {
 		s.ports[i].own = &noInterface
 	}
@@ -155,7 +158,7 @@ func (s *Sender) Reply(port int, d *packet.Desc, payload []byte) error {
 	if r, ok := check(d.Src(), payload); !ok {
 		return s.counts.drop(r)
 	}
-	return s.sendByKernel(netip.AddrPortFrom(src, d.Dst().Port()), d.Src(), payload)
+	return s.sendMarkedByKernel(netip.AddrPortFrom(src, d.Dst().Port()), d.Src(), payload, packet.Marks{Link: s.LinkOf(port, d)})
 }
 
 func (s *Sender) replyInTunnel(d *packet.Desc, payload []byte, own *header.Own) error {

@@ -51,7 +51,7 @@ func newConfig(links []host.Link, physical, named string) *config {
 // on the physical one: VLANs, a bond, and GRE tunnels.
 func Own(links []host.Link, physical, named string) *header.Own {
 	c := newConfig(links, physical, named)
-	own := &header.Own{MAC: c.named.MAC, MTU: c.named.MTU, Addrs: slices.Clone(c.named.Addrs)}
+	own := &header.Own{Index: int32(c.named.Index), MAC: c.named.MAC, MTU: c.named.MTU, Addrs: slices.Clone(c.named.Addrs)}
 	for i := range links {
 		l := &links[i]
 		if _, err := c.tagsFor(l); l != c.named && (err == nil || l.GRE != nil) {

@@ -1,15 +1,21 @@
 // Package spool copies datagrams from one goroutine to another, in order.
 package spool
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"github.com/millrace-io/millrace/internal/wire/packet"
+)
 
 // overhead is what a datagram costs besides its payload, so that empty ones
 // fill a spool too.
 const overhead = 72
 
-// An Item is a datagram's addresses.
+// An Item is a datagram, less its payload.
 type Item struct {
 	Src, Dst netip.AddrPort
+	Marks    packet.Marks
+	IsReply  bool // its data has the question too
 	at, end  uint32
 }
 
@@ -32,9 +38,18 @@ func (s *Spool) Put(src, dst netip.AddrPort, payload []byte, limit int) bool {
 	if len(h.data)+overhead*len(h.items) >= limit {
 		return false
 	}
-	h.items = append(h.items, Item{src, dst, uint32(len(h.data)), uint32(len(h.data) + len(payload))})
+	h.items = append(h.items, Item{Src: src, Dst: dst, at: uint32(len(h.data)), end: uint32(len(h.data) + len(payload))})
 	h.data = append(h.data, payload...)
 	return true
+}
+
+// Last returns the item that Put has just added.
+func (s *Spool) Last() *Item { return &s.filling.items[len(s.filling.items)-1] }
+
+// Extend adds to the data of the item that Put has just added.
+func (s *Spool) Extend(data []byte) {
+	s.filling.data = append(s.filling.data, data...)
+	s.Last().end += uint32(len(data))
 }
 
 // Swap gives the reader what has been put, once it has read all that it had.

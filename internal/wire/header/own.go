@@ -8,8 +8,9 @@ import (
 
 // Own is what a reply needs to know of the interface.
 type Own struct {
-	MAC [6]byte
-	MTU int
+	Index int32 // 0 if the kernel does not know it
+	MAC   [6]byte
+	MTU   int
 	// Addrs supplies the source of a reply to a multicast or broadcast, the
 	// preferred ones first.
 	Addrs []netip.Prefix

@@ -87,11 +87,26 @@ func ResizeReceived(head []byte, payloadLen int) {
 	}
 	ip, udp := head[packet.EthernetSize:], head[len(head)-packet.UDPSize:]
 	srcPort, dstPort := be.Uint16(udp), be.Uint16(udp[2:])
+	ttl, class := packet.TTLAndClass(ip)
 	if len(head) == Received4Size {
 		PutReceived4((*[Received4Size]byte)(head), le.Uint32(ip[12:]), le.Uint32(ip[16:]), srcPort, dstPort, payloadLen)
 	} else {
 		PutReceived6((*[Received6Size]byte)(head), (*[16]byte)(ip[8:]), (*[16]byte)(ip[24:]), srcPort, dstPort, payloadLen)
 	}
+	MarkReceived(ip, ttl, class)
+}
+
+// MarkReceived sets the TTL and the traffic class of a made-up IP header.
+func MarkReceived(ip []byte, ttl, class uint8) {
+	if packet.TypeOfIP(ip) == packet.TypeIPv6 {
+		be.PutUint16(ip, 6<<12|uint16(class)<<4)
+		ip[7] = ttl
+		return
+	}
+	ip[1] = class
+	ip[8] = ttl
+	clear(ip[10:12])
+	be.PutUint16(ip[10:], ^packet.Fold(packet.Sum(ip[:packet.IPv4Size], 0)))
 }
 
 // CompleteReceived gives a datagram with made-up headers its true lengths and its

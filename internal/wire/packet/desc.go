@@ -31,7 +31,7 @@ type Flags uint8
 const (
 	ViaKernel Flags = 1 << iota // a socket delivered it, and its outer headers are made up
 	Kept
-	_
+	LinkKnown // see Desc.Link
 	PortKnown // the high four bits hold the port, as they do with Kept
 )
 

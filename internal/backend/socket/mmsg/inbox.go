@@ -18,8 +18,8 @@ type Inbox struct {
 	used     int
 }
 
-// arrivalControl has room for an in6_pktinfo, a segment size and a traffic class.
-type arrivalControl [96]byte
+// arrivalControl has room for an in6_pktinfo, a segment size, a traffic class, a TTL and a time.
+type arrivalControl [144]byte
 
 // Init gives message i the room bytes at first+i*stride.
 func (in *Inbox) Init(first, stride uintptr, room int) {
@@ -65,6 +65,8 @@ type Arrival struct {
 	Link         int32
 	Segment      int32 // the size of the datagrams that were coalesced
 	TrafficClass uint8
+	TTL          uint8
+	UnixNano     uint64
 }
 
 // Arrival sets those fields of a that message i has control messages for.
@@ -74,6 +76,9 @@ func (in *Inbox) Arrival(i int, a *Arrival) {
 		pktinfo6 = unix.SOL_IPV6 | unix.IPV6_PKTINFO<<32
 		tos      = unix.SOL_IP | unix.IP_TOS<<32
 		class    = unix.SOL_IPV6 | unix.IPV6_TCLASS<<32
+		ttl      = unix.SOL_IP | unix.IP_TTL<<32
+		hops     = unix.SOL_IPV6 | unix.IPV6_HOPLIMIT<<32
+		stamp    = unix.SOL_SOCKET | unix.SCM_TIMESTAMPNS<<32
 		gro      = unix.SOL_UDP | unix.UDP_GRO<<32
 	)
 	for b := in.controls[i][:in.headers[i].controlLen]; len(b) >= cmsgHeader; {
@@ -85,6 +90,10 @@ func (in *Inbox) Arrival(i int, a *Arrival) {
 			a.Dst6, a.Link = [16]byte(data), int32(le.Uint32(data[16:]))
 		case (kind == tos || kind == class) && len(data) >= 1:
 			a.TrafficClass = data[0]
+		case (kind == ttl || kind == hops) && len(data) >= 1:
+			a.TTL = data[0]
+		case kind == stamp && len(data) >= 16:
+			a.UnixNano = le.Uint64(data)*1e9 + le.Uint64(data[8:])
 		case kind == gro && len(data) >= 4:
 			a.Segment = int32(le.Uint32(data))
 		}
