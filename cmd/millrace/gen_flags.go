@@ -2,16 +2,15 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
-	"strconv"
 
 	"github.com/spf13/pflag"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/gen"
 	"github.com/millrace-io/millrace/internal/app/gen/stamp"
+	"github.com/millrace-io/millrace/internal/app/units"
 )
 
 type genFlags struct {
@@ -131,15 +130,9 @@ func optionalAddr(flag, text string) (addr netip.Addr, err error) {
 }
 
 func parseRate(text string) (uint64, error) {
-	number := text
-	if last := len(text) - 1; last > 0 {
-		if exponent, ok := map[byte]string{'k': "e3", 'K': "e3", 'M': "e6"}[text[last]]; ok {
-			number = text[:last] + exponent
-		}
-	}
-	rate, err := strconv.ParseFloat(number, 64)
-	if err != nil || rate < 0 || rate > float64(gen.MaxRate) || rate != math.Trunc(rate) {
+	rate, ok := units.ParseRate(text, gen.MaxRate)
+	if !ok {
 		return 0, fmt.Errorf("--rate %q must be a whole number of packets a second up to 1000M, such as 500, 150k or 14.88M", text)
 	}
-	return uint64(rate), nil
+	return rate, nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/queue"
+	"github.com/millrace-io/millrace/internal/app/units"
 )
 
 // settings are an output's text, parsed.
@@ -29,11 +30,18 @@ func newSettings(k kind.Kind) *settings {
 	if k.Queued {
 		s.options = append(s.options, kind.Size("queue", &s.common.QueueSize, 1e6, 4<<30))
 	}
-	rate := kind.Number("rate", &s.common.Rate, 1, 1e9)
-	rate.Placeholder = "PPS"
+	rate := kind.NewOption("rate", "PPS", &s.common.Rate, parseRate, strconv.Itoa)
 	name := kind.NewOption("name", "NAME", &s.common.Name, parseName, func(name string) string { return name })
 	s.options = append(s.options, kind.Number("sample", &s.common.Sample, 1, 1e9), rate, name)
 	return s
+}
+
+func parseRate(text string) (int, error) {
+	rate, ok := units.ParseRate(text, 1e9)
+	if !ok || rate == 0 {
+		return 0, errors.New("want a whole number of packets a second from 1 to 1000M, such as 500, 150k or 1.5M")
+	}
+	return int(rate), nil
 }
 
 const maxNameLength = 64

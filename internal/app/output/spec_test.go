@@ -19,7 +19,8 @@ var canonical = map[string]string{
 	"pcap:a:b,keep=3,rotate-time=3600s,rotate-size=100000kb": "pcap:a:b,rotate-size=100MB,rotate-time=1h,keep=3",
 	"count,name=x,rate=05,sample=1":                          "count,rate=5,name=x", "json:a,b,sample=3": "json:a,b,sample=3",
 	"udp:a:1,failover,probe=http:080,mtu=1400,dscp=keep,bypass": "udp:a:1,bypass,dscp=keep,mtu=1400,probe=http:80/,failover",
-	"pcap:f,queue=65536KiB,overwrite":                           "pcap:f,overwrite,queue=64MiB",
+	"count,rate=150k": "count,rate=150000", "count,rate=1.5M": "count,rate=1500000",
+	"pcap:f,queue=65536KiB,overwrite": "pcap:f,overwrite,queue=64MiB",
 }
 
 func TestCanonicalText(t *testing.T) {

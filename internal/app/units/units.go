@@ -1,4 +1,4 @@
-// Package units reads and writes sizes as people do.
+// Package units reads and writes sizes and rates as people do.
 package units
 
 import (
@@ -31,4 +31,18 @@ func FormatSize(n int64) string {
 		}
 	}
 	return strconv.FormatInt(n, 10)
+}
+
+// ParseRate reads a whole number of packets a second, such as 500, 150k or 14.88M, up to most.
+func ParseRate(text string, most uint64) (rate uint64, ok bool) {
+	if last := len(text) - 1; last > 0 {
+		if exponent, ok := map[byte]string{'k': "e3", 'K': "e3", 'M': "e6"}[text[last]]; ok {
+			text = text[:last] + exponent
+		}
+	}
+	n, err := strconv.ParseFloat(text, 64)
+	if err != nil || n < 0 || n > float64(most) || n != math.Trunc(n) {
+		return 0, false
+	}
+	return uint64(n), true
 }
