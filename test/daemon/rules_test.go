@@ -85,3 +85,13 @@ func sendEmpty(port int) {
 	defer conn.Close()
 	testutil.Must(conn.Write(nil))
 }
+
+func TestAMisspeltJSONOptionWarns(t *testing.T) {
+	for output, want := range map[string]string{
+		"json:f,rotate-size=1GB,kep=3": `kep=3.* is not an option, so the file is named .*f,rotate-size=1GB,kep=3.*keep=N`,
+		"json:f,rotate-size=1GB":       `\Avalid`,
+	} {
+		_, out := millrace(t, t.TempDir(), "check", "--flow", "udp:9000", "--output", output)
+		expect(t, out, want)
+	}
+}

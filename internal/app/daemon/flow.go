@@ -44,7 +44,12 @@ func Check(flows []Flow) error { return output.Check(flowOutputs(flows)) }
 
 // Warnings returns what is allowed but unlikely to be meant. It looks up the destinations' names.
 func Warnings(ctx context.Context, flows []Flow) []error {
-	return append(decapWarnings(flows), output.Warnings(ctx, flowOutputs(flows))...)
+	return append(optionWarnings(flows), output.Warnings(ctx, flowOutputs(flows))...)
+}
+
+// optionWarnings finds options that have no effect. It needs no lookup, so a reload can afford it.
+func optionWarnings(flows []Flow) []error {
+	return append(decapWarnings(flows), output.CommaWarnings(flowOutputs(flows))...)
 }
 
 // decapWarnings finds flows that are recorded with decap, and have no tunnel to remove.

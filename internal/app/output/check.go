@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/app/output/file"
@@ -72,6 +73,30 @@ func Warnings(ctx context.Context, flows []FlowOutputs) (warnings []error) {
 	}
 	if err := checkLoops(flows, destinations, results); err != nil {
 		warnings = append(warnings, err)
+	}
+	return warnings
+}
+
+// CommaWarnings finds targets with a comma. Some kinds allow one, so a misspelt
+// option, and every option before it, becomes part of a file's name.
+func CommaWarnings(flows []FlowOutputs) (warnings []error) {
+	seen := map[Spec]bool{}
+	for _, f := range flows {
+		for _, spec := range f.Outputs {
+			if seen[spec] {
+				continue
+			}
+			seen[spec] = true
+			s, err := parse(spec.String())
+			if err != nil || !s.kind.CommaInTarget {
+				continue
+			}
+			target := s.description.Target
+			if comma := strings.LastIndexByte(target, ','); comma >= 0 {
+				warnings = append(warnings, fmt.Errorf("output %v: %q is not an option, so the file is named %q; %s takes %s",
+					spec, target[comma+1:], target, s.kind.Name, s.optionForms()))
+			}
+		}
 	}
 	return warnings
 }
