@@ -171,6 +171,8 @@ func (c Config) Validate() error {
 		return invalid("backend %q must be auto, mlx5, afxdp, socket, memif or portable", c.Backend)
 	case c.Overlap != OverlapRefuse && c.Overlap != OverlapSpecific:
 		return invalid("overlap %q must be refuse or specific", c.Overlap)
+	case len(names) == 0 && c.Backend == Memif:
+		return invalid("the memif backend needs an interface, which is the path of the server's socket")
 	case len(names) == 0 && c.Backend != Auto && c.Backend.bypasses():
 		return invalid("the %s backend needs an interface", c.Backend)
 	case len(names) == 0 && c.Promiscuous:

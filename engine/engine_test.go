@@ -85,6 +85,7 @@ func (b *bench) awaitReceived(n uint64) engine.Stats {
 func TestBadConfigurations(t *testing.T) {
 	for want, cfg := range map[string]engine.Config{
 		"auto, mlx5":          {Backend: "dpdk"},
+		"server's socket":     {Backend: engine.Memif},
 		"needs an interface":  {Backend: engine.MLX5},
 		"name one twice":      {Interface: "lo", Interfaces: []string{"lo"}},
 		"empty name":          {Interfaces: []string{""}},

@@ -62,6 +62,9 @@ func (r *Rule) parseTarget(text string) error {
 			r.Tunnel, r.Everything = t, true
 			return nil
 		}
+		if t.usualPort() != 0 && strings.HasPrefix(text, t.String()+":") {
+			return fmt.Errorf("write the outer port as an option, as in %v,port=%d", t, t.usualPort())
+		}
 		if rest, ok := strings.CutPrefix(text, t.String()+"/"); ok {
 			r.Tunnel, text = t, rest
 			break
@@ -163,7 +166,12 @@ func (r *Rule) parseOption(name, value string) error {
 			return fmt.Errorf("tile=%q must be a tile's number, from 0 to %d", value, maxTile)
 		}
 		r.Tile, r.HasTile = int(n), true
+	case "vni":
+		return errors.New("write the VNI as key=N, as in vxlan,key=7")
 	default:
+		if _, isPort := parsePort(name); isPort {
+			return errors.New("a rule has one port or one range, as in udp:5000-5010; write a rule for each of the others")
+		}
 		return fmt.Errorf("unknown option %q; the options are src=PREFIX, vlan=N, key=N, port=N, if=NAME and tile=N", name)
 	}
 	return nil
