@@ -6,7 +6,10 @@ import (
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
+	"go.uber.org/zap/buffer"
 	"go.uber.org/zap/zapcore"
+
+	"github.com/millrace-io/millrace/internal/app/escape"
 )
 
 type logFlags struct{ level, format string }
@@ -14,6 +17,24 @@ type logFlags struct{ level, format string }
 func (f *logFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.level, "log-level", "info", "least `level` to log: debug, info, warn or error")
 	flags.StringVar(&f.format, "log-format", "console", "`form` of the log on standard error: console or json")
+}
+
+// A terminalEncoder escapes what zap's console encoder leaves raw: the whole message,
+// and in fields the control characters that JSON allows.
+type terminalEncoder struct{ zapcore.Encoder }
+
+func (e terminalEncoder) Clone() zapcore.Encoder { return terminalEncoder{e.Encoder.Clone()} }
+
+func (e terminalEncoder) EncodeEntry(entry zapcore.Entry, fields []zapcore.Field) (*buffer.Buffer, error) {
+	entry.Message = escape.Text(entry.Message)
+	line, err := e.Encoder.EncodeEntry(entry, fields)
+	if err != nil {
+		return nil, err
+	}
+	text := escape.Layout(line.String())
+	line.Reset()
+	line.AppendString(text)
+	return line, nil
 }
 
 func (f *logFlags) open(w io.Writer) (*zap.Logger, error) {
@@ -27,7 +48,7 @@ func (f *logFlags) open(w io.Writer) (*zap.Logger, error) {
 	switch f.format {
 	case "console":
 		cfg.EncodeLevel = zapcore.CapitalLevelEncoder
-		encoder = zapcore.NewConsoleEncoder(cfg)
+		encoder = terminalEncoder{zapcore.NewConsoleEncoder(cfg)}
 	case "json":
 		encoder = zapcore.NewJSONEncoder(cfg)
 	default:

@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/millrace-io/millrace/engine"
+	"github.com/millrace-io/millrace/internal/app/escape"
 )
 
 func main() {
@@ -91,8 +92,10 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	if err == nil {
 		return 0
 	}
-	fmt.Fprintln(stderr, "millrace:", err)
-	if !parsed {
+	if parsed {
+		fmt.Fprintln(stderr, "millrace:", escape.Error(err))
+	} else {
+		fmt.Fprintln(stderr, "millrace:", escape.Layout(err.Error())) // cobra's suggestions take several lines
 		fmt.Fprintf(stderr, "See '%s --help'.\n", cmd.CommandPath())
 	}
 	if !parsed || errors.As(err, new(usageError)) || errors.Is(err, engine.ErrConfig) {

@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/millrace-io/millrace/internal/app/escape"
 	"github.com/millrace-io/millrace/internal/app/output/kind"
 	"github.com/millrace-io/millrace/internal/app/output/shape"
 )
@@ -33,7 +34,7 @@ func Parse(text string) (Spec, error) {
 }
 
 // Name returns what statistics and the log call the output: its name=, or else its text.
-func (s Spec) Name() string { return cmp.Or(s.name, s.String()) }
+func (s Spec) Name() string { return cmp.Or(s.name, escape.Text(s.String())) }
 
 // String returns the text form.
 func (s Spec) String() string {
