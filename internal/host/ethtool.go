@@ -25,6 +25,17 @@ func ethtool(fd int, name string, command unsafe.Pointer) error {
 	return nil
 }
 
+// Coalesces reports whether an interface has GRO on. It is false if that cannot be read.
+func (Linux) Coalesces(name string) bool {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	value := &struct{ command, on uint32 }{command: unix.ETHTOOL_GGRO} // struct ethtool_value
+	return ethtool(fd, name, unsafe.Pointer(value)) == nil && value.on != 0
+}
+
 // Statistics returns what ethtool -S shows for an interface, which is nothing if
 // its driver keeps none. It needs no privilege, and may wait for firmware.
 func (Linux) Statistics(name string) (map[string]uint64, error) {

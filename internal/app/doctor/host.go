@@ -30,6 +30,7 @@ type Host struct {
 type Netdev struct {
 	xsk.Hardware
 	Counters map[string]uint64
+	GRO      bool
 
 	HasProgram, IsGeneric bool
 	ProgramID             uint32
@@ -63,6 +64,7 @@ func ThisHost() (*Host, error) {
 		Netdev: func(l host.Link) Netdev {
 			n := netdevs[l.Index]
 			n.Hardware = xsk.Inspect(l.Name)
+			n.GRO = host.Linux{}.Coalesces(l.Name)
 			n.XDPFeatures, n.KnowsXDPFeatures = features[l.Index]
 			return n
 		},

@@ -51,6 +51,9 @@ func (x *exam) examine(link host.Link) Interface {
 		i.Backend = "afxdp"
 	} else {
 		i.lockedBytes = 0
+		if netdev.GRO && !link.Loopback {
+			i.Checks = append(i.Checks, Check{"gro", Warn, "GRO merges the TCP segments inside GRE before a socket sees them; this matters only to the rule `gre`", "ethtool -K " + shellWord(link.Name) + " gro off"})
+		}
 	}
 	maps.DeleteFunc(i.WhyNot, func(_, obstacle string) bool { return obstacle == "" })
 	if !slices.ContainsFunc(i.Checks, func(c Check) bool { return c.Name == "mtu" }) {

@@ -83,13 +83,13 @@ func (p *xdpPort) mode() string {
 
 // lockedBytes follows package xsk. Every queue has frames, and one a send ring.
 func (p *xdpPort) lockedBytes() int {
-	const headroom, perQueue, driverFrames = 256, 4096 + 1024, 1024
-	cfg := xsk.Config{Room: backend.FrameRoom(p.MTU)}
+	const perQueue, driverFrames = 4096 + 1024, 1024
+	cfg := xsk.Config{Room: backend.FrameRoom(p.MTU), Driver: p.Driver, ZeroCopy: !p.aggregate}
 	frames := defaultFrames + (p.RXQueues-1)*perQueue
-	if !p.aggregate { // zero-copy is tried first
+	if cfg.ZeroCopy { // it is tried first
 		frames += p.RXQueues * driverFrames
 	}
-	return frames * (cfg.MaxFrame() + headroom)
+	return frames * cfg.Chunk()
 }
 
 func (p *xdpPort) checkProgram() Check {

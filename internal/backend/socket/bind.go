@@ -43,8 +43,10 @@ func (d *Device) Bind(rules []flow.Rule) error {
 	err := d.bind(d.countGuestsBound(rules, 1))
 	if err != nil {
 		d.countGuestsBound(rules, -1)
+		return err
 	}
-	return err
+	d.warnOfCoalescing(rules)
+	return nil
 }
 
 func (d *Device) bind(rules []flow.Rule) error {
