@@ -13,9 +13,12 @@ import (
 // before the kernel's own filters and routing, so without it a rule would also
 // take what is bound for containers and other hosts.
 type Scope struct {
-	MAC         [6]byte
-	VLAN        uint16 // of a VLAN interface
-	Addrs       []netip.Addr
+	MAC   [6]byte
+	VLAN  uint16 // of a VLAN interface
+	Addrs []netip.Addr
+	// Tagged are those of Addrs that only VLANs above the link have. A frame for
+	// one that shows no tag has probably had it stripped. They are sorted.
+	Tagged      []netip.Addr
 	Promiscuous bool
 }
 
@@ -29,27 +32,45 @@ func NewScope(links []host.Link, link host.Link, promiscuous bool) *Scope {
 		l, _ = host.LinkByIndex(links, l.Parent)
 	}
 	above := []host.Link{link}
+	onVLAN := map[int]bool{} // by index
+	untagged := map[netip.Addr]bool{}
 	for i := 0; i < len(above); i++ {
 		for _, l := range links {
 			seen := slices.ContainsFunc(above, func(a host.Link) bool { return a.Index == l.Index })
 			if !seen && (l.Parent == above[i].Index || l.Index == above[i].Master || l.Loopback) {
 				above = append(above, l)
+				onVLAN[l.Index] = l.VLAN != 0 || onVLAN[above[i].Index]
 			}
 		}
 		for _, p := range above[i].Addrs {
 			if !p.Addr().IsLoopback() {
 				s.Addrs = append(s.Addrs, p.Addr())
 			}
+			if !onVLAN[above[i].Index] {
+				untagged[p.Addr()] = true
+			}
 		}
 	}
 	slices.SortFunc(s.Addrs, netip.Addr.Compare)
 	s.Addrs = slices.Compact(s.Addrs)
+	for _, addr := range s.Addrs {
+		if !untagged[addr] {
+			s.Tagged = append(s.Tagged, addr)
+		}
+	}
 	return s
 }
 
 // Equal reports whether two scopes take the same frames.
 func (s *Scope) Equal(o *Scope) bool {
-	return s.MAC == o.MAC && s.VLAN == o.VLAN && s.Promiscuous == o.Promiscuous && slices.Equal(s.Addrs, o.Addrs)
+	return s.MAC == o.MAC && s.VLAN == o.VLAN && s.Promiscuous == o.Promiscuous &&
+		slices.Equal(s.Addrs, o.Addrs) && slices.Equal(s.Tagged, o.Tagged)
+}
+
+// IsTagged reports whether an address is one of Tagged.
+func (s *Scope) IsTagged(addr netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(s.Tagged, addr, netip.Addr.Compare)
+	return found
 }
 
 // A Target matches a frame's Ethernet and first IP headers. Zero fields, other

@@ -152,6 +152,9 @@ func (d *Device) SetScope(scope *backend.Scope) error {
 	if scope.Promiscuous {
 		d.warnOfBatches()
 	}
+	if len(scope.Tagged) > 0 {
+		d.warnOfTags()
+	}
 	return d.filter.SetScope(scope)
 }
 
@@ -172,9 +175,7 @@ func (d *Device) Add(rules []flow.Rule) error {
 	}
 	d.placed += len(placed)
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.VLAN != 0 }) {
-		d.port.refresh(d.cfg.Host.Links())
-		d.port.Hardware = xsk.Inspect(d.port.Name) // ethtool -K may have changed it
-		d.warn(d.port.tagWarning())
+		d.warnOfTags()
 	}
 	if slices.ContainsFunc(rules, func(r flow.Rule) bool { return r.AnyPort || r.Tunnel != flow.NoTunnel }) {
 		d.warnOfBatches()
@@ -198,6 +199,12 @@ func placedRules(rules []flow.Rule) []flow.Rule {
 // allQueuesOn reports whether a tile would serve every one of so many queues.
 func (d *Device) allQueuesOn(tile, queues int) bool {
 	return tile == 0 && (queues == 1 || d.cfg.Tiles == 1)
+}
+
+func (d *Device) warnOfTags() {
+	d.port.refresh(d.cfg.Host.Links())
+	d.port.Hardware = xsk.Inspect(d.port.Name) // ethtool -K may have changed it
+	d.warn(d.port.tagWarning())
 }
 
 // warnOfBatches is for flows that have no kernel socket to split a batch.

@@ -111,7 +111,7 @@ func (d *Device) openBest() error {
 func (d *Device) open(s setup) error {
 	d.mode = s.mode
 	d.socketConfig = xsk.Config{
-		Config: d.cfg, Ifindex: d.port.Index, Room: backend.FrameRoom(d.port.MTU),
+		Config: d.cfg, Ifindex: d.port.Index, Driver: d.port.Driver, Room: backend.FrameRoom(d.port.MTU),
 		ZeroCopy: s.mode == ZeroCopy, MultiBuffer: s.multiBuffer, BusyPoll: d.opts.BusyPoll,
 	}
 	if s.mode == Generic || d.port.virtual() {
@@ -148,7 +148,12 @@ func (d *Device) attach(want attachment) error {
 			d.attached = want
 			return nil
 		case !taken:
-			return errors.Join(fmt.Errorf("attaching the XDP program at MTU %d: %w", d.port.MTU, err), f.Close())
+			err = fmt.Errorf("attaching the XDP program at MTU %d: %w", d.port.MTU, err)
+			if advice := d.port.refusalAdvice(err); advice != "" && !want.generic {
+				d.warn(advice) // for when generic mode takes over
+				err = fmt.Errorf("%w; %s", err, advice)
+			}
+			return errors.Join(err, f.Close())
 		case time.Since(start) > programTimeout:
 			return errors.Join(errOtherProgram, f.Close())
 		}

@@ -1,8 +1,11 @@
 package afxdp
 
 import (
+	"errors"
 	"fmt"
 	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/millrace-io/millrace/internal/backend/afxdp/xsk"
 	"github.com/millrace-io/millrace/internal/host"
@@ -76,6 +79,21 @@ func (p *port) tagWarning() string {
 		return effect + "run `ethtool -K PEER txvlan off` on the other end of " + p.Name
 	case p.StripsTags:
 		return effect + "run `ethtool -K " + p.Name + " rxvlan off`"
+	}
+	return ""
+}
+
+// refusalAdvice explains a driver's refusal of native XDP, if its conditions are
+// known. The driver itself tells only the kernel's log.
+func (p *port) refusalAdvice(err error) string {
+	const halve = "run `ethtool -L %s %s`, where N is at most half the maximum in `ethtool -l %[1]s`"
+	switch {
+	case !errors.Is(err, unix.EINVAL):
+		return ""
+	case p.Driver == "ena":
+		return "for native XDP, ena needs half its queues free and an MTU of at most 3498: " + fmt.Sprintf(halve, p.Name, "combined N")
+	case p.Driver == "gve":
+		return "for native XDP, gve needs half its queues free: " + fmt.Sprintf(halve, p.Name, "rx N tx N")
 	}
 	return ""
 }

@@ -78,6 +78,7 @@ const (
 	hostLocal     = 1 << iota // rules that name no destination apply
 	hostHasSocket             // a frame that is passed reaches the kernel's sockets
 	hostNamed                 // neither need hold: a rule names it
+	hostTagged                // its frames should have a VLAN tag
 )
 
 // settings is the one value of an array that both sides have mapped.

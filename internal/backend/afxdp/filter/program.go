@@ -197,6 +197,10 @@ func (p *program) leaveToSocket() {
 	p.unless(tunnel, asm.JNE, 0, func() { // no socket listens on every port
 		p.emit(get(asm.R1, keyHead, asm.DWord), asm.RSh.Imm(asm.R1, 8*maskAt), asm.And.Imm(asm.R1, int32(byPort|byBlock)), asm.JEq.Imm(asm.R1, 0, take))
 	})
+	p.emit(get(asm.R1, frameVLAN, asm.DWord))
+	p.unless(asm.R1, asm.JNE, 0, func() { // the tag was stripped, and a reply from the ring would lack it
+		p.emit(asm.Mov.Reg(asm.R1, host), asm.And.Imm(asm.R1, hostTagged), asm.JNE.Imm(asm.R1, 0, pass))
+	})
 	p.emit(
 		asm.And.Imm(host, hostHasSocket), asm.JEq.Imm(host, 0, take),
 		asm.Mov.Reg(asm.R1, context), asm.FnXdpGetBuffLen.Call(), asm.JGT.Imm(asm.R0, int32(p.cfg.MaxFrame), pass),

@@ -83,7 +83,7 @@ func (t *table) quickEntries(r flow.Rule, scope *backend.Scope) (entries []entry
 	dsts := scope.Addrs
 	word, byPort := uint32(anyLocal), !r.Src.IsValid() && !r.Addr.Is6()
 	if dst := backend.Specific(r.Addr); dst.IsValid() {
-		if packet.MACFor(dst, scope.MAC) != scope.MAC {
+		if packet.MACFor(dst, scope.MAC) != scope.MAC || scope.IsTagged(dst) {
 			return nil
 		}
 		dsts = []netip.Addr{dst}
@@ -92,7 +92,7 @@ func (t *table) quickEntries(r flow.Rule, scope *backend.Scope) (entries []entry
 	var hashed []netip.Addr
 	for _, dst := range dsts {
 		wanted := backend.InFamily(dst.Is6(), r.Addr, r.Src.Addr()) && (dst.Is6() || !byPort) && !dst.IsMulticast()
-		if wanted && len(hashed) < min(maxQuickAddrs, maxQuickFingerprints/ports) {
+		if wanted && !scope.IsTagged(dst) && len(hashed) < min(maxQuickAddrs, maxQuickFingerprints/ports) {
 			hashed = append(hashed, dst)
 		}
 	}

@@ -27,9 +27,10 @@ type entry struct {
 type hostRole uint8
 
 const (
-	roleLocal hostRole = 1 << iota // an address of this host
-	roleGroup                      // a group, which the flow's socket has joined
-	roleNamed                      // any other address that a rule names
+	roleLocal  hostRole = 1 << iota // an address of this host
+	roleGroup                       // a group, which the flow's socket has joined
+	roleNamed                       // any other address that a rule names
+	roleTagged                      // an address that this host has only on VLANs
 )
 
 func (roles hostRole) value() (value uint32) {
@@ -41,6 +42,9 @@ func (roles hostRole) value() (value uint32) {
 	}
 	if roles&roleNamed != 0 {
 		value |= hostNamed
+	}
+	if roles&roleTagged != 0 {
+		value |= hostTagged
 	}
 	return value
 }
@@ -87,7 +91,9 @@ func hostEntry(addr netip.Addr, role hostRole, scope *backend.Scope) entry {
 func (t *table) ScopeEntries(scope *backend.Scope) (entries []entry) {
 	for _, addr := range scope.Addrs {
 		entries = append(entries, hostEntry(addr, roleLocal, scope))
-		if word, ok := quickAddr(addr, scope); ok {
+		if scope.IsTagged(addr) {
+			entries = append(entries, hostEntry(addr, roleTagged, scope))
+		} else if word, ok := quickAddr(addr, scope); ok {
 			entries = append(entries, entry{slot: &t.arrays.local[word>>24].word, word: word})
 		}
 	}
