@@ -22,11 +22,12 @@ const demoDelivers = `^\d+ offered: [1-9]\d* delivered`
 func TestDeb(t *testing.T) {
 	const debVariable = "MILLRACE_TEST_DEB"
 	testutil.NeedRoot(t)
-	testutil.NeedTool(t, "dpkg", "systemd-analyze", "setpriv")
+	testutil.NeedTool(t, "dpkg", "lintian", "systemd-analyze", "setpriv")
 	if os.Getenv(debVariable) == "" { // before isolation, as it may download nfpm
 		dir := t.TempDir()
 		testutil.Sh(t, "VERSION=v1.2.3-rc1 "+source("configs/package/build")+" "+dir)
 		t.Setenv(debVariable, testutil.Must(filepath.Glob(dir + "/millrace_1.2.3~rc1_*.deb"))[0])
+		testutil.Sh(t, `lintian --allow-root --fail-on error,warning "$`+debVariable+`"`)
 	}
 	if !testutil.Isolate(t) {
 		return
@@ -44,8 +45,27 @@ func TestDeb(t *testing.T) {
 	if out := testutil.Sh(t, "systemd-analyze verify --man=no /usr/lib/systemd/system/millrace.service"); strings.Contains(out, "millrace") {
 		t.Errorf("systemd-analyze says %s", out)
 	}
+	expect(t, testutil.Sh(t, `dpkg-deb --field "$`+debVariable+`" Depends`), "procps") // has /bin/kill
+	checkInstalledLinks(t)
 	runAsTheUnit(t)
 	testutil.Sh(t, "dpkg --no-triggers --purge millrace && ! test -e /usr/bin/millrace && ! test -e /etc/millrace")
+}
+
+func checkInstalledLinks(t *testing.T) {
+	const dir = "/usr/share/doc/millrace"
+	relativeLink := regexp.MustCompile(`\]\(([^):#\s]+)[#)]`)
+	links := 0
+	for _, page := range testutil.Must(filepath.Glob(dir + "/*.md")) {
+		for _, link := range relativeLink.FindAllStringSubmatch(string(testutil.Must(os.ReadFile(page))), -1) {
+			links++
+			if _, err := os.Stat(filepath.Join(dir, link[1])); err != nil {
+				t.Errorf("%s has a dead link: %v", page, err)
+			}
+		}
+	}
+	if links == 0 {
+		t.Error("no page with a link was installed")
+	}
 }
 
 // runAsTheUnit gives the unit's command its user and capabilities, though not
