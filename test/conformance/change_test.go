@@ -3,6 +3,7 @@ package conformance
 import (
 	"errors"
 	"fmt"
+	"os/exec"
 	"strconv"
 	"testing"
 
@@ -86,7 +87,8 @@ func testLargerMTU(t *testing.T, s *site) {
 func testMoreQueues(t *testing.T, s *site) {
 	testutil.NeedTool(t, "ethtool")
 	s.veth.Sh("ethtool -L wire tx 1") // XDP on veth needs a queue for each of the far end's
-	testutil.Sh(t, "ethtool -L eth0 rx 1")
+	// The kernel frees the queues of the last case's sockets some time after they close.
+	testutil.Eventually(t, "the queues to be free", func() bool { return exec.Command("ethtool", "-L", "eth0", "rx", "1").Run() == nil })
 	r := s.start(t, nil, "udp:*")
 	testutil.Sh(t, fmt.Sprint("ethtool -L eth0 rx ", s.queues))
 	testutil.Eventually(t, "all queues to be served", func() bool { return r.Info().Ports[len(r.Info().Ports)-1].Features["queues"] == strconv.Itoa(s.queues) })
@@ -96,5 +98,29 @@ func testMoreQueues(t *testing.T, s *site) {
 	r.expect(want...)
 	if stats := r.stop(); stats.Tiles[1].Received == 0 {
 		t.Errorf("the new queues brought nothing: %+v", stats.Tiles)
+	}
+}
+
+func TestAFXDPWithFewerSendQueues(t *testing.T) {
+	testutil.NeedTool(t, "ethtool")
+	if !testutil.Isolate(t) {
+		return
+	}
+	s := vethSite(t, 4, engine.Config{Backend: engine.AFXDP, Tiles: 3})
+	testutil.Sh(t, "ethtool -L eth0 tx 1")
+	r := s.start(t, nil)
+	r.add("udp:9000", func(b *tile.Batch) {
+		for _, p := range b.Packets() {
+			if err := b.Reply(&p, p.Payload()); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	const requests = 64
+	frames, _ := stream("udp:9000", spec{}, requests)
+	s.wire.inject(t, frames...)
+	s.awaitSent(t, requests)
+	if stats := r.stop(); stats.Sent != requests || stats.SentByKernel == 0 {
+		t.Errorf("tiles with no send queue should reply through the kernel: %+v", stats)
 	}
 }
