@@ -101,7 +101,7 @@ func (d *Daemon) newHandler(outputs []output.Output, flowName string, tileID int
 // commit puts the new outputs in force, and closes those that no flow has any more.
 func (d *Daemon) commit(c *change) {
 	d.outputs.commit(c.flows)
-	for _, warning := range decapWarnings(c.added) {
+	for _, warning := range optionWarnings(c.added) {
 		d.log.Warn(warning.Error())
 	}
 	for _, f := range c.removed {
