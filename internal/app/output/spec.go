@@ -81,6 +81,9 @@ func (s Spec) Prepare(ctx context.Context, env Env) (Output, error) {
 	if err := s.checkLength(len(parsed.description.Destinations)); err != nil {
 		own.Log.Warn(err.Error())
 	}
+	if err := s.askForMetadata(env); err != nil {
+		return nil, err
+	}
 	out, err := parsed.config.Prepare(ctx, own)
 	if err != nil || !own.Shaped() {
 		return out, err
