@@ -8,6 +8,13 @@ var networkBenchmarks = []benchmark{
 	{"forward_udp", false, forward},
 	{"echo_afxdp", false, echoLatency("afxdp")},
 	{"echo_socket", false, echoLatency("socket")},
+	{"conn_dns", false, dnsQueries.on("ListenUDP", "socket", 1.1)},
+	{"conn_quic", false, quicUpload.on("ListenUDP", "socket", 1)},
+	{"conn_quic_tx", false, quicDownload.on("ListenUDP", "socket", 1)},
+	{"conn_dns_flow", false, dnsQueries.on("ListenPacket", "socket", 1.1)},
+	{"conn_dns_afxdp", false, dnsQueries.on("ListenUDP", "afxdp", 0)},
+	{"conn_quic_afxdp", false, quicUpload.on("ListenUDP", "afxdp", 0)},
+	{"conn_quic_tx_afxdp", false, quicDownload.on("ListenUDP", "afxdp", 0)},
 	{"idle_afxdp", false, idle("afxdp")},
 	{"idle_socket", false, idle("socket")},
 }
