@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -92,6 +93,7 @@ func (m *memifSide) open(path string, forwards bool, start func(in, out string) 
 		return err
 	}
 	defer listener.Close()
+	defer os.Remove(path + ".out") // a killed server would leave it in the next one's way
 	accepted := make(chan error, 1)
 	go func() {
 		conn, err := listener.AcceptUnix()

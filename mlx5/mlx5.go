@@ -15,7 +15,7 @@ type Options struct {
 	// NoDEVX counts full rings on the port's shared counter, rather than on one
 	// for each tile.
 	NoDEVX bool
-	// NoVector reads and writes the card's queues without AVX2 or AVX-512.
+	// NoVector reads and writes the card's queues without vector instructions.
 	NoVector bool
 
 	// InlineSend copies frames of up to 220 bytes into their send entries. That
