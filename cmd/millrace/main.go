@@ -54,8 +54,8 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	parsed := false
 	root := &cobra.Command{
 		Use:   "millrace",
-		Short: "Receive UDP and GRE at high rates, and count every lost packet",
-		Long: "Millrace receives UDP and GRE at high rates, and counts every packet it loses.\n" +
+		Short: "Receive UDP and tunnels at high rates, and count every lost packet",
+		Long: "Millrace receives UDP and tunnels at high rates, and counts every packet it loses.\n" +
 			"It drives NVIDIA ConnectX cards itself, and elsewhere uses AF_XDP or sockets.",
 		Version: version(), SilenceErrors: true, SilenceUsage: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) (err error) {
