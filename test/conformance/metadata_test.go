@@ -145,7 +145,7 @@ func peerFor(own netip.Addr) netip.AddrPort {
 
 func testSentMarks(t *testing.T, s *site) {
 	addrs := addSecondAddresses(t, s)
-	r := s.start(t, nil)
+	r := s.start(t, func(c *engine.Config) { c.Tiles = 1 }) // a tile with no queue has no ring
 	f := r.record("udp:9000")
 	for _, own := range addrs {
 		s.peer.receive(t, peerFor(own))
