@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/millrace-io/millrace/flow"
+	"github.com/millrace-io/millrace/internal/backend/spool"
 	"github.com/millrace-io/millrace/internal/datapath/send"
-	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/tile"
 )
 

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/sys/unix"
 
-	"github.com/millrace-io/millrace/internal/hw/spool"
+	"github.com/millrace-io/millrace/internal/backend/spool"
 	"github.com/millrace-io/millrace/internal/wire/control"
 )
 

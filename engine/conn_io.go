@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/millrace-io/millrace/internal/backend/spool"
 	"github.com/millrace-io/millrace/internal/datapath/loop"
-	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 	"github.com/millrace-io/millrace/tile"

@@ -20,11 +20,10 @@ import (
 
 const module = "github.com/millrace-io/millrace/"
 
-// newImporter reads the compiler's descriptions of the command's dependencies,
-// which include every public package.
+// newImporter reads the compiler's descriptions of the public packages.
 func newImporter(t *testing.T) types.Importer {
 	files := map[string]string{}
-	for line := range strings.Lines(run(t, "go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}", "./cmd/millrace")) {
+	for line := range strings.Lines(run(t, "go", "list", "-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}", "./cmd/millrace", "./tile/tiletest")) {
 		path, file, _ := strings.Cut(strings.TrimSpace(line), " ")
 		files[path] = file
 	}
@@ -33,7 +32,7 @@ func newImporter(t *testing.T) types.Importer {
 
 func goAPI(t *testing.T) (lines []string) {
 	packages := newImporter(t)
-	for _, pkg := range []string{"engine", "tile", "flow", "rss", "mlx5", "metrics"} {
+	for _, pkg := range []string{"engine", "tile", "tile/tiletest", "flow", "rss", "mlx5", "metrics"} {
 		scope := testutil.Must(packages.Import(module + pkg)).Scope()
 		for _, name := range scope.Names() {
 			if object := scope.Lookup(name); object.Exported() {

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/spool"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"

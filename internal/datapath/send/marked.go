@@ -6,9 +6,9 @@ import (
 	"net/netip"
 
 	"github.com/millrace-io/millrace/internal/backend"
+	"github.com/millrace-io/millrace/internal/backend/spool"
 	"github.com/millrace-io/millrace/internal/host/route"
 	"github.com/millrace-io/millrace/internal/hw/mem"
-	"github.com/millrace-io/millrace/internal/hw/spool"
 	"github.com/millrace-io/millrace/internal/wire/header"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
