@@ -17,6 +17,7 @@ type connLoad struct {
 
 var (
 	dnsQueries   = connLoad{"dns", "dns", 2000, "ns/query", 1}
+	dnsLoad      = connLoad{"dns", "dnsload", 16_000, "ns/query", 1}
 	quicUpload   = connLoad{"quic", "upload", 20_000_000, "ns/kB", 1000}
 	quicDownload = connLoad{"quic", "download", 20_000_000, "ns/kB", 1000}
 )

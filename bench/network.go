@@ -13,6 +13,8 @@ var networkBenchmarks = []benchmark{
 	{"conn_quic_tx", false, quicDownload.on("ListenUDP", "socket", 1)},
 	{"conn_dns_flow", false, dnsQueries.on("ListenPacket", "socket", 1.1)},
 	{"conn_dns_afxdp", false, dnsQueries.on("ListenUDP", "afxdp", 0)},
+	{"conn_dns_load", false, dnsLoad.on("ListenPacket", "socket", 0)},
+	{"conn_dns_load_afxdp", false, dnsLoad.on("ListenUDP", "afxdp", 0)},
 	{"conn_quic_afxdp", false, quicUpload.on("ListenUDP", "afxdp", 0)},
 	{"conn_quic_tx_afxdp", false, quicDownload.on("ListenUDP", "afxdp", 0)},
 	{"idle_afxdp", false, idle("afxdp")},

@@ -3,7 +3,7 @@
 //
 //	connbench serve dns|quic ADDRESS kernel
 //	connbench serve dns|quic ADDRESS ListenUDP|ListenPacket BACKEND INTERFACE
-//	connbench dns|upload|download ADDRESS COUNT
+//	connbench dns|dnsload|upload|download ADDRESS COUNT
 package main
 
 import (
@@ -23,9 +23,13 @@ import (
 
 	"github.com/miekg/dns"
 	"github.com/quic-go/quic-go"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/millrace-io/millrace/engine"
 )
+
+// loadClients is few enough that their queries fit in a socket's default buffer.
+const loadClients = 64
 
 var protocols = []string{"connbench"}
 
@@ -44,6 +48,8 @@ func run(args []string) error {
 		switch args[0] {
 		case "dns":
 			return ask(args[1], count)
+		case "dnsload":
+			return askAtOnce(args[1], count)
 		case "upload":
 			return transfer(args[1], count, 0)
 		case "download":
@@ -101,6 +107,15 @@ func ask(address string, queries int64) error {
 		}
 	}
 	return nil
+}
+
+// askAtOnce shares the queries among clients that each have a socket and one query in flight.
+func askAtOnce(address string, queries int64) error {
+	var clients errgroup.Group
+	for i := range int64(loadClients) {
+		clients.Go(func() error { return ask(address, (queries+i)/loadClients) })
+	}
+	return clients.Wait()
 }
 
 type zeros struct{}
