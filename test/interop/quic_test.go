@@ -51,18 +51,19 @@ func checkContent(s *quic.Stream, seed byte, size int64) error {
 	return err
 }
 
-// serveQUIC takes one upload, and answers with a download.
-func serveQUIC(ctx context.Context, c net.PacketConn, size int64) error {
+func serverTLS() *tls.Config {
 	public, private, _ := ed25519.GenerateKey(nil)
 	template := new(x509.Certificate)
-	der, err := x509.CreateCertificate(cryptorand.Reader, template, template, public, private)
-	if err != nil {
-		return err
-	}
+	der := testutil.Must(x509.CreateCertificate(cryptorand.Reader, template, template, public, private))
+	certificate := tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}
+	return &tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: protocols}
+}
+
+// serveQUIC takes one upload, and answers with a download.
+func serveQUIC(ctx context.Context, c net.PacketConn, size int64) error {
 	transport := &quic.Transport{Conn: c}
 	defer transport.Close()
-	certificate := tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}
-	listener, err := transport.Listen(&tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: protocols}, quicConfig)
+	listener, err := transport.Listen(serverTLS(), quicConfig)
 	if err != nil {
 		return err
 	}
