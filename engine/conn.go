@@ -34,6 +34,7 @@ const (
 // themselves, and would miss the bypassed traffic. For those, use [Engine.ListenUDP].
 type PacketConn struct {
 	flow    *Flow
+	group   *group // nil unless the address is multicast
 	network string
 	local   *net.UDPAddr
 	closed  chan struct{}
@@ -53,6 +54,10 @@ var _ net.PacketConn = (*PacketConn)(nil)
 // "udp4" or "udp6", and the address is as for [net.ListenPacket]; port 0 picks a
 // free one. A port that is taken gives [ErrInUse]. Datagrams move only while the
 // engine runs.
+//
+// Connections on the same multicast address and port share a flow, and each gets
+// every datagram. A datagram is counted once: as "reader_full" if any of them had
+// no room for it, and otherwise as delivered.
 func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 	c := &PacketConn{network: network, closed: make(chan struct{}), readBuffer: defaultReadBuffer, writeBuffer: send.InboxSize}
 	c.readable.L = &c.mu
@@ -61,7 +66,7 @@ func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 		err = net.UnknownNetworkError(network)
 	}
 	if err == nil {
-		c.flow, err = e.listen(listenRule(network, local), c.receive)
+		err = e.attach(listenRule(network, local), c)
 	}
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: addrOrNil(local), Err: err}
@@ -73,12 +78,22 @@ func (e *Engine) ListenPacket(network, address string) (*PacketConn, error) {
 	c.local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(cmp.Or(rule.Addr, netip.IPv6Unspecified()), rule.Port))
 	go func() {
 		select {
+		case <-c.closed:
 		case <-c.flow.done:
 		case <-e.done:
 		}
 		c.update(func() { c.ended = true })
 	}()
 	return c, nil
+}
+
+// attach gives c its flow.
+func (e *Engine) attach(rule flow.Rule, c *PacketConn) (err error) {
+	if rule.Addr.IsMulticast() {
+		return e.joinGroup(rule, c)
+	}
+	c.flow, err = e.listen(rule, c.receive)
+	return err
 }
 
 // listenRule follows package net, where an unspecified address of "udp" takes
@@ -166,7 +181,8 @@ func (c *PacketConn) set(op string, change func()) (err error) {
 	return err
 }
 
-// Close closes the flow, and ends blocked reads and writes with [net.ErrClosed].
+// Close ends blocked reads and writes with [net.ErrClosed], and closes the flow
+// unless another connection shares it.
 // What has been written is still sent. As with a socket, a second Close fails.
 func (c *PacketConn) Close() error {
 	err := c.set("close", func() {
@@ -177,7 +193,11 @@ func (c *PacketConn) Close() error {
 	if err != nil {
 		return err
 	}
-	err = c.flow.Close()
+	if c.group != nil {
+		err = c.flow.engine.groups.leave(c)
+	} else {
+		err = c.flow.Close()
+	}
 	c.update(func() { c.received = spool.Spool{} }) // it can be large, and nobody can read it
 	return c.opError("close", nil, err)
 }

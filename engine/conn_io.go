@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"math/bits"
 	"net"
 	"net/netip"
 	"os"
@@ -17,14 +18,25 @@ import (
 )
 
 // receive is the connection's handler on every tile.
-func (c *PacketConn) receive(b *tile.Batch) {
+func (c *PacketConn) receive(b *tile.Batch) { refuse(b, c.store(b)) }
+
+// refuse counts as dropped the packets whose bits are set in missed.
+func refuse(b *tile.Batch, missed uint64) {
+	batch := (*loop.Batch)(b)
+	for ; missed != 0; missed &= missed - 1 {
+		batch.Refuse(&batch.Descs()[bits.TrailingZeros64(missed)], drop.ReaderFull)
+	}
+}
+
+// store copies a batch for the readers, and returns a bit for each packet that found no room.
+func (c *PacketConn) store(b *tile.Batch) (missed uint64) {
 	batch := (*loop.Batch)(b)
 	descs := batch.Descs()
 	c.mu.Lock()
 	for i := range descs {
 		d := &descs[i]
 		if !c.received.Put(d.Src(), d.Dst(), d.Payload(), c.readBuffer) {
-			batch.Refuse(d, drop.ReaderFull)
+			missed |= 1 << i
 			continue
 		}
 		ttl, class := d.TTLAndClass()
@@ -32,6 +44,7 @@ func (c *PacketConn) receive(b *tile.Batch) {
 	}
 	c.mu.Unlock()
 	c.readable.Broadcast()
+	return missed
 }
 
 // ReadBatch waits for a datagram, and reads as many as are waiting and fit in

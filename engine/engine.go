@@ -50,6 +50,7 @@ type Engine struct {
 	events   *events
 	warnings warnings
 	flows    flowSet
+	groups   groups
 	stalled  []atomic.Bool // by tile
 	state    atomic.Int32
 
