@@ -31,6 +31,9 @@ type Packet struct {
 	// VLANs are the IDs in the frame's tags, outermost first.
 	VLANs  []uint16
 	Tunnel Tunnel
+	// TTL defaults to 64. DSCP is from 0 to 63, and ECN from 0 to 3. In a tunnel they
+	// are the inner header's. They are 0 in a packet that the handler has sent.
+	TTL, DSCP, ECN uint8
 
 	// Frame, if it is not nil, is a whole Ethernet frame, and only Time is used beside
 	// it. Its checksums are not checked, as a sender's capture seldom has them right.
@@ -49,6 +52,8 @@ type Tunnel struct {
 const (
 	defaultSrcPort = 1000
 	defaultDstPort = 9000
+	maxDSCP        = 63
+	maxECN         = 3
 	maxVLAN        = 4095
 	maxIPLength    = 0xffff
 )
@@ -74,6 +79,11 @@ func (p *Packet) frame(local netip.AddrPort) ([]byte, error) {
 	}
 	spec.Src = netip.AddrPortFrom(src, portOf(p.Src, defaultSrcPort))
 	spec.Dst = netip.AddrPortFrom(dst, portOf(p.Dst, cmp.Or(local.Port(), defaultDstPort)))
+	if p.DSCP > maxDSCP || p.ECN > maxECN {
+		return nil, fmt.Errorf("DSCP is %d and ECN is %d, but their limits are %d and %d", p.DSCP, p.ECN, maxDSCP, maxECN)
+	}
+	spec.TTL = p.TTL
+	spec.Class = p.DSCP<<2 | p.ECN
 	for _, id := range p.VLANs {
 		if id > maxVLAN {
 			return nil, fmt.Errorf("VLAN %d is over %d", id, maxVLAN)

@@ -4,6 +4,7 @@
 package reference
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"slices"
@@ -34,7 +35,9 @@ const (
 type Spec struct {
 	Src, Dst netip.AddrPort
 	Payload  []byte
-	Options  bool // IPv4 options, or two IPv6 extension headers
+	Options  bool  // IPv4 options, or two IPv6 extension headers
+	TTL      uint8 // or hop limit; 0 for 64
+	Class    uint8 // DSCP and ECN
 
 	SrcMAC, DstMAC net.HardwareAddr
 	VLANs          []uint16 // with two, the first is an 802.1ad tag
@@ -60,6 +63,14 @@ type Spec struct {
 // Build returns the frame, with right checksums, padded to 60 bytes.
 func (s Spec) Build() []byte {
 	ip, etherType := ipLayer(s.Src.Addr(), s.Dst.Addr(), layers.IPProtocolUDP)
+	switch ip := ip.(type) {
+	case *layers.IPv4:
+		ip.TTL = cmp.Or(s.TTL, ip.TTL)
+		ip.TOS = s.Class
+	case *layers.IPv6:
+		ip.HopLimit = cmp.Or(s.TTL, ip.HopLimit)
+		ip.TrafficClass = s.Class
+	}
 	body := datagram(ip, s.Src.Port(), s.Dst.Port(), s.Payload)
 	if s.Options {
 		body = addOptions(ip, body)
