@@ -1,0 +1,105 @@
+// Package chaos checks the built command's counts against what independent
+// receivers get, while faults are applied at random.
+//
+// MILLRACE_CHAOS=30m repeats the test with new seeds for that long.
+// MILLRACE_CHAOS_SEED=N sets the first seed, which is otherwise 1.
+package chaos
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/millrace-io/millrace/internal/app/daemon"
+	"github.com/millrace-io/millrace/internal/testutil"
+)
+
+const seedVariable = "MILLRACE_CHAOS_SEED"
+
+func TestEveryNumberArrivesOnceOrIsCounted(t *testing.T) {
+	testutil.NeedTool(t, "tc", "ethtool")
+	testutil.Millrace(t)
+	length, err := time.ParseDuration(cmp.Or(os.Getenv("MILLRACE_CHAOS"), "0s"))
+	testutil.Check(t, err)
+	seed, err := strconv.ParseUint(cmp.Or(os.Getenv(seedVariable), "1"), 10, 64)
+	testutil.Check(t, err)
+	for end := time.Now().Add(length); ; seed++ {
+		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
+			// The isolated process runs this test again, and must make only this round.
+			t.Setenv(seedVariable, fmt.Sprint(seed))
+			t.Setenv("MILLRACE_CHAOS", "")
+			for _, backend := range []string{"socket", "afxdp"} {
+				t.Run(backend, func(t *testing.T) {
+					if testutil.Isolate(t) {
+						runRound(newRig(t, backend, seed))
+					}
+				})
+			}
+		})
+		if t.Failed() || !time.Now().Before(end) {
+			return
+		}
+	}
+}
+
+// runRound applies every fault once, in the seed's order.
+func runRound(r *rig) {
+	r.settle()
+	for _, f := range shuffledFaults(r.random) {
+		r.Log(f.name, "from number", r.offered)
+		f.apply(r)
+		r.settle()
+	}
+	r.daemon.Stop()
+	var summary daemon.Summary
+	testutil.Check(r, json.Unmarshal(testutil.Must(os.ReadFile("summary")), &summary))
+	r.readRecordings()
+	for name, got := range r.tallies {
+		r.judge(name, got, summary)
+	}
+	r.Logf("offered %d, of which %d were dropped on receipt", r.offered, sum(summary.Drops))
+}
+
+// judge holds one output's counts to what its receiver got.
+func (r *rig) judge(name string, got *tally, summary daemon.Summary) {
+	stats := summary.Outputs[name]
+	// The receiver may still be reading. If it never catches up, the checks below say so.
+	waitFor(5*time.Second, func() bool { return got.distinct() >= stats.Sent })
+	arrived := got.distinct()
+	offered := uint64(r.offered)
+	dropped := sum(summary.Drops) + sum(stats.Drops)
+	if wrong := got.wrong(r.offered); len(wrong) > 0 {
+		r.Errorf("%s: %d numbers came twice or were never offered, such as %d", name, len(wrong), wrong[0])
+	}
+	if arrived+dropped < offered {
+		r.Errorf("%s: of %d, %d arrived and only %d count as dropped; missing: %s", name, offered, arrived, dropped, got.gaps(r.offered))
+	}
+	if stats.Sent > arrived {
+		r.Errorf("%s: %d count as sent, and only %d arrived", name, stats.Sent, arrived)
+	}
+	if stats.Sent+dropped != offered {
+		r.Errorf("%s: of %d, %d count as sent and %d as dropped", name, offered, stats.Sent, dropped)
+	}
+	r.Logf("%s: %d arrived, %d sent, %d dropped", name, arrived, stats.Sent, sum(stats.Drops))
+}
+
+func sum(counts map[string]uint64) (total uint64) {
+	for _, n := range counts {
+		total += n
+	}
+	return total
+}
+
+// waitFor reports whether done became true in time.
+func waitFor(limit time.Duration, done func() bool) bool {
+	for end := time.Now().Add(limit); !done(); time.Sleep(time.Millisecond) {
+		if time.Now().After(end) {
+			return false
+		}
+	}
+	return true
+}

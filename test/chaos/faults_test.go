@@ -1,0 +1,132 @@
+package chaos
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/millrace-io/millrace/internal/testutil"
+)
+
+// A fault begins and ends within apply. None loses a packet beyond the host, where no
+// sender could count it, so what arrives is what left.
+type fault struct {
+	name  string
+	apply func(*rig)
+}
+
+func shuffledFaults(random *rand.Rand) []fault {
+	faults := []fault{
+		{"shaping", (*rig).shape},
+		{"a small MTU", (*rig).shrinkMTU},
+		{"a dead neighbour", (*rig).silenceNeighbour},
+		{"a recreated output link", (*rig).recreateOutputLink},
+		{"more queues", (*rig).addQueues},
+		{"a full disk", (*rig).fillDisk},
+		{"renamed files", (*rig).renameFiles},
+		{"stalled readers", (*rig).stallReaders},
+		{"a stopped daemon", (*rig).stopDaemon},
+		{"a reload", (*rig).reload},
+	}
+	random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+	// The new link has all of its queues from the start, so it comes after they were added.
+	first := 1 + slices.IndexFunc(faults, func(f fault) bool { return f.name == "more queues" })
+	return slices.Insert(faults, first+random.IntN(len(faults)+1-first), fault{"a recreated feed link", (*rig).recreateFeedLink})
+}
+
+// during offers traffic while a command starts, and for a while after.
+func (r *rig) during(command string) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		r.sh(command)
+	}()
+	r.offer(300 + r.random.IntN(300))
+	<-done
+	r.offer(200)
+}
+
+func (r *rig) eitherLink() string {
+	return fmt.Sprint("eth", r.random.IntN(2))
+}
+
+func (r *rig) shape() {
+	link := r.eitherLink()
+	r.sh(fmt.Sprintf("tc qdisc add dev %s root tbf rate %dmbit burst 8k limit 32k", link, 2+r.random.IntN(20)))
+	time.Sleep(100 * time.Millisecond) // for the daemon to hear of it
+	r.offer(600)
+	// Deleting a qdisc discards what it holds, and tells no sender.
+	r.sh("tc qdisc change dev " + link + " root tbf rate 10gbit burst 1m limit 16m")
+	r.settle()
+	testutil.Eventually(r, "the shaper to empty", func() bool { return strings.Contains(r.sh("tc -s qdisc show dev "+link), "backlog 0b 0p") })
+	r.sh("tc qdisc delete dev " + link + " root")
+}
+
+func (r *rig) shrinkMTU() {
+	r.during(fmt.Sprintf("ip link set eth1 mtu %d && ip route add 198.18.0.1 dev eth0 mtu %[1]d && ip route add fd00::1 dev eth0 mtu 1280", 600+r.random.IntN(700)))
+	r.during("ip link set eth1 mtu 1500 && ip route delete 198.18.0.1 && ip route delete fd00::1")
+}
+
+// silenceNeighbour has the peer ignore ARP for long enough that the host gives up.
+func (r *rig) silenceNeighbour() {
+	link := r.eitherLink()
+	r.peer.Sh("echo 8 >/proc/sys/net/ipv4/conf/all/arp_ignore")
+	r.sh(fmt.Sprintf("echo 30 >/proc/sys/net/ipv4/neigh/%s/retrans_time_ms && ip -4 neighbour flush dev %[1]s", link))
+	for range 5 {
+		r.offer(100)
+		time.Sleep(40 * time.Millisecond)
+	}
+	r.peer.Sh("echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore")
+}
+
+func (r *rig) recreateOutputLink() {
+	r.sh("ip link delete eth1")
+	r.offer(300)
+	r.linkSecond()
+}
+
+func (r *rig) recreateFeedLink() {
+	r.sh("ip link delete eth0")
+	r.peer.Connect(1 + r.random.IntN(maxQueues))
+	r.pinNeighbours()
+}
+
+func (r *rig) addQueues() {
+	queues := 2 + r.random.IntN(maxQueues-1)
+	r.sh(fmt.Sprint("ethtool -L eth0 rx ", queues))
+	r.peer.Sh(fmt.Sprint("ethtool -L wire tx ", queues))
+	r.offer(500)
+}
+
+// fillDisk shrinks the disk to what it holds, and a little more.
+func (r *rig) fillDisk() {
+	r.sh(fmt.Sprintf("until mount -o remount,size=$(($(du -sk disk | cut -f1) + %d))k disk; do :; done", 8+r.random.IntN(100)))
+	r.offer(500)
+	r.during("mount -o remount,size=256m disk")
+}
+
+func (r *rig) renameFiles() {
+	r.during("cd disk && mv feed.pcapng feed.pcapng.1 && mv feed.json feed.json.1")
+	r.hangUp()
+}
+
+func (r *rig) stallReaders() {
+	r.stall.Lock()
+	defer r.stall.Unlock()
+	r.offer(3000)
+}
+
+func (r *rig) stopDaemon() {
+	r.signal(syscall.SIGSTOP)
+	r.offer(1000)
+	r.signal(syscall.SIGCONT)
+}
+
+func (r *rig) reload() {
+	r.offer(200)
+	r.configure(40 + r.random.IntN(20))
+	r.hangUp()
+}
