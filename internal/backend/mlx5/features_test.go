@@ -233,7 +233,7 @@ func TestFeaturesAllocateNothing(t *testing.T) {
 				r.card.Receive(frame)
 			}
 			r.card.CloseBlocks()
-			for q.Fill(); r.poll(0) > 0; q.Recycle() {
+			for q.Fill(); r.pollQueue(q) > 0; q.Recycle() {
 				r.received += r.burst.N
 				if h.Desc = r.burst.Descs[0]; q.Keep(&h) {
 					h.Pool.Release(1, func(int) mem.Ticket { return h.Ticket })
