@@ -59,6 +59,7 @@ type device struct {
 
 	// mu is held for each call on the bypass, and never while waiting for a tile.
 	mu           sync.Mutex
+	wantsStamps  bool    // outlasts a lost bypass
 	bypass       *bypass // nil on the socket back end, and when lost or closed
 	scope        *backend.Scope
 	rules        map[flow.Rule]int // how many times each has been added
@@ -128,6 +129,7 @@ func (d *device) readLink() (host.Link, error) {
 func (d *device) activate(b *bypass) error {
 	d.bypass = b
 	d.scope = nil
+	d.applyStamps()
 	links := d.cfg.Host.Links()
 	link, err := host.LinkByName(links, d.name)
 	if err == nil {

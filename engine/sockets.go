@@ -49,9 +49,13 @@ func (e *Engine) openSockets(cfg backend.Config) error {
 
 // AskForMetadata gives the packets that sockets deliver from now on their own
 // arrival time, TTL, DSCP, ECN and interface. The socket back end otherwise leaves
-// those out, since they cost four control messages a packet. The other back ends
-// need no asking, and the portable one returns [errors.ErrUnsupported].
+// those out, since they cost four control messages a packet. On AF_XDP it adds
+// each packet's own arrival time. The other back ends need no asking, and the
+// portable one returns [errors.ErrUnsupported].
 func (e *Engine) AskForMetadata() error {
+	for _, d := range e.devices {
+		d.askForStamps()
+	}
 	if e.sockets == nil {
 		return nil
 	}
@@ -60,6 +64,23 @@ func (e *Engine) AskForMetadata() error {
 		return fmt.Errorf("the portable back end tells only a packet's addresses: %w", errors.ErrUnsupported)
 	}
 	return sockets.AskForMetadata()
+}
+
+func (d *device) askForStamps() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.wantsStamps = true
+	if d.bypass != nil {
+		d.applyStamps()
+		d.noteInfo()
+	}
+}
+
+// applyStamps passes on a request for arrival times. The caller holds mu, and there is a bypass.
+func (d *device) applyStamps() {
+	if stamper, ok := d.bypass.Device.(backend.Stamper); ok && d.wantsStamps {
+		stamper.StampArrivals()
+	}
 }
 
 // socketBackend returns the back end of an engine or a port that has only sockets.

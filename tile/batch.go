@@ -42,8 +42,8 @@ func (b *Batch) Tile() int { return b.inner().Tile() }
 
 // Time returns when a packet arrived. On mlx5 that is by the card's PTP clock,
 // which follows the system's only if something like phc2sys makes it. On sockets
-// it is the kernel's stamp, after Engine.AskForMetadata. Otherwise it is the
-// system's time while the tile had the batch.
+// and AF_XDP it is the kernel's stamp, after Engine.AskForMetadata. Otherwise it is
+// the system's time while the tile had the batch.
 func (b *Batch) Time(p *Packet) time.Time { return time.Unix(0, b.inner().UnixNano(&p.desc)) }
 
 // Rule returns the index, in its flow's Rules, of the rule that one of the batch's

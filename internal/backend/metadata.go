@@ -12,6 +12,13 @@ type MetadataSockets interface {
 	AskForMetadata() error
 }
 
+// A Stamper is a Device that notes when packets arrive only if it is asked.
+type Stamper interface {
+	// StampArrivals gives packets their own time from now on, or adds a warning to
+	// Info. It can be repeated.
+	StampArrivals()
+}
+
 // A MarkingSender is a KernelSender that can choose more than addresses.
 type MarkingSender interface {
 	SendMarked(src, dst netip.AddrPort, payload []byte, marks packet.Marks) error

@@ -6,6 +6,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/features"
 	"github.com/gopacket/gopacket/layers"
 
 	"github.com/millrace-io/millrace/engine"
@@ -120,12 +123,44 @@ func testArrivalTimes(t *testing.T, s *site) {
 		send("127.0.0.1:9000")
 		readings = append(readings, time.Now())
 	}
-	close(resume)
+	resume <- struct{}{}
 	for i := range 20 {
 		if got := next().Time(); got.Before(readings[i]) || got.After(readings[i+1]) {
 			t.Errorf("datagram %d has the time %v, but was sent between %v and %v", i, got, readings[i], readings[i+1])
 		}
 	}
+
+	stamps := s.cfg.Backend != engine.AFXDP || features.HaveProgramHelper(ebpf.XDP, asm.FnXdpAdjustMeta) == nil
+	if !stamps {
+		t.Log("this kernel has no XDP metadata, so frames must have their batch's time")
+	}
+	// Only frames from the wire reach a bypass. A busy kernel may take one in
+	// after its sender has returned, so a late time calls for another round.
+	testutil.Eventually(t, "frames from the wire that each have the time of their sending", func() bool {
+		send("127.0.0.1:9001")
+		<-held
+		readings := []time.Time{time.Now()}
+		for i := range byte(4) {
+			dst := []netip.Addr{host4, host6}[i%2]
+			s.wire.inject(t, spec{Dst: at(dst, 9000), Payload: []byte{i}}.Build())
+			readings = append(readings, time.Now())
+		}
+		resume <- struct{}{}
+		onTime := true
+		for range 4 {
+			k := next()
+			i := k.Payload()[0]
+			if k.Time().Before(readings[i]) {
+				t.Fatalf("frame %d has the time %v, but was sent after %v", i, k.Time(), readings[i])
+			}
+			latest := readings[i+1]
+			if !stamps {
+				latest = time.Now()
+			}
+			onTime = onTime && !k.Time().After(latest)
+		}
+		return onTime
+	})
 }
 
 // addSecondAddresses returns addresses that no route would choose as a source.

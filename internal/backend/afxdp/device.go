@@ -45,6 +45,7 @@ type Device struct {
 	counterAlarm backend.CounterAlarm
 	portAlarm    backend.CounterAlarm
 	portMeter    portMeter
+	stampKey     uint64 // 0 until StampArrivals
 	placed       int    // rules that name a tile
 	dropped      uint64 // the last count, which outlasts the sockets
 }

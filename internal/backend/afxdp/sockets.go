@@ -46,6 +46,9 @@ func (d *Device) addSockets(queues int, timeout time.Duration) error {
 		if err != nil {
 			return errors.Join(err, closeAll(added))
 		}
+		if d.stampKey != 0 {
+			s.RX.ExpectStamps(d.stampKey)
+		}
 		added = append(added, s)
 	}
 	for i, s := range added {

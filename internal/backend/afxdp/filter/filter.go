@@ -44,6 +44,8 @@ type Filter struct {
 	// NoQuickPath says why every packet is looked up in the trie. It is nil if the
 	// program has its quick path.
 	NoQuickPath error
+	// NoStamps says why the program cannot stamp frames. It is nil if it can.
+	NoStamps error
 
 	table
 	steering             *backend.Steering[entry]
@@ -126,13 +128,22 @@ func (f *Filter) loadProgram() error {
 	return nil
 }
 
-func (f *Filter) load(quick bool) (err error) {
-	spec := &ebpf.ProgramSpec{Name: "millrace", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "Apache-2.0", Instructions: f.assemble(quick)}
+// load does without stamps if it must. They need Linux 6.1, and compare pointers as the quick path does.
+func (f *Filter) load(quick bool) error {
+	f.NoStamps = f.loadVariant(quick, true)
+	if f.NoStamps == nil {
+		return nil
+	}
+	return f.loadVariant(quick, false)
+}
+
+func (f *Filter) loadVariant(quick, stamps bool) (err error) {
+	spec := &ebpf.ProgramSpec{Name: "millrace", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "Apache-2.0", Instructions: f.assemble(quick, stamps)}
 	if f.cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS
 	}
 	// To log a program that is too complex, the library would load it many more times.
-	f.program, err = ebpf.NewProgramWithOptions(spec, ebpf.ProgramOptions{LogDisabled: quick})
+	f.program, err = ebpf.NewProgramWithOptions(spec, ebpf.ProgramOptions{LogDisabled: quick || stamps})
 	if err != nil {
 		return bare(err)
 	}

@@ -49,7 +49,7 @@ func TestLoadsWithoutPerfmon(t *testing.T) {
 		testutil.Check(t, err)
 		if info, err := f.program.Info(); err == nil {
 			verified, _ := info.VerifiedInstructions()
-			t.Logf("the verifier went through %d instructions; without the quick path: %v", verified, f.NoQuickPath)
+			t.Logf("the verifier went through %d instructions; without the quick path: %v; without stamps: %v", verified, f.NoQuickPath, f.NoStamps)
 		}
 		testutil.Check(t, f.Close())
 	}
@@ -106,14 +106,14 @@ func TestLayoutsMatchTheProgram(t *testing.T) {
 	got := [...]uintptr{
 		unsafe.Offsetof(k.kind), unsafe.Offsetof(k.mask), unsafe.Offsetof(k.outerPort), unsafe.Offsetof(k.port), unsafe.Offsetof(k.vlan),
 		unsafe.Offsetof(k.tunnelKey), unsafe.Offsetof(k.dst), unsafe.Offsetof(k.src), unsafe.Sizeof(k),
-		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.masks), unsafe.Sizeof(s),
+		unsafe.Offsetof(s.mac), unsafe.Offsetof(s.promiscuous), unsafe.Offsetof(s.stampKey), unsafe.Offsetof(s.masks), unsafe.Sizeof(s),
 		unsafe.Offsetof(a.fingerprints), unsafe.Offsetof(a.local), unsafe.Offsetof(a.sourceMasks), unsafe.Sizeof(*a),
 		unsafe.Offsetof(row.dst), unsafe.Offsetof(row.form4), unsafe.Offsetof(row.form6), unsafe.Offsetof(row.tunnel),
 	}
 	want := [...]uintptr{
 		kindAt, maskAt, outerPortAt, fields + portAt, fields + vlanAt,
 		fields + tunnelKeyAt, keyDst - keyHead, keySrc - keyHead, keySize,
-		settingsMAC, settingsPromiscuous, settingsMasks, settingsSize,
+		settingsMAC, settingsPromiscuous, settingsStampKey, settingsMasks, settingsSize,
 		fingerprintRows * rowSize, localRows * rowSize, sourceMaskRows * rowSize, numRows * rowSize,
 		dstAt, form4At, form6At, tunnelAt,
 	}

@@ -86,6 +86,7 @@ type settings struct {
 	mac         uint64
 	promiscuous uint32
 	_           uint32
+	stampKey    uint64           // 0 for no stamps
 	masks       [numKinds]uint32 // those in use, by kind
 }
 
@@ -93,7 +94,8 @@ type settings struct {
 const (
 	settingsMAC         = 0
 	settingsPromiscuous = 8
-	settingsMasks       = 16
+	settingsStampKey    = 16
+	settingsMasks       = 24
 	settingsSize        = settingsMasks + 4*numKinds
 )
 

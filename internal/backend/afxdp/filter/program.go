@@ -26,19 +26,21 @@ const (
 
 // Offsets in struct xdp_md, and a verdict.
 const (
-	contextData    = 0
-	contextDataEnd = 4
-	contextQueue   = 16
-	xdpPass        = 2
+	contextData     = 0
+	contextDataEnd  = 4
+	contextMetadata = 8
+	contextQueue    = 16
+	xdpPass         = 2
 )
 
 type program struct {
 	builder
 	*Filter
+	stamps bool
 }
 
-func (f *Filter) assemble(quick bool) asm.Instructions {
-	p := &program{Filter: f}
+func (f *Filter) assemble(quick, stamps bool) asm.Instructions {
+	p := &program{Filter: f, stamps: stamps}
 	p.emit(asm.Mov.Reg(context, asm.R1))
 	if quick {
 		p.quickPath()
@@ -74,6 +76,9 @@ func (f *Filter) assemble(quick bool) asm.Instructions {
 }
 
 func (p *program) redirect() {
+	if p.stamps {
+		p.stamp()
+	}
 	p.emit(
 		asm.LoadMapPtr(asm.R1, p.sockets.FD()), asm.LoadMem(asm.R2, context, contextQueue, asm.Word),
 		asm.Mov.Imm(asm.R3, xdpPass), asm.FnRedirectMap.Call(), asm.Return(),

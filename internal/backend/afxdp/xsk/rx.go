@@ -3,6 +3,7 @@ package xsk
 import (
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -34,6 +35,10 @@ type RX struct {
 	busyPoll bool
 	ahead    [backend.BurstSize]uintptr
 	joined   joined
+
+	stampKey  atomic.Uint64 // 0 while frames have no stamps
+	taiOffset time.Duration
+	taiSecond uint64 // of the stamp for which taiOffset was read
 }
 
 // joined holds a burst's copies of the frames that came in several buffers.
@@ -70,10 +75,15 @@ func (q *RX) Poll(b *backend.Burst) int {
 	}
 	mmio.Prefetch(ahead)
 	rules := b.Rules.Load()
+	stampKey := q.stampKey.Load()
 	packets := 0
 	for ; packets < backend.BurstSize && q.taken < ready; packets++ {
 		if q.continues(q.taken) && !q.skipAbandoned(ready) {
 			break
+		}
+		var arrival uint64
+		if stampKey != 0 {
+			arrival = q.takeStamp(stampKey)
 		}
 		frame, more := q.next()
 		if more {
@@ -83,7 +93,9 @@ func (q *RX) Poll(b *backend.Burst) int {
 				continue
 			}
 		}
+		place := b.N
 		b.AddUnverified(rules, frame, q.trust)
+		b.Descs[place].Stamp = arrival // unused if the frame was refused
 	}
 	if packets == 0 {
 		q.Recycle() // there were only abandoned buffers, and no burst follows
@@ -174,9 +186,6 @@ func (q *RX) Exchange(r *sendring.Ring, received []uintptr) {
 		r.Posted++
 	}
 }
-
-// UnixNano implements [backend.Queue]. AF_XDP has no clock.
-func (q *RX) UnixNano(uint64) int64 { return backend.NoTime }
 
 // Arm implements [backend.Queue].
 func (q *RX) Arm() int { return q.fd }
