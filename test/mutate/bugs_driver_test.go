@@ -87,6 +87,6 @@ var _ = plant(
 	bug{"short turns never timed", "datapath/loop/clock.go", " && w.untimed < fewestTimed", "", loop},
 	bug{"vector keeps the first port's flow", "backend/mlx5/ring/vector_amd64.s", "ALIKE_IN(1, Y10, Y11)", "", ring},
 	bug{"VLAN priority matched", "backend/mlx5/uverbs/flow.go", "(m.vlan != 0)&vlanIDMask)", "(m.vlan != 0))", rules},
-	bug{"panicked batch not counted", "datapath/loop/dispatch.go", "t.counters.Drops[drop.HandlerPanic] += uint64(len(b.descs))", "", loop},
+	bug{"panicked batch not counted", "datapath/loop/dispatch.go", "t.batch.dropRest(drop.HandlerPanic)", "", loop},
 	bug{"sorted flows overlap", "datapath/loop/sort.go", "free+len(descs)-i", "free+len(descs)-i-2", loop},
 )
