@@ -21,7 +21,7 @@ import (
 
 const (
 	tiles     = 2
-	minRounds = 18 // so that a slow machine still meets every kind of round
+	minRounds = 24 // so that on a slow machine the first third still has every kind of round
 	kib, mib  = 1 << 10, 1 << 20
 )
 

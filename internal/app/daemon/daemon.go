@@ -18,6 +18,7 @@ import (
 	"github.com/millrace-io/millrace/internal/app/privilege"
 	"github.com/millrace-io/millrace/internal/app/sources"
 	"github.com/millrace-io/millrace/internal/host"
+	"github.com/millrace-io/millrace/internal/hw/mem"
 	"github.com/millrace-io/millrace/internal/seam"
 	"github.com/millrace-io/millrace/internal/undo"
 )
@@ -87,6 +88,9 @@ func Start(ctx context.Context, cfg Config) (*Daemon, error) {
 	}
 	if err := d.start(ctx, cfg); err != nil {
 		return nil, errors.Join(err, d.Stop())
+	}
+	if err := mem.UnmapProgram(); err != nil {
+		d.log.Info("the code that ran only at the start stays in memory", zap.Error(err))
 	}
 	d.ready.Store(true)
 	d.log.Info("ready", zap.Int("flows", len(cfg.Flows)), zap.Strings("ports", d.describePorts()))
