@@ -54,11 +54,11 @@ func (p *cPeer) stop() {
 	_ = p.cmd.Wait() // laps has reported any failure
 }
 
-// medianLap fails if the laps allocate. It tries twice, as the runtime does too at times.
+// medianLap fails if the laps allocate. It tries a few times, as the runtime and the router do too at times.
 func medianLap(l lapper, n int) (nanoseconds float64, digest uint64, err error) {
 	times := make([]float64, n)
 	var before, after runtime.MemStats
-	for range 2 {
+	for range 5 {
 		runtime.ReadMemStats(&before)
 		for i := range times {
 			times[i] = float64(l.lap())

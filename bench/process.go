@@ -37,13 +37,19 @@ func (s *session) start(ready, name string, args ...string) (*process, error) {
 	if p.stdin, err = p.cmd.StdinPipe(); err != nil {
 		return nil, err
 	}
-	if err := p.cmd.Start(); err != nil {
-		return nil, err
-	}
+	started := make(chan error)
 	go func() {
 		defer close(p.ended)
-		_ = p.cmd.Wait() // any end before kill is a failure
+		runtime.LockOSThread() // Pdeathsig kills the program when this thread ends
+		err := p.cmd.Start()
+		started <- err
+		if err == nil {
+			_ = p.cmd.Wait() // any end before kill is a failure
+		}
 	}()
+	if err := <-started; err != nil {
+		return nil, err
+	}
 	if err := p.await("be ready", func() bool { return strings.Contains(p.output(), ready) }); err != nil {
 		p.kill()
 		return nil, err
@@ -64,7 +70,7 @@ func (p *process) await(what string, done func() bool) error {
 	for deadline := time.Now().Add(20 * time.Second); !done(); time.Sleep(time.Millisecond) {
 		select {
 		case <-p.ended:
-			return fmt.Errorf("%v ended early:\n%s", p.cmd.Args, p.output())
+			return fmt.Errorf("%v ended early, with %v:\n%s", p.cmd.Args, p.cmd.ProcessState, p.output())
 		default:
 		}
 		if time.Now().After(deadline) {
