@@ -34,7 +34,8 @@ func TestClientsThatDoNotReadLoseTheirTurn(t *testing.T) {
 	}
 	client := server.Client()
 	client.Timeout = 30 * time.Second
-	response := testutil.Must(client.Get(server.URL))
+	response, err := client.Get(server.URL)
+	testutil.Check(t, err)
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
 		t.Error(response.Status)

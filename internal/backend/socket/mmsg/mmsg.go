@@ -60,9 +60,6 @@ func (n *Name) set(to netip.AddrPort, link int) (size uint32) {
 	return unix.SizeofSockaddrInet6
 }
 
-// control has room for an in6_pktinfo and a segment size.
-type control [64]byte
-
 const cmsgHeader = unix.SizeofCmsghdr
 
 func cmsgSpace(length uint64) uint64 { return (length + 7) &^ 7 }
