@@ -54,7 +54,7 @@ func TestQUICFastPathOnAFXDP(t *testing.T) {
 	exchange(t, inPeer(testutil.PeerIP6), listenUDP(t, e, ":0"), size)
 	checkRings(t, e, size/1500)
 	if ecnReceived(t, peer) == "0\n" {
-		t.Error("the peer's kernel saw no packet marked ECT(0)")
+		t.Error("the peer's kernel saw no packet marked as capable of ECN")
 	}
 
 	ctx, cancel := context.WithCancel(t.Context())
