@@ -14,6 +14,9 @@ import (
 // compareEvery bounds how far the clocks part: 10 µs, at 100 parts in a million.
 const compareEvery = int64(100 * time.Millisecond)
 
+// The correction is only as exact as the quickest reading, and any one may be interrupted.
+const firstReadings = 16
+
 // FollowHost makes UnixNano give the host's wall-clock time. The card's own clock
 // is set when its driver loads and then drifts, and under ptp4l it keeps TAI.
 func (c *Context) FollowHost(clock *Clock) error {
@@ -27,7 +30,9 @@ func (c *Context) FollowHost(clock *Clock) error {
 	}
 	clock.timerPage = page
 	clock.readTimer = func() uint64 { return c.kernel.ReadTimer(mem.Addr(page[c.timerAt:])) }
-	clock.compare()
+	for range firstReadings {
+		clock.compare()
+	}
 	return nil
 }
 
