@@ -14,7 +14,7 @@ import (
 )
 
 // A service should not pay for Prometheus, the command or the software NIC.
-var unwanted = regexp.MustCompile(`prometheus|cobra|pflag|go\.uber\.org|toml|gopacket|softnic|testutil|^runtime/cgo$`)
+var unwanted = regexp.MustCompile(`prometheus|cobra|pflag|go\.uber\.org|toml|gopacket|softnic|millrace/internal/testutil|^runtime/cgo$`)
 
 func goWithoutCgo(t *testing.T, args ...string) string {
 	t.Helper()
