@@ -10,7 +10,6 @@ import (
 	"github.com/millrace-io/millrace/flow"
 	"github.com/millrace-io/millrace/internal/classify"
 	"github.com/millrace-io/millrace/internal/testutil/testframe"
-	"github.com/millrace-io/millrace/internal/wire/drop"
 	"github.com/millrace-io/millrace/internal/wire/packet"
 )
 
@@ -35,22 +34,12 @@ func otherFrames() (frames [][]byte) {
 	return frames
 }
 
-// otherAgrees reports whether quickOther took the frame.
-func otherAgrees(t *testing.T, frame []byte, trust packet.Trust) bool {
-	got, want := packet.Desc{Stamp: 1, Flags: packet.Kept, Encap: packet.ERSPAN}, packet.Desc{}
-	if !quickOther(otherRules, frame, trust, &got) {
-		return false
-	}
-	if reason := otherRules.Frame(frame, trust, &want); reason != drop.None || got != want {
-		t.Fatalf("%x: got %+v, want %+v and %v", frame, got, want, reason)
-	}
-	return true
-}
+var otherPath = quickPath{quickOther, otherRules, packet.ERSPAN}
 
 func TestQuickOtherAgreesWithTheParser(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, sound := range otherFrames() {
-		if !otherAgrees(t, sound, 0) {
+		if !otherPath.agrees(t, sound, 0) {
 			t.Fatalf("%x took the slow way", sound)
 		}
 		for range 10000 {
@@ -61,7 +50,7 @@ func TestQuickOtherAgreesWithTheParser(t *testing.T) {
 			if other := at + 2*random.IntN(20) - 20; other >= 0 && other < len(frame) {
 				frame[other] -= change
 			}
-			otherAgrees(t, frame, packet.TrustUnfinished*packet.Trust(random.IntN(2)))
+			otherPath.agrees(t, frame, packet.TrustUnfinished*packet.Trust(random.IntN(2)))
 		}
 	}
 }
@@ -70,7 +59,7 @@ func FuzzQuickOther(f *testing.F) {
 	for i, frame := range otherFrames() {
 		f.Add(frame, uint8(i))
 	}
-	f.Fuzz(func(t *testing.T, frame []byte, trust uint8) { otherAgrees(t, frame, packet.Trust(trust&15)) })
+	f.Fuzz(func(t *testing.T, frame []byte, trust uint8) { otherPath.agrees(t, frame, packet.Trust(trust&15)) })
 }
 
 func BenchmarkQuickOther(b *testing.B) {

@@ -26,13 +26,22 @@ func commonFrames() (frames [][]byte) {
 	return frames
 }
 
-// agree reports whether quick took the frame.
-func agree(t *testing.T, frame []byte, trust packet.Trust) bool {
-	got, want := packet.Desc{Stamp: 1, Flags: packet.Kept, Encap: packet.GRE}, packet.Desc{}
-	if !quick(quickRules, frame, trust, &got) {
+// A quickPath is a fast parser, and the rules that it is tested with.
+type quickPath struct {
+	parse func(*classify.Table, []byte, packet.Trust, *packet.Desc) bool
+	rules *classify.Table
+	stale packet.Encap // one that it never gives, and so must overwrite
+}
+
+var plainPath = quickPath{quick, quickRules, packet.GRE}
+
+// agrees reports whether the path took the frame, and fails if the general parser differs.
+func (p quickPath) agrees(t *testing.T, frame []byte, trust packet.Trust) bool {
+	got, want := packet.Desc{Stamp: 1, Flags: packet.Kept, Encap: p.stale}, packet.Desc{}
+	if !p.parse(p.rules, frame, trust, &got) {
 		return false
 	}
-	if reason := quickRules.Frame(frame, trust, &want); reason != drop.None || got != want {
+	if reason := p.rules.Frame(frame, trust, &want); reason != drop.None || got != want {
 		t.Fatalf("%x: got %+v, want %+v and %v", frame, got, want, reason)
 	}
 	return true
@@ -54,7 +63,7 @@ func mend(frame []byte, unfinished bool) {
 func TestQuickAgreesWithTheParser(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, sound := range commonFrames() {
-		if !agree(t, sound, 0) {
+		if !plainPath.agrees(t, sound, 0) {
 			t.Fatalf("%x took the slow way", sound)
 		}
 		for range 3000 {
@@ -63,7 +72,7 @@ func TestQuickAgreesWithTheParser(t *testing.T) {
 			if random.IntN(3) > 0 {
 				mend(frame, random.IntN(2) == 0)
 			}
-			agree(t, frame, packet.TrustUnfinished*packet.Trust(random.IntN(2)))
+			plainPath.agrees(t, frame, packet.TrustUnfinished*packet.Trust(random.IntN(2)))
 		}
 	}
 }
@@ -76,6 +85,6 @@ func FuzzQuick(f *testing.F) {
 		if frame = slices.Clone(frame); mended {
 			mend(frame, trust&16 != 0)
 		}
-		agree(t, frame, packet.Trust(trust&15))
+		plainPath.agrees(t, frame, packet.Trust(trust&15))
 	})
 }
